@@ -1,0 +1,60 @@
+// Runs a plan's launches. The structs mirror jaxconv/plan.py, which describes their fields.
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "common/arguments.cuh"
+#include "driver.h"
+
+namespace jaxconv {
+
+// A compiled kernel, loaded once into each context that uses it.
+class Kernel {
+ public:
+  // Kernels live as long as the process, because a CUDA graph may outlive the executable that recorded it.
+  static Kernel& intern(const std::string& cubin, const std::string& name, int capability, int shared_bytes);
+
+  // `context` must be current.
+  CUfunction function(const Driver& driver, CUcontext context);
+
+ private:
+  const std::string* cubin_;
+  std::string name_;
+  int capability_, shared_bytes_;
+  std::mutex mutex_;
+  std::unordered_map<CUcontext, CUfunction> functions_;
+};
+
+struct TensorMapSpec {
+  int buffer;
+  CUtensorMapDataType type;
+  std::vector<cuuint64_t> extents, strides;
+  std::vector<cuuint32_t> box, steps;
+  std::vector<int> lower, upper;
+  int swizzle_bytes;
+};
+
+struct Launch {
+  Kernel* kernel;
+  int64_t blocks, max_blocks;
+  unsigned threads, cluster, shared_bytes;
+  std::vector<TensorMapSpec> maps;
+};
+
+// Its methods throw std::runtime_error.
+struct Program {
+  Driver driver;
+  std::vector<Launch> launches;
+
+  // Loads the kernels onto the stream's device, so that `run` need not.
+  void load(CUstream stream) const;
+
+  // Enqueues the launches. `arguments` holds all but the tensor maps.
+  void run(CUstream stream, Arguments& arguments) const;
+};
+
+}  // namespace jaxconv

@@ -1,0 +1,167 @@
+// The XLA FFI handlers and the nanobind module that exports them.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <memory>
+#include <stdexcept>
+#include <string_view>
+
+#include "launcher.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxconv {
+namespace {
+
+namespace ffi = xla::ffi;
+namespace nb = nanobind;
+
+template <class T>
+T field(nb::handle object, const char* name) {
+  return nb::cast<T>(object.attr(name));
+}
+
+TensorMapSpec read_map(nb::handle map) {
+  return {
+      .buffer = field<int>(map, "buffer"),
+      .type = static_cast<CUtensorMapDataType>(field<int>(map, "element")),
+      .extents = field<std::vector<cuuint64_t>>(map, "extents"),
+      .strides = field<std::vector<cuuint64_t>>(map, "strides"),
+      .box = field<std::vector<cuuint32_t>>(map, "box"),
+      .steps = field<std::vector<cuuint32_t>>(map, "steps"),
+      .lower = field<std::vector<int>>(map, "lower"),
+      .upper = field<std::vector<int>>(map, "upper"),
+      .swizzle_bytes = field<int>(map, "swizzle_bytes"),
+  };
+}
+
+// Copies a jaxconv.runtime.handlers.Loaded, so that nothing touches Python afterwards.
+Program read_program(nb::handle loaded) {
+  Program program{Driver(field<std::string>(loaded, "driver"), field<int>(loaded, "least_driver_version")), {}};
+  for (nb::handle launch : loaded.attr("launches")) {
+    const auto cubin = nb::cast<nb::bytes>(loaded.attr("cubins")[program.launches.size()]);
+    const auto shared_bytes = field<unsigned>(launch, "shared_bytes");
+    program.launches.push_back({
+        .kernel = &Kernel::intern(std::string(cubin.c_str(), cubin.size()), field<std::string>(launch, "name"),
+                                  field<int>(loaded, "capability"), shared_bytes),
+        .blocks = field<int64_t>(launch, "blocks"),
+        .max_blocks = field<int64_t>(launch, "max_blocks"),
+        .threads = field<unsigned>(launch, "threads"),
+        .cluster = field<unsigned>(launch, "cluster"),
+        .shared_bytes = shared_bytes,
+        .maps = {},
+    });
+    for (nb::handle map : launch.attr("maps")) program.launches.back().maps.push_back(read_map(map));
+  }
+  return program;
+}
+
+// Every buffer's leading axis is the instances, whose number a partitioner may have changed since lowering.
+Arguments read_buffers(ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  if (operands.size() + results.size() > Arguments::max_buffers) throw std::runtime_error("too many buffers");
+  Arguments arguments{};
+  int count = 0;
+  const auto add = [&](ffi::AnyBuffer buffer) {
+    if (buffer.size_bytes() && reinterpret_cast<uintptr_t>(buffer.untyped_data()) % 16) {
+      throw std::runtime_error("buffer " + std::to_string(count) + " is not aligned to 16 bytes; pass a copy of it");
+    }
+    arguments.buffers[count] = buffer.untyped_data();
+    arguments.bytes[count++] = buffer.size_bytes();
+    arguments.instances = buffer.dimensions()[0];
+  };
+  for (size_t i = 0; i < operands.size(); ++i) add(*operands.get<ffi::AnyBuffer>(i));
+  for (size_t i = 0; i < results.size(); ++i) add(**results.get<ffi::AnyBuffer>(i));
+  return arguments;
+}
+
+// An exception must not cross XLA's C interface.
+template <class Action>
+ffi::Error guarded(Action action) {
+  try {
+    action();
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error(ffi::ErrorCode::kFailedPrecondition, std::string("jaxconv: ") + error.what());
+  }
+}
+
+// XLA's CPU platform has no stream to bind, so the emulator takes a streamless twin of the handlers.
+template <bool has_stream>
+struct Handlers {
+  struct State {
+    static inline ffi::TypeId id;
+    static inline XLA_FFI_TypeInfo info = ffi::MakeTypeInfo<State>();
+    Program program;
+  };
+
+  static inline nb::handle loader;
+
+  static ffi::ErrorOr<std::unique_ptr<State>> instantiate(std::string_view plan) {
+    nb::gil_scoped_acquire gil;
+    std::unique_ptr<State> state;
+    const ffi::Error error =
+        guarded([&] { state = std::make_unique<State>(read_program(loader(nb::str(plan.data(), plan.size())))); });
+    if (error.failure()) return ffi::Unexpected(error);
+    return state;
+  }
+
+  static ffi::Error initialize(CUstream stream, State* state) {
+    return guarded([&] { state->program.load(stream); });
+  }
+
+  static ffi::Error execute(CUstream stream, State* state, ffi::RemainingArgs operands, ffi::RemainingRets results) {
+    return guarded([&] {
+      Arguments arguments = read_buffers(operands, results);
+      state->program.run(stream, arguments);
+    });
+  }
+
+  static XLA_FFI_Error* instantiate_stage(XLA_FFI_CallFrame* frame) {
+    static auto* handler = ffi::Ffi::BindInstantiate().Attr<std::string_view>("plan").To(instantiate).release();
+    return handler->Call(frame);
+  }
+
+  static XLA_FFI_Error* initialize_stage(XLA_FFI_CallFrame* frame) {
+    static auto* handler = ffi::Ffi::Bind<ffi::ExecutionStage::kInitialize>()
+                               .Ctx<ffi::PlatformStream<CUstream>>()
+                               .Ctx<ffi::State<State>>()
+                               .To(initialize)
+                               .release();
+    return handler->Call(frame);
+  }
+
+  static XLA_FFI_Error* execute_stage(XLA_FFI_CallFrame* frame) {
+    static auto* handler = [] {
+      const auto bind = [](auto start) {
+        return std::move(start).template Ctx<ffi::State<State>>().RemainingArgs().RemainingRets();
+      };
+      if constexpr (has_stream) {
+        return bind(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<CUstream>>())
+            .To(execute, {ffi::Traits::kCmdBufferCompatible})
+            .release();
+      } else {
+        return bind(ffi::Ffi::Bind()).To([](auto... rest) { return execute(nullptr, rest...); }).release();
+      }
+    }();
+    return handler->Call(frame);
+  }
+
+  static nb::tuple bundle(nb::callable load) {
+    loader = load.release();
+    nb::dict state, stages;
+    state["type_id"] = nb::capsule(&State::id);
+    state["type_info"] = nb::capsule(&State::info);
+    stages["instantiate"] = nb::capsule(reinterpret_cast<void*>(instantiate_stage));
+    stages["execute"] = nb::capsule(reinterpret_cast<void*>(execute_stage));
+    if constexpr (has_stream) stages["initialize"] = nb::capsule(reinterpret_cast<void*>(initialize_stage));
+    return nb::make_tuple(state, stages);
+  }
+};
+
+}  // namespace
+}  // namespace jaxconv
+
+NB_MODULE(_ffi, module) {
+  module.def("handlers", jaxconv::Handlers<true>::bundle);
+  module.def("streamless_handlers", jaxconv::Handlers<false>::bundle);
+}

@@ -1,0 +1,1 @@
+"""The public functions. Arguments are checked and normalised here, once."""

@@ -1,0 +1,28 @@
+"""The largest convolution that jaxconv takes. Positions along one axis are 32-bit in the kernels."""
+
+from math import prod
+from typing import Any
+
+from jaxconv.api.arguments import Call
+
+MAX_EXTENT = 2**30
+MAX_ELEMENTS = 2**40
+
+
+def check_limits(lhs: Any, rhs: Any, call: Call) -> None:
+    def check(what: str, value: Any, most: int) -> None:
+        if isinstance(value, int) and value > most:
+            raise ValueError(f"{what} is {value}, but jaxconv takes at most 2**{most.bit_length() - 1}")
+
+    for name, shape in (("lhs", lhs.shape), ("rhs", rhs.shape), ("the result", call.out.shape)):
+        check(f"the number of elements of {name}, of shape {shape},", prod(shape), MAX_ELEMENTS)
+        for size in shape:
+            check(f"an axis of {name}, of shape {shape},", size, MAX_EXTENT)
+    lhs_spec, rhs_spec, _ = call.dimension_numbers
+    check(f"the number of taps of rhs, of shape {rhs.shape},", prod(rhs.shape[i] for i in rhs_spec[2:]), MAX_EXTENT)
+    for i, (low, high) in enumerate(call.padding):
+        size, taps = lhs.shape[lhs_spec[2 + i]], rhs.shape[rhs_spec[2 + i]]
+        check(f"window_strides[{i}]", call.window_strides[i], MAX_EXTENT)
+        check(f"spatial axis {i} of rhs, times rhs_dilation[{i}],", taps * call.rhs_dilation[i], MAX_EXTENT)
+        padded = size * call.lhs_dilation[i] + abs(low) + abs(high)
+        check(f"spatial axis {i} of lhs, with lhs_dilation[{i}] and padding[{i}],", padded, MAX_EXTENT)

@@ -1,0 +1,42 @@
+"""Options that hold for a block of code."""
+
+from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from jaxconv.gpu import TARGETS
+from jaxconv.ops.convolution import Options
+
+# A user context is part of jit's cache key, so a function traced under other options is traced again.
+_context = jax.make_user_context(Options())
+
+
+def current() -> Options:
+    return _context.value
+
+
+@contextmanager
+def changed(**changes: Any) -> Iterator[None]:
+    with _context(replace(current(), **changes)):
+        yield
+
+
+def options(*, strict: bool | None = None, target: str | None = None) -> AbstractContextManager[None]:
+    """Sets options for the convolutions traced inside a `with` block. One that is left out keeps its value.
+
+    Args:
+      strict: If true, a CUDA lowering uses jaxconv's kernels or raises NotImplementedError. By default, what no kernel
+        serves runs on lax.
+      target: The GPU architecture to plan for, such as "sm_90a". By default it is that of the first GPU, or "sm_90a"
+        on a machine without one.
+    """
+    if strict is not None and not isinstance(strict, bool):
+        raise TypeError(f"strict must be True or False, got {strict!r}")
+    if target == "sm_90":
+        target = "sm_90a"
+    if target is not None and not (isinstance(target, str) and target in TARGETS):
+        raise ValueError(f"target must be one of {', '.join(TARGETS)}, got {target!r}")
+    return changed(**{name: value for name, value in (("strict", strict), ("target", target)) if value is not None})

@@ -1,0 +1,51 @@
+"""What the planner knows of a GPU."""
+
+from dataclasses import dataclass
+
+from jaxconv.problem import Problem
+
+OLDEST_CAPABILITY = 75
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """`capability` is 10 * major + minor, and `shared_bytes` is the most that one block may take."""
+
+    capability: int
+    sms: int
+    shared_bytes: int
+
+    @property
+    def architecture(self) -> str:
+        return architecture(self.capability)
+
+
+def architecture(capability: int) -> str:
+    """NVRTC's name for the target. wgmma needs Hopper's own variant."""
+    return "sm_90a" if capability == 90 else f"sm_{capability:d}"
+
+
+# A well-known card of each architecture, for planning without the device.
+TARGETS = {
+    gpu.architecture: gpu
+    for gpu in (
+        Gpu(75, 40, 64 * 1024),  # T4
+        Gpu(80, 108, 163 * 1024),  # A100
+        Gpu(86, 82, 99 * 1024),  # RTX 3090
+        Gpu(89, 58, 99 * 1024),  # L4
+        Gpu(90, 132, 227 * 1024),  # H100 SXM
+        Gpu(100, 148, 227 * 1024),  # B200
+        Gpu(120, 170, 99 * 1024),  # RTX 5090
+    )
+}
+H100 = TARGETS["sm_90a"]
+
+# What an H100 sustains. Costs on every GPU use these rates, since only their ratios decide anything.
+BYTES_PER_US = 3.0e6
+CYCLES_PER_US = 1750.0
+
+
+def floor_us(problem: Problem) -> float:
+    """The least time on an H100: the larger of the useful FLOPs and the least bytes, each at the chip's rate."""
+    teraflops = {"float32": 60 if problem.exact else 400, "float64": 30}.get(problem.dtype, 800)
+    return max(problem.flops / (teraflops * 1e6), problem.least_bytes / BYTES_PER_US)

@@ -1,0 +1,26 @@
+// Thread indices and thread barriers. Grids and blocks have one dimension.
+#pragma once
+
+#include "common/types.cuh"
+
+namespace jaxconv::ptx {
+
+JAXCONV_INLINE u32 thread_index() { return threadIdx.x; }
+JAXCONV_INLINE u32 block_index() { return blockIdx.x; }
+JAXCONV_INLINE u32 block_count() { return gridDim.x; }
+
+// Lane 0's value. It also tells the compiler that the warp agrees on it.
+JAXCONV_INLINE u32 warp_uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
+
+JAXCONV_INLINE void sync_warp() { __syncwarp(); }
+JAXCONV_INLINE void sync_block() { __syncthreads(); }
+
+// Named barriers. Barrier 0 belongs to sync_block.
+JAXCONV_INLINE void sync_named(u32 name, u32 threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+JAXCONV_INLINE void arrive_named(u32 name, u32 threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+}  // namespace jaxconv::ptx

@@ -1,0 +1,81 @@
+// Scalar types and compile-time helpers. Kernels include nothing from the CUDA toolkit.
+#pragma once
+
+// Accumulators stay in registers only if every function that touches them is inlined.
+#define JAXCONV_INLINE inline __attribute__((always_inline))
+
+namespace jaxconv {
+
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+struct bf16 {
+  u16 bits;
+};
+struct f16 {
+  u16 bits;
+};
+
+template <class A, class B>
+constexpr bool is_same = false;
+template <class A>
+constexpr bool is_same<A, A> = true;
+
+// Elements that move in one access.
+template <class T, int count>
+struct alignas(sizeof(T) * count < 16 ? sizeof(T) * count : 16) Vector {
+  T at[count];
+};
+
+template <class T>
+constexpr T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+template <class T>
+constexpr T ceil_div(T a, T b) {
+  return a / b + (a % b > 0);
+}
+template <class T>
+constexpr T round_up(T a, T b) {
+  return ceil_div(a, b) * b;
+}
+
+// Removes the least significant digit from a mixed-radix number, and returns it.
+template <class T, class Radix>
+JAXCONV_INLINE int take_digit(T& number, Radix radix) {
+  const T rest = number / T(radix);
+  const int digit = int(number - rest * T(radix));
+  number = rest;
+  return digit;
+}
+
+template <int value>
+struct Constant {
+  constexpr operator int() const { return value; }
+};
+
+// Calls body(0) to body(count - 1), each with an index that is a constant expression.
+template <int count, class Body>
+JAXCONV_INLINE void unroll(Body&& body) {
+  if constexpr (count > 0) {
+    unroll<count - 1>(body);
+    body(Constant<count - 1>());
+  }
+}
+
+// The same from count - 1 down to 0, which takes spatial axes innermost first.
+template <int count, class Body>
+JAXCONV_INLINE void unroll_down(Body&& body) {
+  if constexpr (count > 0) {
+    body(Constant<count - 1>());
+    unroll_down<count - 1>(body);
+  }
+}
+
+}  // namespace jaxconv

@@ -1,0 +1,133 @@
+"""A pass as an implicit GEMM, in the terms that all families share.
+
+One tensor, the source, is read through a sliding window: x in the forward pass and the weight gradient, y in
+backward-data. The window's positions are pixels of the other image, the target.
+
+    pass                      rows             columns           depth
+    forward, backward-data    positions        target channels   taps x source channels
+    weight gradient           taps x channels  features          positions
+
+Strided backward-data splits x by position modulo the stride. Each of those phases is a unit-stride convolution over y
+with its own subset of the taps, so no zero is multiplied.
+"""
+
+from dataclasses import dataclass
+from math import gcd, prod
+
+from jaxconv.kernels.source import CType
+from jaxconv.problem import Axis, Pass, Problem
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+@dataclass(frozen=True)
+class Walk:
+    """One spatial axis, as common/geometry.cuh takes it."""
+
+    source: int  # Extents of the two images.
+    target: int
+    positions: int  # In each phase. Those beyond the target are computed and dropped.
+    phases: int
+    step: int  # Source pixels between two positions.
+    taps: int
+    tap_step: int  # Filter taps between two taps of a phase.
+    tap_distance: int  # Source pixels between them.
+    stride: int
+    dilation: int
+    low: int
+    inverse: int  # Of tap_distance modulo the period of the taps, for backward-data.
+
+    @staticmethod
+    def of(axis: Axis, kind: Pass) -> "Walk":
+        # A stride that is never taken, or a dilation of one tap, would only stand in the way of TMA's ranges.
+        dilation = axis.dilation if axis.taps > 1 else 1
+        if kind is not Pass.BACKWARD_DATA:
+            step = axis.stride if axis.out > 1 else 1
+            return Walk(axis.size, axis.out, axis.out, 1, step, axis.taps, 1, dilation, step, dilation, axis.low, 0)
+        divisor = gcd(axis.stride, dilation)
+        period, distance = axis.stride // divisor, dilation // divisor
+        return Walk(
+            source=axis.out,
+            target=axis.size,
+            positions=ceil_div(axis.size, axis.stride),
+            phases=min(axis.stride, axis.size),
+            step=1,
+            taps=axis.taps,
+            tap_step=-period,
+            tap_distance=distance,
+            stride=axis.stride,
+            dilation=dilation,
+            low=axis.low,
+            inverse=pow(distance, -1, period),
+        )
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The lowest and the highest source pixel that position 0 reads, over all phases."""
+        reach = (self.taps - 1) * self.dilation
+        if self.tap_step > 0:
+            return -self.low, reach - self.low
+        return ceil_div(self.low - reach, self.stride), ceil_div(self.low, self.stride)
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """The sizes of one group of one instance."""
+
+    problem: Problem
+    walks: tuple[Walk, ...]
+
+    @staticmethod
+    def of(problem: Problem) -> "Gemm":
+        return Gemm(problem, tuple(Walk.of(axis, problem.kind) for axis in problem.axes))
+
+    @property
+    def is_weight(self) -> bool:
+        return self.problem.kind is Pass.BACKWARD_WEIGHT
+
+    @property
+    def source_channels(self) -> int:
+        return self.problem.features if self.problem.kind is Pass.BACKWARD_DATA else self.problem.channels
+
+    @property
+    def columns(self) -> int:
+        return self.problem.channels if self.problem.kind is Pass.BACKWARD_DATA else self.problem.features
+
+    @property
+    def positions(self) -> int:
+        return self.problem.batch * prod(walk.positions for walk in self.walks)
+
+    @property
+    def phases(self) -> int:
+        return prod(walk.phases for walk in self.walks)
+
+    @property
+    def rows(self) -> int:
+        return self.problem.taps * self.source_channels if self.is_weight else self.positions
+
+    @property
+    def depth(self) -> int:
+        """The mean over the phases."""
+        return self.positions if self.is_weight else ceil_div(self.problem.taps * self.source_channels, self.phases)
+
+    def config(self) -> dict[str, object]:
+        """The members that every kernel's config has."""
+        problem = self.problem
+        return {
+            "pass": problem.kind,
+            "In": CType[problem.dtype],
+            "rank": len(self.walks),
+            "walks": self.walks,
+            "batch": problem.batch,
+            "groups": problem.groups,
+            "source_channels": self.source_channels,
+            "columns": self.columns,
+            "positions": self.positions,
+            "result_elements": problem.elements(problem.kind.result),
+        }

@@ -1,0 +1,30 @@
+"""Hopper's family for wide dense layers of any stride. TMA gathers each tap's pixels, and wgmma multiplies them."""
+
+from collections.abc import Iterator
+
+from jaxconv.gpu import Gpu
+from jaxconv.kernels import tma
+from jaxconv.kernels.geometry import Gemm, round_up
+from jaxconv.kernels.tma.maps import check_addressable
+from jaxconv.kernels.tma.tiling import Tiling, arrangements
+from jaxconv.plan import Plan
+from jaxconv.problem import Problem
+
+
+def candidates(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
+    gemm = Gemm.of(problem)
+    check_addressable(gemm, gpu)
+    return tma.plans("im2col", gemm, gpu, tilings(gemm))
+
+
+def tilings(gemm: Gemm) -> Iterator[Tiling]:
+    for width in tma.source_widths(gemm):
+        if not gemm.is_weight:
+            yield from (Tiling(groups, width, width) for groups in arrangements(gemm.positions, gemm.columns))
+            continue
+        for groups in arrangements(gemm.problem.taps * round_up(gemm.source_channels, width), gemm.columns):
+            if groups.rows % width == 0:
+                # A step of the weight gradient takes as many positions as leave room for four stages.
+                breadth = groups.tile_rows + groups.tile_columns
+                depth = min(128 if breadth <= 192 else 64 if breadth <= 448 else 32, round_up(gemm.positions, 16))
+                yield Tiling(groups, depth, width)

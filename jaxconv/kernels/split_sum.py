@@ -1,0 +1,67 @@
+"""Splits a long sum among blocks. Each writes wide partial sums, and a second launch adds them in a fixed order."""
+
+from dataclasses import replace
+from math import gcd
+
+from jaxconv.gpu import BYTES_PER_US, Gpu
+from jaxconv.kernels.geometry import ceil_div
+from jaxconv.kernels.source import CType, kernel_source
+from jaxconv.plan import Launch, Plan
+from jaxconv.problem import ITEMSIZE, Problem
+
+_THREADS = 256
+_LAUNCH_US = 2.0
+
+
+def sum_dtype(problem: Problem) -> str:
+    return "float64" if "float64" in (problem.dtype, problem.out_dtype) else "float32"
+
+
+def stored_dtype(problem: Problem, splits: int) -> str:
+    """The type that the first launch writes."""
+    return problem.out_dtype if splits == 1 else sum_dtype(problem)
+
+
+def split_counts(tiles: int, steps: int, slots: int, least_steps: int = 4) -> list[int]:
+    """The splits worth pricing: none, and those that fill one to three waves of `slots` blocks."""
+    most = max(1, steps // least_steps)
+    return sorted({1, *(min(most, max(1, waves * slots // tiles)) for waves in (1, 2, 3) if tiles < 2 * slots)})
+
+
+def split_cost_us(problem: Problem, splits: int) -> float:
+    return 0.0 if splits == 1 else _LAUNCH_US + problem.instances * _workspace_bytes(problem, splits) / BYTES_PER_US
+
+
+def with_split_sum(plan: Plan, problem: Problem, gpu: Gpu, splits: int) -> Plan:
+    """Completes a plan whose launch writes `splits` partial sums."""
+    if splits == 1:
+        return plan
+    elements, itemsize = problem.elements(problem.kind.result), ITEMSIZE[sum_dtype(problem)]
+    vector = gcd(elements, 16 // itemsize)
+    vectors = elements // vector
+    # A small result has too few vectors to fill the GPU, so threads share out its splits too.
+    teams = 1
+    while teams < 32 and 8 * teams <= splits and problem.instances * vectors * teams < 1024 * gpu.sms:
+        teams *= 2
+    config = {
+        "Sum": CType[sum_dtype(problem)],
+        "Out": CType[problem.out_dtype],
+        "elements": elements,
+        "splits": splits,
+        "vector": vector,
+        "teams": teams,
+        "threads": _THREADS,
+    }
+    name = "jaxconv_split_sum"
+    source = kernel_source("common/split_sum.cuh", "split_sum", name, config)
+    launch = Launch(name, source, ceil_div(vectors * teams, _THREADS), _THREADS, _THREADS * vector * itemsize)
+    return replace(
+        plan,
+        tile=f"{plan.tile} split {splits}",
+        launches=(*plan.launches, launch),
+        workspace_bytes=_workspace_bytes(problem, splits),
+    )
+
+
+def _workspace_bytes(problem: Problem, splits: int) -> int:
+    return splits * problem.elements(problem.kind.result) * ITEMSIZE[sum_dtype(problem)]

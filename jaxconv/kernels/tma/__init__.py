@@ -1,0 +1,145 @@
+"""What the Hopper families share: two kernels on one TMA and wgmma pipeline, and the planning around them.
+
+A family lists its tilings. This package prices them and builds the plans.
+"""
+
+from collections.abc import Iterable, Iterator
+from math import prod
+
+from jaxconv.gpu import Gpu
+from jaxconv.kernels.geometry import Gemm, ceil_div
+from jaxconv.kernels.source import CType, kernel_source
+from jaxconv.kernels.split_sum import split_counts, with_split_sum
+from jaxconv.kernels.tma.cost import cost_us
+from jaxconv.kernels.tma.layout import Layout, has_k_major_filter, is_dense, is_flat
+from jaxconv.kernels.tma.maps import tensor_maps
+from jaxconv.kernels.tma.tiling import Tiling
+from jaxconv.plan import MAX_GRID, Launch, Plan, UnservedError
+from jaxconv.problem import ITEMSIZE, Pass
+
+SHORTLIST = 4
+
+
+def source_widths(gemm: Gemm) -> list[int]:
+    """The channels that one row of shared memory may hold, widest first."""
+    itemsize, channels = ITEMSIZE[gemm.problem.dtype], gemm.source_channels
+    widths = [row_bytes // itemsize for row_bytes in (128, 64, 32)]
+    if gemm.problem.groups > 1 and not gemm.is_weight and not is_flat(gemm):
+        # Past its group's end an im2col load reads the next group, whose NaN would survive the filter's zeros.
+        widths = [width for width in widths if channels % width == 0]
+        if not widths:
+            raise UnservedError("the channels of a group must come in multiples of 32 bytes")
+    return [width for width in widths if width < 2 * channels][:2] or widths[-1:]
+
+
+def plans(family: str, gemm: Gemm, gpu: Gpu, tilings: Iterable[Tiling]) -> Iterator[Plan]:
+    """The cheapest plans, no two of them alike in both their warpgroups and their way of getting the operands."""
+    best: dict[object, tuple[float, Layout]] = {}
+    for layout in layouts(gemm, gpu, tilings):
+        cost, tiling = cost_us(layout), layout.tiling
+        kind = (tiling.groups.swapped, tiling.groups.teams, tiling.cluster, tiling.resident)
+        if kind not in best or cost < best[kind][0]:
+            best[kind] = cost, layout
+    if not best:
+        raise UnservedError("no tiling fits in shared memory")
+    for cost, layout in sorted(best.values(), key=lambda priced: priced[0])[:SHORTLIST]:
+        yield build(family, layout, cost)
+
+
+def layouts(gemm: Gemm, gpu: Gpu, tilings: Iterable[Tiling]) -> Iterator[Layout]:
+    """Each tiling with every way to share operands, stage results and split the sum."""
+    for tiling in tilings:
+        alone = Layout(gemm, gpu, tiling)
+        variants = [tiling]
+        if gpu.sms > 1 and alone.row_tiles > 1:
+            variants.append(tiling._replace(cluster_rows=2))
+        if gpu.sms > 1 and alone.column_tiles > 1:
+            variants.append(tiling._replace(cluster_columns=2))
+        if not gemm.is_weight and alone.row_tiles * gemm.phases > 1:
+            variants.append(tiling._replace(resident=True))
+        if not alone.scatters and tiling.groups.teams == 1 and gemm.problem.instances * alone.tiles > gpu.sms:
+            variants += [variant._replace(roomy=True) for variant in variants]
+        for variant in variants:
+            whole = alone if variant is tiling else Layout(gemm, gpu, variant)
+            if not whole.fits:
+                continue
+            tiles = gemm.problem.instances * whole.tiles
+            may_split = not variant.resident and (gemm.is_weight or tiles < whole.slots)
+            for splits in split_counts(tiles, int(whole.steps), whole.slots) if may_split else [1]:
+                layout = whole if splits == 1 else Layout(gemm, gpu, variant, splits)
+                if layout.fits and (tiling.groups.teams == 1 or tiles * splits > layout.slots):
+                    yield layout
+
+
+def build(family: str, layout: Layout, cost: float) -> Plan:
+    gemm, tiling, groups = layout.gemm, layout.tiling, layout.tiling.groups
+    name = f"jaxconv_{family}_{gemm.problem.kind}"
+    header, function = ("tma/weight.cuh", "weight_gradient") if gemm.is_weight else ("tma/convolve.cuh", "convolve")
+    launch = Launch(
+        name,
+        kernel_source(header, function, name, _config(layout)),
+        blocks=layout.clusters * tiling.cluster,
+        threads=128 * (groups.count + 1),
+        shared_bytes=layout.shared_bytes,
+        max_blocks=MAX_GRID if tiling.resident else layout.slots * tiling.cluster,
+        cluster=tiling.cluster,
+        maps=tensor_maps(layout),
+    )
+    traits = {
+        "swapped": groups.swapped,
+        "teams": groups.teams > 1,
+        f"cluster {tiling.cluster_rows}x{tiling.cluster_columns}": tiling.cluster > 1,
+        "resident": tiling.resident,
+    }
+    size = f"{groups.tile_rows}x{groups.tile_columns}x{tiling.depth} stages {layout.stages}"
+    tile = " ".join([size, *(trait for trait, holds in traits.items() if holds)])
+    swaps_filter = gemm.problem.kind is Pass.FORWARD and has_k_major_filter(gemm)
+    plan = Plan(family, tile, cost, (launch,), swaps_filter=swaps_filter)
+    return with_split_sum(plan, gemm.problem, layout.gpu, layout.splits)
+
+
+def _config(layout: Layout) -> dict[str, object]:
+    gemm, tiling, groups = layout.gemm, layout.tiling, layout.tiling.groups
+    config = gemm.config() | {
+        "Out": CType[layout.stored_dtype],
+        "lower": tuple(walk.span[0] for walk in gemm.walks),
+        "flat_source": is_flat(gemm),
+        "threads": 128 * (groups.count + 1),
+        "group_rows": groups.rows,
+        "group_columns": groups.columns,
+        **{name: getattr(groups, name) for name in ("swapped", "teams", "row_groups", "column_groups")},
+        **{name: getattr(tiling, name) for name in ("depth", "cluster_rows", "cluster_columns")},
+        **{name: getattr(layout, name) for name in _LAYOUT_MEMBERS},
+    }
+    if gemm.is_weight:
+        return config | {"panels": layout.panels, "flat_target": is_dense(gemm), "may_be_empty": False}
+
+    skips_padding = _skips_padding(layout)
+    fewest_taps = prod(walk.taps // walk.stride if walk.tap_step < 0 else walk.taps for walk in gemm.walks)
+    has_gaps = any(walk.tap_step < 0 and -walk.tap_step != walk.stride for walk in gemm.walks)
+    # Tiles are dealt out `stride` apart, which by itself moves a block on by stride / filters phases a round.
+    stride = layout.clusters if tiling.resident else layout.slots
+    return config | {
+        "skips_padding": skips_padding,
+        "may_be_empty": skips_padding or has_gaps or fewest_taps // tiling.shifts * layout.chunks < layout.splits,
+        "round_tiles": ceil_div(stride, layout.filters * gemm.phases),
+        "rotation": (1 - stride // layout.filters) % gemm.phases,
+    }
+
+
+_LAYOUT_MEMBERS = (
+    *("row_slab", "column_slab", "stages", "stage_bytes", "loaded_bytes", "resident_bytes", "shared_bytes"),
+    *("scatters", "patch_rows", "patch_columns", "patch_row_bytes", "patch_buffers"),
+    *("row_tiles", "column_tiles", "splits", "tiles", "clusters"),
+)
+
+
+def _skips_padding(layout: Layout) -> bool:
+    """Whether some tiles lie wholly where a tap of the outermost axis sees only padding."""
+    gemm, walk = layout.gemm, layout.gemm.walks[0]
+    if len(gemm.walks) == 1 and layout.tiling.shifts > 1:
+        return False
+    lowest, highest = walk.span
+    padded = max(-lowest, (walk.positions - 1) * walk.step + highest - walk.source + 1) // walk.step
+    slice_positions = prod(walk.positions for walk in gemm.walks[1:])
+    return padded * slice_positions >= layout.tiling.groups.tile_rows * layout.tiling.cluster_rows

@@ -1,0 +1,152 @@
+// The forward and backward-data passes on Hopper.
+//
+//   rows     positions of one phase     the source, K-major, through an im2col map (or a plain one, for 1x1)
+//   columns  channels of the target     the filter as it lies: MN-major forward, K-major backward
+//   depth    taps x source channels     a step takes C::depth channels of one tap
+//
+// With a halo, a step takes all taps of the last axis. Its source slab is longer by their reach, and each tap reads it
+// from a later row. For that, positions along the last axis include the padding, and those outputs are dropped.
+//
+// A stage is the source slab, then a filter slab for each of the step's taps. A resident filter is all of those slabs,
+// by tap and then by chunk of channels.
+#pragma once
+
+#include "tma/pipeline.cuh"
+
+namespace jaxconv {
+
+template <class C>
+struct ConvolveTile {
+  static constexpr Slab source = C::row_slab, filter = C::column_slab;
+  static constexpr u32 source_bytes = source.bytes(), filter_bytes = filter.bytes();
+  static constexpr int last = C::rank - 1, chunks = ceil_div(C::source_channels, C::depth);
+
+  const Arguments& arguments;
+  int rank, column, group, row, split, instance, steps;
+  Window<C> window{0};
+  int chunk, taps[C::rank];  // The current step.
+
+  JAXCONV_INLINE ConvolveTile(const Arguments& arguments, u32 index, int rank) : arguments(arguments), rank(rank) {
+    column = tile_column<C>(take_digit(index, C::column_tiles), rank);
+    group = take_digit(index, C::groups);
+    // All phases of a tile run together, so that they share the source in L2. They differ in work, so each block moves
+    // on by one phase a round.
+    const u32 phase = take_digit(index, Window<C>::count);
+    window = Window<C>((phase + index / C::round_tiles % Window<C>::count * C::rotation) % Window<C>::count);
+    const int row_tile = take_digit(index, C::row_tiles);
+    row = tile_row<C>(row_tile, rank);
+    split = take_digit(index, C::splits);
+    instance = index;
+    if constexpr (C::skips_padding) skip_padding(tile_row<C>(row_tile, 0), tile_row<C>(row_tile + 1, 0) - 1);
+
+    const Share<int> share(window.taps() / source.shifts * chunks, split, C::splits);
+    steps = share.end - share.first;
+    u32 step = share.first;
+    chunk = take_digit(step, chunks);
+    unroll_down<C::rank>([&](auto a) { taps[a] = take_digit(step, greater(tap_steps<a>(), 1)); });
+  }
+
+  template <int a>
+  JAXCONV_INLINE int tap_steps() const {
+    return a == last && source.shifts > 1 ? 1 : window.axes[a].taps;
+  }
+
+  // Drops the taps of the outermost axis that see only padding from all of these positions.
+  JAXCONV_INLINE void skip_padding(int first, int final) {
+    constexpr Walk walk = C::walks[0];
+    constexpr int slice = C::positions / C::batch / walk.positions;
+    first /= slice, final = lesser(final, C::positions - 1) / slice;
+    if (first / walk.positions != final / walk.positions) return;
+    Phase& phase = window.axes[0];
+    const int lowest = first % walk.positions * walk.step + phase.start;
+    const int highest = final % walk.positions * walk.step + phase.start;
+    const int skipped = ceil_div(greater(-highest, 0), walk.tap_distance);
+    const int end = lesser(phase.taps, ceil_div(greater(walk.source - lowest, 0), walk.tap_distance));
+    phase.taps = greater(end - skipped, 0);
+    phase.first_tap += skipped * walk.tap_step;
+    phase.start += skipped * walk.tap_distance;
+  }
+
+  JAXCONV_INLINE void advance() {
+    bool carry = ++chunk == chunks;
+    if (carry) chunk = 0;
+    unroll_down<C::rank>([&](auto a) {
+      if (carry && (carry = ++taps[a] == tap_steps<a>())) taps[a] = 0;
+    });
+  }
+
+  // The flat index in the filter of the step's tap that is `shift` further along the last axis.
+  JAXCONV_INLINE int filter_tap(int shift) const {
+    int tap = 0;
+    unroll<C::rank>([&](auto a) {
+      constexpr Walk walk = C::walks[a];
+      tap = tap * walk.taps + window.axes[a].first_tap + (taps[a] + (a == last ? shift : 0)) * walk.tap_step;
+    });
+    return tap;
+  }
+
+  JAXCONV_INLINE void load_filter(u32 slab, u32 barrier, int tap, int channel) const {
+    constexpr int panel_columns = filter.row_bytes / sizeof(typename C::In);
+    for_own_boxes<filter>(slab, rank, [&](u32 to, int panel, int first) {
+      const int inner = filter.k_major ? channel : column + panel * panel_columns;
+      const int outer = first + (filter.k_major ? column : channel);
+      ptx::tma_load<filter.multicast()>(to, arguments.maps[column_map], barrier, {inner, group, outer, tap, instance});
+    });
+  }
+
+  JAXCONV_INLINE void load_resident(u32 to, u32 barrier) const {
+    constexpr int slabs = C::resident_bytes / filter_bytes;
+    ptx::barrier_arrive_expecting(barrier, slabs * Constant<filter.loaded_bytes()>());
+#pragma unroll 1
+    for (int i = 0; i < slabs; ++i) load_filter(to + i * filter_bytes, barrier, i / chunks, i % chunks * C::depth);
+  }
+
+  JAXCONV_INLINE void load(u32 stage, u32 barrier) const {
+    u16 offsets[C::rank];
+    unroll<C::rank>([&](auto a) {
+      constexpr int lower = C::lower[a], distance = C::walks[a].tap_distance;
+      offsets[last - a] = window.axes[a].start - lower + taps[a] * distance;
+    });
+    for_own_boxes<source>(stage, rank, [&](u32 to, int, int first) {
+      load_pixels<C, Image::source, C::flat_source, source.multicast()>(
+          to, arguments.maps[row_map], barrier, {chunk * C::depth, group, row + first, instance}, offsets);
+    });
+    if constexpr (C::resident_bytes == 0) {
+#pragma unroll
+      for (int shift = 0; shift < source.shifts; ++shift) {
+        load_filter(stage + source_bytes + shift * filter_bytes, barrier, filter_tap(shift), chunk * C::depth);
+      }
+    }
+  }
+
+  JAXCONV_INLINE void prepare(const Consumer<C>&, u32) const {}
+
+  JAXCONV_INLINE void multiply(Consumer<C>& consumer, u32 stage, u32 resident, bool accumulate) const {
+#pragma unroll
+    for (int shift = 0; shift < source.shifts; ++shift) {
+      const u32 slab = C::resident_bytes > 0 ? resident + (filter_tap(shift) * chunks + chunk) * filter_bytes
+                                             : stage + source_bytes + shift * filter_bytes;
+      consumer.multiply(stage + shift * Constant<source.shift_bytes()>(), slab, accumulate || shift > 0);
+    }
+  }
+
+  JAXCONV_INLINE void finish(Consumer<C>& consumer) const {
+    const int copy = instance * C::splits + split;
+    if constexpr (C::scatters) {
+      auto* result = static_cast<typename C::Out*>(arguments.buffers[C::splits > 1 ? Arguments::workspace : Arguments::result]);
+      consumer.scatter(result + i64(copy) * C::result_elements + group * C::columns + column, C::groups * C::columns,
+                       C::columns - column, [&](int i) { return window.target_pixel(row + i); });
+    } else {
+      consumer.template store_boxes<C::patch_rows>([&](u32 from, int i, int j) {
+        ptx::tma_store(arguments.maps[result_map], from, {column + j, group, row + i, copy});
+      });
+    }
+  }
+};
+
+template <class C>
+JAXCONV_INLINE void convolve(const Arguments& arguments) {
+  Pipeline<C>(arguments).template run<ConvolveTile<C>>();
+}
+
+}  // namespace jaxconv

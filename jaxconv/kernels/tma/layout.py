@@ -1,0 +1,134 @@
+"""All that follows from a tiling: the slabs, the map of shared memory and the count of tiles."""
+
+from dataclasses import dataclass
+from math import gcd
+
+from jaxconv.gpu import Gpu
+from jaxconv.kernels.geometry import Gemm, ceil_div, round_up
+from jaxconv.kernels.split_sum import stored_dtype
+from jaxconv.kernels.tma.tiling import Tiling
+from jaxconv.problem import ITEMSIZE, Pass
+
+_MOST_STAGES = 12
+_BARRIER_BYTES = 8 * (2 * _MOST_STAGES + 1)
+
+
+@dataclass(frozen=True)
+class Slab:
+    """An operand in shared memory. tma/slab.cuh describes it."""
+
+    panels: int
+    rows: int
+    row_bytes: int
+    box_rows: int
+    sharers: int
+    shifts: int
+    shift_rows: int
+    k_major: bool
+
+    @staticmethod
+    def of(panels: int, rows: int, row_bytes: int, sharers: int, k_major: bool, shifts: int = 1, apart: int = 0) -> "Slab":
+        """Cuts the rows into boxes of whole swizzle atoms, at most 256 rows each, and enough for every sharer."""
+        rows += (shifts - 1) * apart
+        slices = round_up(ceil_div(rows, 256), sharers if panels == 1 else 1)
+        box_rows = round_up(ceil_div(rows, slices), 8)
+        return Slab(panels, slices * box_rows, row_bytes, box_rows, sharers, shifts, apart, k_major)
+
+    @property
+    def loaded_bytes(self) -> int:
+        return self.panels * self.rows * self.row_bytes
+
+    @property
+    def bytes(self) -> int:
+        return round_up(self.loaded_bytes, 1024)
+
+
+def is_flat(gemm: Gemm) -> bool:
+    """Whether the source is a plain matrix, as in a 1x1 layer without stride or padding."""
+    return all(w.taps == w.phases == w.step == 1 and w.low == 0 and w.source == w.positions for w in gemm.walks)
+
+
+def is_dense(gemm: Gemm) -> bool:
+    """Whether the positions are the target's pixels in order."""
+    return all(walk.positions == walk.target and walk.phases == 1 for walk in gemm.walks)
+
+
+def has_k_major_filter(gemm: Gemm) -> bool:
+    """wgmma takes TF32 only K-major, so the forward pass asks for its filter with the channel axes swapped."""
+    return gemm.problem.kind is Pass.BACKWARD_DATA or gemm.problem.dtype == "float32"
+
+
+class Layout:
+    """`fits` says whether the kernel can be built."""
+
+    def __init__(self, gemm: Gemm, gpu: Gpu, tiling: Tiling, splits: int = 1) -> None:
+        self.gemm, self.gpu, self.tiling, self.splits = gemm, gpu, tiling, splits
+        self.itemsize = ITEMSIZE[gemm.problem.dtype]
+        self.stored_dtype = stored_dtype(gemm.problem, splits)
+        self.scatters = not gemm.is_weight and not is_dense(gemm)
+        self._count_tiles()
+        self._shape_slabs()
+        self._shape_patches()
+        self._divide_shared_memory()
+
+    def _count_tiles(self) -> None:
+        gemm, tiling, problem = self.gemm, self.tiling, self.gemm.problem
+        self.chunks = ceil_div(gemm.source_channels, tiling.width)
+        last_taps = gemm.walks[-1].taps
+        self.panels = problem.taps // last_taps * ceil_div(last_taps, tiling.shifts) * self.chunks
+        rows = self.panels * tiling.width * tiling.shifts if gemm.is_weight else gemm.positions
+        # These count the tiles of clusters.
+        self.row_tiles = ceil_div(rows, tiling.groups.tile_rows * tiling.cluster_rows)
+        self.column_tiles = ceil_div(gemm.columns, tiling.groups.tile_columns * tiling.cluster_columns)
+        self.filters = self.column_tiles * problem.groups
+        self.tiles = self.filters * gemm.phases * self.row_tiles * self.splits
+        self.steps = ceil_div(gemm.positions, tiling.depth) if gemm.is_weight else self.panels / gemm.phases
+
+        # A block with a resident filter keeps to the tiles of that filter. Any other takes its turn at all tiles.
+        self.slots = self.gpu.sms // tiling.cluster
+        lanes = max(1, self.slots // (problem.instances * self.filters))
+        self.clusters = min(self.tiles, lanes * self.filters) if tiling.resident else self.tiles
+
+    def _shape_slabs(self) -> None:
+        gemm, tiling, groups = self.gemm, self.tiling, self.tiling.groups
+        row_bytes, halo = tiling.width * self.itemsize, (tiling.shifts, gemm.walks[-1].tap_distance * (tiling.shifts > 1))
+        if gemm.is_weight:
+            panels = groups.tile_rows // (tiling.width * tiling.shifts)
+            self.row_slab = Slab.of(panels, tiling.depth, row_bytes, tiling.cluster_columns, False, *halo)
+        else:
+            self.row_slab = Slab.of(1, groups.tile_rows, row_bytes, tiling.cluster_columns, True, *halo)
+        if not gemm.is_weight and has_k_major_filter(gemm):
+            self.column_slab = Slab.of(1, groups.tile_columns, row_bytes, tiling.cluster_rows, True)
+        else:
+            width = gcd(groups.columns, 64)
+            panels = groups.tile_columns // width
+            self.column_slab = Slab.of(panels, tiling.depth, width * self.itemsize, tiling.cluster_rows, False)
+
+        self.column_slabs = 0 if tiling.resident else 1 if gemm.is_weight else tiling.shifts
+        self.stage_bytes = self.row_slab.bytes + self.column_slabs * self.column_slab.bytes
+        self.loaded_bytes = self.row_slab.loaded_bytes + self.column_slabs * self.column_slab.loaded_bytes
+        self.resident_bytes = tiling.resident * gemm.problem.taps * self.chunks * self.column_slab.bytes
+
+    def _shape_patches(self) -> None:
+        """Patches are about 8 KiB: large enough for TMA, small enough to leave room for stages."""
+        groups, itemsize = self.tiling.groups, ITEMSIZE[self.stored_dtype]
+        self.patch_row_bytes = gcd(groups.columns * itemsize, 128)
+        if groups.swapped:
+            self.patch_rows, self.patch_columns = gcd(groups.rows, 128 // itemsize), 64
+        else:
+            self.patch_rows = gcd(groups.rows, 8192 // self.patch_row_bytes)
+            self.patch_columns = self.patch_row_bytes // itemsize
+        self.patch_bytes = self.patch_rows * self.patch_columns * itemsize
+        self.patches = groups.rows * groups.columns // (self.patch_rows * self.patch_columns)
+
+    def _divide_shared_memory(self) -> None:
+        groups = self.tiling.groups
+        table_bytes = self.scatters * round_up(4 * groups.rows, 1024)
+        free = self.gpu.shared_bytes - self.resident_bytes - groups.count * table_bytes - _BARRIER_BYTES
+        buffer_bytes = groups.count * self.patch_bytes
+        least_buffers = max(2, self.patches * self.tiling.roomy)
+        self.stages = min(_MOST_STAGES, (free - least_buffers * buffer_bytes) // self.stage_bytes)
+        free -= self.stages * self.stage_bytes
+        self.patch_buffers = 2 if self.scatters else min(free // buffer_bytes, max(2, self.patches))
+        self.shared_bytes = self.gpu.shared_bytes - (free - self.patch_buffers * buffer_bytes)
+        self.fits = self.stages >= 3 and self.gemm.problem.instances * self.tiles < 2**31

@@ -1,0 +1,77 @@
+// An operand in shared memory: how TMA fills it and how wgmma reads it.
+#pragma once
+
+#include "common/geometry.cuh"
+#include "common/ptx/tma.cuh"
+
+namespace jaxconv {
+
+// `panels` panels of `rows` swizzled rows of `row_bytes`. A K-major slab has one panel, whose rows run along the depth.
+// Otherwise rows run along the tile's breadth, which goes on in the next panel or, with `shifts` above 1, first in the
+// same panel `shift_rows` rows further down.
+//
+// The swizzle follows the absolute address, so a descriptor may start at any row.
+struct Slab {
+  int panels, rows, row_bytes, box_rows, sharers, shifts, shift_rows;
+  bool k_major;
+
+  constexpr u32 panel_bytes() const { return rows * row_bytes; }
+  constexpr u32 loaded_bytes() const { return panels * panel_bytes(); }
+  constexpr u32 bytes() const { return round_up(loaded_bytes(), 1024u); }
+  constexpr u32 shift_bytes() const { return shift_rows * row_bytes; }
+  constexpr u16 multicast() const { return sharers > 1 ? (1 << sharers) - 1 : 0; }
+
+  // The offset of the operand that starts `place` elements along the breadth, and of its k-th 32 bytes of depth.
+  constexpr u32 breadth_offset(int place, int itemsize) const {
+    return k_major ? place * row_bytes : place * itemsize / (row_bytes * shifts) * panel_bytes();
+  }
+  constexpr u32 depth_offset(int k) const { return k * (k_major ? 32 : 16 * row_bytes); }
+
+  constexpr u64 descriptor(u32 address) const {
+    const u32 leading = k_major ? 16 : shifts > 1 ? shift_bytes() : panel_bytes();
+    const u32 swizzle = row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : 3;
+    return u64(swizzle << 30 | 8 * row_bytes >> 4) << 32 | (leading >> 4 << 16 | address >> 4);
+  }
+};
+
+// Calls load(address, panel, first row) for each box of the slab that falls to this block. Sharers take turns.
+template <Slab slab, class Load>
+JAXCONV_INLINE void for_own_boxes(u32 address, int rank, Load&& load) {
+  constexpr int slices = slab.rows / slab.box_rows, boxes = slab.panels * slices;
+#pragma unroll
+  for (int first = 0; first < boxes; first += slab.sharers) {
+    const int box = first + (slab.sharers > 1 ? rank : 0);
+    if (boxes % slab.sharers == 0 || box < boxes) {
+      load(address + box * slab.box_rows * slab.row_bytes, box / slices, box % slices * slab.box_rows);
+    }
+  }
+}
+
+enum class Image { source, target };
+
+struct Pixel {
+  int channel, group, position, instance;
+};
+
+// Loads one box of consecutive positions. A flat image is a plain matrix. Any other goes through an im2col map, where
+// `tap` holds the window's offsets from the lower corner, innermost axis first.
+template <class C, Image image, bool flat, u16 blocks>
+JAXCONV_INLINE void load_pixels(u32 to, const TensorMap& map, u32 barrier, Pixel first, const u16 (&tap)[C::rank]) {
+  if constexpr (flat) {
+    ptx::tma_load<blocks>(to, map, barrier, {first.channel, first.group, first.position, first.instance});
+  } else {
+    int at[C::rank + 2];
+    u32 position = first.position;
+    at[0] = first.group * (image == Image::source ? C::source_channels : C::columns) + first.channel;
+    unroll_down<C::rank>([&](auto a) {
+      constexpr Walk walk = C::walks[a];
+      constexpr int lower = C::lower[a];
+      const int index = take_digit(position, walk.positions);
+      at[C::rank - a] = image == Image::source ? lower + index * walk.step : index;
+    });
+    at[C::rank + 1] = first.instance * C::batch + position;
+    ptx::tma_load_im2col<blocks, C::rank>(to, map, barrier, at, tap);
+  }
+}
+
+}  // namespace jaxconv

@@ -1,0 +1,105 @@
+// The weight gradient on Hopper.
+//
+//   rows     taps x channels   x, MN-major, through an im2col map (or a plain one, for 1x1). A panel is a chunk of
+//                              channels at one tap, and a tile takes consecutive panels, across taps.
+//   columns  features          y, MN-major
+//   depth    positions         a step takes C::depth of them, and the sum is split among blocks
+//
+// With a halo, a panel serves several taps of the last axis: its rows go on for their reach, and wgmma's leading offset
+// steps from tap to tap. For that, positions along the last axis include the padding, where y reads as zero.
+//
+// A stage is the slab of x, then the slab of y.
+#pragma once
+
+#include "tma/pipeline.cuh"
+
+namespace jaxconv {
+
+template <class C>
+struct WeightTile {
+  static constexpr Slab x = C::row_slab, y = C::column_slab;
+  static constexpr u32 x_bytes = x.bytes();
+  static constexpr int last = C::rank - 1, width = x.row_bytes / sizeof(typename C::In);
+  static constexpr int chunks = ceil_div(C::source_channels, width), last_taps = C::walks[last].taps;
+  static constexpr int last_groups = ceil_div(last_taps, x.shifts);
+
+  const Arguments& arguments;
+  int rank, column, first_panel, group, split, instance, steps, position;
+
+  JAXCONV_INLINE WeightTile(const Arguments& arguments, u32 index, int rank) : arguments(arguments), rank(rank) {
+    column = tile_column<C>(take_digit(index, C::column_tiles), rank);
+    first_panel = tile_row<C>(take_digit(index, C::row_tiles), rank) / (width * x.shifts);
+    group = take_digit(index, C::groups);
+    split = take_digit(index, C::splits);
+    instance = index;
+    const Share<int> share(ceil_div(C::positions, C::depth), split, C::splits);
+    steps = share.end - share.first;
+    position = share.first * C::depth;
+  }
+
+  JAXCONV_INLINE void advance() { position += C::depth; }
+
+  JAXCONV_INLINE void load(u32 stage, u32 barrier) const {
+    for_own_boxes<x>(stage, rank, [&](u32 to, int own_panel, int first) {
+      u32 panel = lesser(first_panel + own_panel, C::panels - 1);
+      const int channel = take_digit(panel, chunks) * width;
+      u16 offsets[C::rank];
+      unroll_down<C::rank>([&](auto a) {
+        constexpr Walk walk = C::walks[a];
+        const int tap = a == last ? take_digit(panel, last_groups) * x.shifts : take_digit(panel, walk.taps);
+        offsets[last - a] = tap * walk.tap_distance;
+      });
+      load_pixels<C, Image::source, C::flat_source, x.multicast()>(to, arguments.maps[row_map], barrier,
+                                                                   {channel, group, position + first, instance}, offsets);
+    });
+    for_own_boxes<y>(stage + x_bytes, rank, [&](u32 to, int panel, int first) {
+      const Pixel pixel{column + panel * y.row_bytes / int(sizeof(typename C::In)), group, position + first, instance};
+      load_pixels<C, Image::target, C::flat_target, y.multicast()>(to, arguments.maps[column_map], barrier, pixel, {});
+    });
+  }
+
+  // An im2col map runs on from an instance's last position into the next instance. Those rows are cleared.
+  JAXCONV_INLINE void prepare(const Consumer<C>& consumer, u32 stage) const {
+    if constexpr (!C::flat_source && (C::positions % C::depth != 0 || x.rows > C::depth)) {
+      const int remaining = C::positions - position;
+      if (remaining >= x.rows || instance + 1 == arguments.instances) return;
+      clear_from<x>(stage, remaining);
+      if constexpr (!C::flat_target) clear_from<y>(stage + x_bytes, remaining);
+      ptx::fence_async_proxy();
+      consumer.sync_team();
+    }
+  }
+
+  template <Slab slab>
+  static JAXCONV_INLINE void clear_from(u32 address, int row) {
+    constexpr u32 threads = 128 * Consumer<C>::team_groups, panel_bytes = slab.panel_bytes();
+#pragma unroll 1
+    for (u32 at = ptx::thread_index() % threads * 16; at < slab.panels * panel_bytes; at += threads * 16) {
+      if (at % panel_bytes >= u32(row * slab.row_bytes)) ptx::store_shared(address + at, Vector<u32, 4>{});
+    }
+  }
+
+  JAXCONV_INLINE void multiply(Consumer<C>& consumer, u32 stage, u32, bool accumulate) const {
+    consumer.multiply(stage, stage + x_bytes, accumulate);
+  }
+
+  JAXCONV_INLINE void finish(Consumer<C>& consumer) const {
+    constexpr int box_rows = lesser(width, C::patch_rows);
+    consumer.template store_boxes<box_rows>([&](u32 from, int i, int j) {
+      u32 panel = first_panel + i / (width * x.shifts);
+      if (panel >= C::panels) return;
+      const int channel = take_digit(panel, chunks) * width + i % width;
+      const int tap = take_digit(panel, last_groups) * x.shifts + i / width % x.shifts;
+      if (tap >= last_taps) return;
+      ptx::tma_store(arguments.maps[result_map], from,
+                     {column + j, group, channel, int(panel) * last_taps + tap, instance * C::splits + split});
+    });
+  }
+};
+
+template <class C>
+JAXCONV_INLINE void weight_gradient(const Arguments& arguments) {
+  Pipeline<C>(arguments).template run<WeightTile<C>>();
+}
+
+}  // namespace jaxconv

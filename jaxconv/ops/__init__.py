@@ -1,0 +1,1 @@
+"""The JAX primitives, their rules and their lowerings."""

@@ -1,0 +1,114 @@
+"""The static parameter of the primitives, and the shapes that follow from it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, Protocol
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxconv import planner
+from jaxconv.gpu import Gpu
+from jaxconv.plan import Plan
+from jaxconv.problem import Axis, Pass, Problem
+
+# The tensors that carry a vmapped axis decide which of the problem's axes it joins.
+INSTANCES, BATCH, CHANNELS, FEATURES = "wxy", "xy", "wx", "wy"
+
+_ONE_PASS_ALGORITHMS = ("DEFAULT", "TF32_TF32_F32", "BF16_BF16_F32", "F16_F16_F32")
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Options:
+    """What jaxconv.options sets. Tests and benchmarks replace `choose`, to run other plans than the cheapest."""
+
+    strict: bool = False
+    target: str | None = None
+    choose: Callable[[Problem, Gpu], Plan] = planner.cheapest
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A convolution of x [batch, *sizes, channels] with w [*taps, channels / groups, features], which gives y.
+
+    `mapped` has an entry for each vmap, outermost first, that names the tensors which carry its axis. A tensor has
+    those axes ahead of its own. `precision` is lax's, already resolved.
+    """
+
+    axes: tuple[Axis, ...]
+    groups: int
+    precision: Any
+    options: Options
+    mapped: tuple[str, ...] = ()
+
+    @property
+    def exact(self) -> bool:
+        if isinstance(self.precision, tuple):
+            return lax.Precision.HIGHEST in self.precision
+        return self.precision is not None and getattr(self.precision, "name", None) not in _ONE_PASS_ALGORITHMS
+
+    def carried(self, tensor: str) -> list[int]:
+        """The indices in `mapped` of a tensor's leading axes."""
+        return [index for index, carriers in enumerate(self.mapped) if tensor in carriers]
+
+    def mapped_sizes(self, kind: Pass, operands: Sequence[Shaped]) -> list[int]:
+        sizes: dict[int, int] = {}
+        for tensor, operand in zip(kind.operands, operands, strict=True):
+            sizes.update(zip(self.carried(tensor), operand.shape, strict=False))
+        return [sizes[index] for index in range(len(self.mapped))]
+
+    def unmapped_problem(self, kind: Pass, operands: Sequence[Shaped], out_dtype: np.dtype) -> Problem:
+        """The problem of one mapped element."""
+        shapes = {tensor: operand.shape for tensor, operand in zip(kind.operands, operands, strict=True)}
+        return Problem(
+            kind,
+            instances=1,
+            batch=operands[0].shape[-len(self.axes) - 2],
+            groups=self.groups,
+            channels=shapes["w"][-2] if "w" in shapes else shapes["x"][-1] // self.groups,
+            features=shapes["w" if "w" in shapes else "y"][-1] // self.groups,
+            axes=self.axes,
+            dtype=self._operand_dtype(operands[0].dtype, operands[1].dtype).name,
+            out_dtype=out_dtype.name,
+            exact=self.exact,
+        )
+
+    def result_shape(self, kind: Pass, operands: Sequence[Shaped], out_dtype: np.dtype) -> tuple[int, ...]:
+        sizes = self.mapped_sizes(kind, operands)
+        own = self.unmapped_problem(kind, operands, out_dtype).shape(kind.result)
+        return (*(sizes[index] for index in self.carried(kind.result)), *own)
+
+    def problem(self, kind: Pass, operands: Sequence[Shaped], out_dtype: np.dtype) -> Problem:
+        """The problem with all mapped axes folded in."""
+        one = self.unmapped_problem(kind, operands, out_dtype)
+        sizes = list(zip(self.mapped, self.mapped_sizes(kind, operands), strict=True))
+        instances, batch, channels, features = (
+            prod(size for carriers, size in sizes if carriers == role) for role in (INSTANCES, BATCH, CHANNELS, FEATURES)
+        )
+        return Problem(
+            kind,
+            instances,
+            batch * one.batch,
+            one.groups,
+            channels * one.channels,
+            features * one.features,
+            one.axes or (Axis(1, 1),),
+            one.dtype,
+            one.out_dtype,
+            one.exact,
+        )
+
+    def _operand_dtype(self, first: np.dtype, second: np.dtype) -> np.dtype:
+        """Operands differ when a cotangent has the preferred element type. It is narrowed unless precision forbids."""
+        if self.exact or first.itemsize == second.itemsize:
+            return jnp.promote_types(first, second)
+        return min(first, second, key=lambda dtype: dtype.itemsize)

@@ -1,0 +1,138 @@
+"""One primitive for each pass, and the custom_vjp on top of them.
+
+The passes are the partial derivatives of the scalar <conv(x, w), y>, so they share their rules: each is linear in both
+operands, and its transpose for an operand is the pass that gives that operand.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxconv.ops.convolution import Convolution
+from jaxconv.ops.custom_call import run_cuda
+from jaxconv.ops.folding import run_folded
+from jaxconv.ops.lax_passes import run_lax
+from jaxconv.problem import Pass
+
+PRIMITIVES = {kind: Primitive(f"jaxconv_{kind}") for kind in Pass}
+
+
+def bind(kind: Pass, convolution: Convolution, out_dtype: np.dtype, first: jax.Array, second: jax.Array) -> jax.Array:
+    return PRIMITIVES[kind].bind(first, second, convolution=convolution, out_dtype=out_dtype)
+
+
+def _bind_giving(tensor: str, convolution: Convolution, dtype: np.dtype, known: dict[str, Any]) -> jax.Array:
+    kind = Pass.giving(tensor)
+    return bind(kind, convolution, dtype, *(known[name] for name in kind.operands))
+
+
+_bind_jitted = jax.jit(bind, static_argnums=(0, 1, 2))
+
+
+def _eager(kind: Pass, *operands: jax.Array, convolution: Convolution, out_dtype: np.dtype) -> jax.Array:
+    with jax.disable_jit(False):
+        return _bind_jitted(kind, convolution, out_dtype, *operands)
+
+
+def _abstract(kind: Pass, *operands: ShapedArray, convolution: Convolution, out_dtype: np.dtype) -> ShapedArray:
+    shape = convolution.result_shape(kind, operands, out_dtype)
+    return operands[0].update(
+        shape=shape, dtype=out_dtype, weak_type=False, sharding=operands[0].sharding.update(spec=jax.P())
+    )
+
+
+def _transpose(kind: Pass, cotangent: Any, *operands: Any, convolution: Convolution, out_dtype: np.dtype) -> list[Any]:
+    known = {kind.result: cotangent, **dict(zip(kind.operands, operands, strict=True))}
+    return [
+        _bind_giving(tensor, convolution, operand.aval.dtype, known)
+        if ad.is_undefined_primal(operand) and not isinstance(cotangent, ad.Zero)
+        else None
+        for tensor, operand in zip(kind.operands, operands, strict=True)
+    ]
+
+
+def _batch(
+    kind: Pass, operands: Sequence[Any], axes: Sequence[int | None], *, convolution: Convolution, out_dtype: np.dtype
+) -> tuple[jax.Array, int]:
+    """Only records which tensors carry the new axis. Lowering folds it."""
+    carriers = [kind.result, *(tensor for tensor, axis in zip(kind.operands, axes, strict=True) if axis is not None)]
+    convolution = replace(convolution, mapped=("".join(sorted(carriers)), *convolution.mapped))
+    moved = [each if axis is None else jnp.moveaxis(each, axis, 0) for each, axis in zip(operands, axes, strict=True)]
+    return bind(kind, convolution, out_dtype, *moved), 0
+
+
+def lowering(kind: Pass, runner: Callable[[Convolution], Callable[..., jax.Array]]) -> Callable[..., Any]:
+    """A lowering rule that folds the operands and hands them to `runner(convolution)`."""
+
+    def lower(*operands: jax.Array, convolution: Convolution, out_dtype: np.dtype) -> jax.Array:
+        return run_folded(runner(convolution), kind, operands, convolution, out_dtype)
+
+    return mlir.lower_fun(lower, multiple_results=False)
+
+
+def on_lax(convolution: Convolution) -> Callable[..., jax.Array]:
+    return partial(run_lax, precision=convolution.precision)
+
+
+def on_cuda(convolution: Convolution) -> Callable[..., jax.Array]:
+    return partial(run_cuda, convolution=convolution)
+
+
+def _define_rules(kind: Pass, primitive: Primitive) -> None:
+    primitive.def_impl(partial(_eager, kind))
+    primitive.def_abstract_eval(partial(_abstract, kind))
+    ad.defjvp(
+        primitive,
+        lambda tangent, _, second, **params: primitive.bind(tangent, second, **params),
+        lambda tangent, first, _, **params: primitive.bind(first, tangent, **params),
+    )
+    ad.primitive_transposes[primitive] = partial(_transpose, kind)
+    batching.primitive_batchers[primitive] = partial(_batch, kind)
+    mlir.register_lowering(primitive, lowering(kind, on_lax))
+    mlir.register_lowering(primitive, lowering(kind, on_cuda), platform="cuda")
+
+
+for _kind, _primitive in PRIMITIVES.items():
+    _define_rules(_kind, _primitive)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def bind_with_vjp(
+    kind: Pass, convolution: Convolution, out_dtype: np.dtype, first: jax.Array, second: jax.Array
+) -> jax.Array:
+    """`bind` as a custom_vjp. Its rules bind the primitives, not this function, so they can be differentiated again."""
+    return bind(kind, convolution, out_dtype, first, second)
+
+
+def _vjp_forward(
+    kind: Pass, convolution: Convolution, out_dtype: np.dtype, first: CustomVJPPrimal, second: CustomVJPPrimal
+) -> tuple[jax.Array, tuple[Any, Any]]:
+    """An operand is saved only if the other one needs a cotangent. An empty array stands for that one's type."""
+    saved = tuple(
+        (other.value, np.zeros(0, operand.value.dtype)) if operand.perturbed else None
+        for operand, other in ((first, second), (second, first))
+    )
+    return bind(kind, convolution, out_dtype, first.value, second.value), (saved[0], saved[1])
+
+
+def _vjp_backward(
+    kind: Pass, convolution: Convolution, out_dtype: np.dtype, saved: tuple[Any, Any], cotangent: Any
+) -> tuple[jax.Array | None, ...]:
+    return tuple(
+        None
+        if kept is None or isinstance(cotangent, SymbolicZero)
+        else _bind_giving(tensor, convolution, kept[1].dtype, {kind.result: cotangent, other: kept[0]})
+        for tensor, other, kept in zip(kind.operands, reversed(kind.operands), saved, strict=True)
+    )
+
+
+bind_with_vjp.defvjp(_vjp_forward, _vjp_backward, symbolic_zeros=True)

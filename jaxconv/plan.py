@@ -1,0 +1,71 @@
+"""How to run a problem: plain data that the launcher in ffi/ carries out."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+MAX_GRID = 2**31 - 1
+
+
+class Buffer(IntEnum):
+    FIRST = 0
+    SECOND = 1
+    RESULT = 2
+    WORKSPACE = 3
+
+
+class Element(IntEnum):
+    """The driver's CUtensorMapDataType."""
+
+    FLOAT16 = 6
+    FLOAT32 = 7
+    BFLOAT16 = 9
+    TFLOAT32 = 11
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A TMA tensor map, innermost dimension first. The launcher multiplies the last extent by the instances.
+
+    `strides` are in bytes and start at the second dimension. A map with corners (`lower`, `upper`) is an im2col map,
+    whose box is (channels, pixels) and whose `steps` are its traversal strides.
+    """
+
+    buffer: Buffer
+    element: Element
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    steps: tuple[int, ...]
+    swizzle_bytes: int
+    lower: tuple[int, ...] = ()
+    upper: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel. Its grid is `blocks` for each instance, up to `max_blocks` in all."""
+
+    name: str
+    source: str
+    blocks: int
+    threads: int
+    shared_bytes: int
+    max_blocks: int = MAX_GRID
+    cluster: int = 1
+    maps: tuple[TensorMap, ...] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`workspace_bytes` is for one instance. With `swaps_filter`, the kernels take w as [*taps, features, channels]."""
+
+    family: str
+    tile: str
+    cost_us: float
+    launches: tuple[Launch, ...]
+    workspace_bytes: int = 0
+    swaps_filter: bool = False
+
+
+class UnservedError(Exception):
+    """Says why a family, or every family, cannot run a problem."""

@@ -1,0 +1,101 @@
+"""One convolution pass in canonical form.
+
+The three tensors are channels-last, with a leading axis of instances:
+
+    x  [instances, batch, *sizes, groups * channels]
+    w  [instances, *taps, channels, groups * features]
+    y  [instances, batch, *outs, groups * features]
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from math import prod
+
+ITEMSIZE = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
+
+
+class Pass(StrEnum):
+    """A partial derivative of the scalar <conv(x, w), y>: it takes two of the tensors and gives the third."""
+
+    FORWARD = "forward"
+    BACKWARD_DATA = "backward_data"
+    BACKWARD_WEIGHT = "backward_weight"
+
+    @property
+    def result(self) -> str:
+        return {"forward": "y", "backward_data": "x", "backward_weight": "w"}[self]
+
+    @property
+    def operands(self) -> str:
+        return {"forward": "xw", "backward_data": "yw", "backward_weight": "xy"}[self]
+
+    @staticmethod
+    def giving(tensor: str) -> "Pass":
+        return next(kind for kind in Pass if kind.result == tensor)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One spatial axis. `size` is the extent of x, and the padding is signed."""
+
+    size: int
+    taps: int
+    stride: int = 1
+    dilation: int = 1
+    low: int = 0
+    high: int = 0
+
+    @property
+    def reach(self) -> int:
+        """The distance from a window's first tap to its last."""
+        return (self.taps - 1) * self.dilation
+
+    @property
+    def out(self) -> int:
+        return (self.size + self.low + self.high - self.reach - 1) // self.stride + 1
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`channels` and `features` count the channels of x and of y in one group. `exact` forbids TF32."""
+
+    kind: Pass
+    instances: int
+    batch: int
+    groups: int
+    channels: int
+    features: int
+    axes: tuple[Axis, ...]
+    dtype: str
+    out_dtype: str
+    exact: bool = False
+
+    def shape(self, tensor: str) -> tuple[int, ...]:
+        """The shape of one instance of "x", "w" or "y"."""
+        return {
+            "x": (self.batch, *(axis.size for axis in self.axes), self.groups * self.channels),
+            "w": (*(axis.taps for axis in self.axes), self.channels, self.groups * self.features),
+            "y": (self.batch, *(axis.out for axis in self.axes), self.groups * self.features),
+        }[tensor]
+
+    def elements(self, tensor: str) -> int:
+        return prod(self.shape(tensor))
+
+    @property
+    def taps(self) -> int:
+        return prod(axis.taps for axis in self.axes)
+
+    @property
+    def flops(self) -> int:
+        """Counts taps that fall on padding, but no zeros between strided positions."""
+        return 2 * self.instances * self.elements("y") * self.taps * self.channels
+
+    @property
+    def least_bytes(self) -> int:
+        """The result, and those elements of the operands that some window holds."""
+        counts = {tensor: self.elements(tensor) for tensor in self.kind.operands}
+        if "x" in counts:
+            touched = prod(min(axis.size, axis.out * axis.taps) for axis in self.axes)
+            counts["x"] = self.batch * touched * self.groups * self.channels
+        written = self.elements(self.kind.result) * ITEMSIZE[self.out_dtype]
+        return self.instances * (sum(counts.values()) * ITEMSIZE[self.dtype] + written)

@@ -1,0 +1,1 @@
+"""What needs the machine: NVRTC, the disk cache, the FFI handlers and the device query."""

@@ -1,0 +1,34 @@
+"""The `plan` attribute of a custom call: all that another process needs to compile and run it.
+
+Exported programs and JAX's persistent cache store this text, so every released version must stay readable.
+"""
+
+import json
+from dataclasses import asdict
+
+from jaxconv.plan import Launch, TensorMap
+
+VERSION = 1
+
+
+def encode(launches: tuple[Launch, ...], capability: int) -> str:
+    return json.dumps({"version": VERSION, "capability": capability, "launches": [*map(asdict, launches)]})
+
+
+def decode(text: str) -> tuple[tuple[Launch, ...], int]:
+    """The launches, and the compute capability that they are for."""
+    fields = json.loads(text)
+    if fields.get("version") != VERSION:
+        raise ValueError(
+            f"this program holds a plan of format version {fields.get('version')!r}, but this jaxconv reads version "
+            f"{VERSION}. Upgrade jaxconv, or lower the program again."
+        )
+    return tuple(_launch(**launch) for launch in fields["launches"]), fields["capability"]
+
+
+def _launch(maps: list[dict], **fields: object) -> Launch:
+    def freeze(value: object) -> object:
+        return tuple(value) if isinstance(value, list) else value
+
+    frozen = [{name: freeze(value) for name, value in spec.items()} for spec in maps]
+    return Launch(maps=tuple(TensorMap(**spec) for spec in frozen), **fields)  # type: ignore[arg-type]

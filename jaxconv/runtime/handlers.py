@@ -1,0 +1,55 @@
+"""Registers the FFI handlers, and answers them when XLA instantiates a call."""
+
+import threading
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxconv import _ffi
+from jaxconv.gpu import architecture
+from jaxconv.plan import Launch
+from jaxconv.problem import Pass
+from jaxconv.runtime import attribute, compiler, nvrtc
+
+_lock = threading.Lock()
+
+
+class Loaded(NamedTuple):
+    """What ffi/module.cc reads. `driver` names a shared library, and there is one cubin for each launch."""
+
+    driver: str
+    least_driver_version: int
+    capability: int
+    launches: Sequence[Launch]
+    cubins: Sequence[bytes]
+
+
+def target_name(kind: Pass) -> str:
+    return f"jaxconv_{kind}"
+
+
+def load(plan: str) -> Loaded:
+    launches, capability = attribute.decode(plan)
+    futures = [compiler.submit(launch.source, architecture(capability)) for launch in launches]
+    # A cubin runs on any driver of its compiler's major version.
+    return Loaded("libcuda.so.1", 1000 * nvrtc.version()[0], capability, launches, [f.result() for f in futures])
+
+
+def register_bundle(bundle: tuple[Any, dict[str, Any]], platform: str) -> None:
+    state, stages = bundle
+    jax.ffi.register_ffi_type(f"jaxconv_program_{platform}", state, platform=platform)
+    for kind in Pass:
+        jax.ffi.register_ffi_target(target_name(kind), stages, platform=platform)
+
+
+def register() -> None:
+    """Called at first use, not on import: a registration that fails before the backend starts would break it."""
+    with _lock:
+        _register_once()
+
+
+@cache
+def _register_once() -> None:
+    register_bundle(_ffi.handlers(load), "CUDA")
