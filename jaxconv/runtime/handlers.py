@@ -38,6 +38,8 @@ def load(plan: str) -> Loaded:
 
 
 def register_bundle(bundle: tuple[Any, dict[str, Any]], platform: str) -> None:
+    # Registrations made before the backends start are replayed with the types last, which stops a backend starting.
+    jax.devices()
     state, stages = bundle
     jax.ffi.register_ffi_type(f"jaxconv_program_{platform}", state, platform=platform)
     for kind in Pass:
@@ -45,7 +47,7 @@ def register_bundle(bundle: tuple[Any, dict[str, Any]], platform: str) -> None:
 
 
 def register() -> None:
-    """Called at first use, not on import: a registration that fails before the backend starts would break it."""
+    """Called at first use, so that importing jaxconv does not start JAX's backends."""
     with _lock:
         _register_once()
 

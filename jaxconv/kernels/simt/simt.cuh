@@ -118,9 +118,8 @@ JAXCONV_INLINE void simt_tile(const Arguments& arguments, u64 work) {
 #pragma unroll
     for (int j = 0; j < C::thread_columns; j += C::result_vector) {
       const Index column = first_column + Second::place(thread_column, j);
-      if (row >= 0 && column < C::columns) {
-        ptx::store_global(result + (row * lines.target_pitch + column), convert_all<Out, C::result_vector>(sums[i] + j));
-      }
+      ptx::store_global(result + (row * lines.target_pitch + column), convert_all<Out, C::result_vector>(sums[i] + j),
+                        row >= 0 && column < C::columns);
     }
   }
 }

@@ -35,8 +35,8 @@ struct Consumer {
   float sums[blocks][n / 2];
 
   JAXCONV_INLINE Consumer(int block_warp, u32 staging)
-      : index(block_warp / 4),
-        warp(block_warp % 4),
+      : index(u32(block_warp) / 4),
+        warp(u32(block_warp) % 4),
         lane(ptx::thread_index() % 32),
         team(C::teams > 1 ? index / team_groups : 0),
         first_row(index % C::row_groups * C::group_rows),
@@ -156,10 +156,13 @@ struct Consumer {
     static_assert(C::patch_buffers >= 2);
     constexpr int vector = 16 / sizeof(Out), across = C::patch_columns / vector;
     using Piece = Vector<u32, 4>;
-    const int thread = 32 * warp + lane;
+    const u32 thread = ptx::thread_index() % 128;
     const u32 table = patches + C::patch_buffers * patch_bytes;
     sync();  // The last tile's table may still be in use.
-    for (int row = thread; row < C::group_rows; row += 128) ptx::store_shared<int>(table + 4 * row, pixel_of(first_row + row));
+#pragma unroll
+    for (int down = 0; down < C::group_rows; down += 128) {
+      ptx::store_shared<int>(table + 4 * (down + thread), pixel_of(first_row + down + thread));
+    }
     for_patches([&](u32 patch, int patch_row, int patch_column) {
       const int row = thread / across, column = thread % across * vector;
       const int tile_column = first_column + patch_column + column;
@@ -167,7 +170,7 @@ struct Consumer {
       for (int down = 0; down < C::patch_rows; down += 128 / across) {
         const int pixel = ptx::load_shared<int>(table + 4 * (patch_row + down + row));
         const Piece piece = ptx::load_shared<Piece>(patch + staged(down, row, column));
-        if (pixel >= 0 && tile_column < columns) ptx::store_global(result + tile_column + i64(pixel) * pitch, piece);
+        ptx::store_global(result + tile_column + i64(pixel) * pitch, piece, pixel >= 0 && tile_column < columns);
       }
     });
   }

@@ -32,7 +32,8 @@ struct Pipeline {
   static_assert(barriers_offset + 8 * (2 * C::stages + 1) <= C::shared_bytes && C::threads == 128 * (consumers + 1));
 
   // Registers a thread. Together they are what the launch gave the block.
-  static constexpr int producer_registers = consumers == 2 ? 56 : 56, consumer_registers = consumers == 2 ? 224 : 152;
+  static constexpr int consumer_registers = consumers == 3 ? 152 : C::group_rows * C::group_columns > 128 * 160 ? 232 : 216;
+  static constexpr int producer_registers = 65536 / C::threads / 8 * 8 * (consumers + 1) - consumers * consumer_registers;
 
   const Arguments& arguments;
   u32 base = ptx::shared_base();

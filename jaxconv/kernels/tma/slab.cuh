@@ -27,10 +27,11 @@ struct Slab {
   }
   constexpr u32 depth_offset(int k) const { return k * (k_major ? 32 : 16 * row_bytes); }
 
+  // In a cluster, the high bits of an address name the block. A descriptor has no room for them.
   constexpr u64 descriptor(u32 address) const {
     const u32 leading = k_major ? 16 : shifts > 1 ? shift_bytes() : panel_bytes();
     const u32 swizzle = row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : 3;
-    return u64(swizzle << 30 | 8 * row_bytes >> 4) << 32 | (leading >> 4 << 16 | address >> 4);
+    return u64(swizzle << 30 | 8 * row_bytes >> 4) << 32 | (leading >> 4 << 16 | address % (1 << 18) >> 4);
   }
 };
 

@@ -1,0 +1,65 @@
+"""Times calls on the device's own clock."""
+
+import bisect
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import jax
+
+_LABEL = "timed call "
+# Quiet time around a call, which is far more than the skew between the host's clock and the device's.
+_MARGIN_S = 2e-4
+
+
+def device_times_us(batches: Iterable[Sequence[Callable[[], jax.Array]]], repeats: int) -> list[float]:
+    """The median time of every call. The calls of a batch take turns, so that they meet the same conditions.
+
+    A call's time is the union of its kernels, copies and memsets in a profiler trace. Their sum would count twice what
+    runs on several streams at once.
+    """
+    profile = jax.profiler.ProfileOptions()
+    profile.python_tracer_level, profile.host_tracer_level, profile.enable_hlo_proto = 0, 1, False
+    count = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=profile):
+            for batch in batches:
+                for _ in range(repeats):
+                    for index, call in enumerate(batch, count):
+                        with jax.profiler.TraceAnnotation(f"{_LABEL}{index}"):
+                            time.sleep(_MARGIN_S)
+                            call().block_until_ready()
+                            time.sleep(_MARGIN_S)
+                count += len(batch)
+        (path,) = Path(folder).rglob("*.xplane.pb")
+        times = _times_by_call(jax.profiler.ProfileData.from_file(str(path)))
+    return [statistics.median(times[index]) for index in range(count)]
+
+
+def _times_by_call(trace: jax.profiler.ProfileData) -> dict[int, list[float]]:
+    calls, work = [], []
+    for plane in trace.planes:
+        for line in plane.lines:
+            if not plane.name.startswith("/device:"):
+                calls += [event for event in line.events if event.name.startswith(_LABEL)]
+            elif line.name.startswith("Stream"):
+                work += [(event.start_ns, event.end_ns) for event in line.events]
+    work.sort()
+    times = defaultdict(list)
+    for call in calls:
+        within = work[bisect.bisect(work, (call.start_ns,)) : bisect.bisect(work, (call.end_ns,))]
+        if not within:
+            raise RuntimeError(f"the profiler saw no device work in {call.name}")
+        times[int(call.name.removeprefix(_LABEL))].append(union_length(within) / 1e3)
+    return times
+
+
+def union_length(intervals: Iterable[tuple[float, float]]) -> float:
+    total, reached = 0.0, float("-inf")
+    for start, end in sorted(intervals):
+        total += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return total

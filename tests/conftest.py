@@ -1,0 +1,25 @@
+import os
+
+# Test processes share one GPU, and sharding tests want several CPU devices.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+
+import pytest
+
+from jaxconv.runtime.device import present_gpu
+
+pytest.register_assert_rewrite("tests.harness")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and getattr(present_gpu(), "capability", None) != 90:
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(
+    scope="session",
+    params=[pytest.param("emulated", marks=pytest.mark.emulated), pytest.param("gpu", marks=pytest.mark.gpu)],
+)
+def backend(request):
+    """Where the kernels run."""
+    return request.param

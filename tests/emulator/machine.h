@@ -1,0 +1,47 @@
+// What the emulated GPU offers to kernels. Each kernel is compiled alone, so this includes no library header.
+#pragma once
+
+#pragma GCC visibility push(default)
+namespace emulator {
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+enum class Type { bf16, f16, tf32 };
+
+// scheduler.cc
+u32 thread_index();
+u32 block_index();
+u32 block_count();
+u32 warp_uniform(u32 value);
+void named_barrier(u32 name, u32 threads, bool waits);
+void sync_block();
+void sync_cluster();
+void barrier_init(u32 barrier, u32 arrivals);
+void barrier_arrive(u32 barrier, int rank, u32 expected_bytes);  // A rank of -1 means this block.
+void barrier_wait(u32 barrier, u32 parity);
+void set_registers(int count, bool claims);
+
+// memory.cc
+u32 shared_base();
+void* shared(u32 address, u32 bytes, bool writes);
+void check_global(const void* address, u32 bytes, bool writes);
+void fence_async_proxy();
+float widen(unsigned short bits, Type type);
+unsigned short narrow(float value, Type type);
+
+// tma.cc. `tap` is null for a tiled load.
+void tma_load(u32 to, const void* map, u32 barrier, int rank, const int* at, const unsigned short* tap, u32 blocks);
+void tma_store(const void* map, u32 from, int rank, const int* at);
+void tma_store_commit();
+void tma_store_wait(int pending);
+
+// wgmma.cc
+void wgmma_fence();
+void wgmma(float* d, int n, Type type, u64 a, bool a_k_major, u64 b, bool b_k_major, bool accumulate);
+void wgmma_commit();
+void wgmma_wait(int pending);
+void store_matrices(u32 row, const u32* matrices, bool transposed);
+
+}  // namespace emulator
+#pragma GCC visibility pop

@@ -1,0 +1,134 @@
+// Small kernels that each show what some functions of ptx/ do, in bits that the GPU and the emulator must agree on.
+#pragma once
+
+#include "common/epilogue.cuh"
+#include "common/ptx/cluster.cuh"
+#include "common/ptx/memory.cuh"
+#include "common/ptx/threads.cuh"
+#include "common/ptx/tma.cuh"
+#include "common/ptx/wgmma.cuh"
+
+namespace jaxconv {
+
+template <class C>
+struct Probe {
+  const Arguments& arguments;
+  u32 thread = ptx::thread_index(), base = ptx::shared_base(), barrier = base + C::bytes;
+
+  JAXCONV_INLINE u32 input(u32 word) const { return ptx::load_global<u32>(static_cast<u32*>(arguments.buffers[0]) + word); }
+
+  template <class T>
+  JAXCONV_INLINE void output(u32 word, T value) const {
+    const u32 words = arguments.bytes[Arguments::result] / 4 / ptx::block_count();
+    ptx::store_global(static_cast<u32*>(arguments.buffers[Arguments::result]) + ptx::block_index() * words + word, value);
+  }
+
+  JAXCONV_INLINE void fill_shared() const {
+    for (u32 word = thread; word < C::bytes / 4; word += C::threads) ptx::store_shared(base + 4 * word, input(word));
+    ptx::fence_async_proxy();
+    ptx::sync_block();
+  }
+
+  JAXCONV_INLINE void dump_shared() const {
+    for (u32 word = thread; word < C::bytes / 4; word += C::threads) output(word, ptx::load_shared<u32>(base + 4 * word));
+  }
+};
+
+// Block 0 loads a box, for itself or for both blocks of a cluster, once every block has said that it expects it.
+template <class C>
+JAXCONV_INLINE void probe_load(const Arguments& arguments) {
+  const Probe<C> probe{arguments};
+  const u32 ready = probe.barrier + 8;
+  if (probe.thread == 0) {
+    ptx::prefetch_map(arguments.maps[0]);
+    ptx::barrier_init(probe.barrier, 1);
+    ptx::barrier_init(ready, 1 + ptx::block_count());
+    ptx::fence_barrier_init();
+  }
+  ptx::sync_warp();
+  ptx::sync_cluster();
+  if (ptx::warp_uniform(probe.thread) == 0 && ptx::elect_one()) {
+    ptx::barrier_arrive_expecting(probe.barrier, C::bytes);
+    ptx::barrier_arrive_at(ready, 0);
+    if (ptx::block_index() == 0) {
+      ptx::barrier_wait(ready, 1);
+      ptx::barrier_arrive(ready);
+      ptx::barrier_wait(ready, 0);
+      int at[C::rank];
+      unroll<C::rank>([&](auto d) { at[d] = Constant<C::at[d]>(); });
+      if constexpr (C::im2col) {
+        u16 tap[C::rank - 2];
+        unroll<C::rank - 2>([&](auto d) { tap[d] = Constant<C::tap[d]>(); });
+        ptx::tma_load_im2col<C::multicast, C::rank - 2>(probe.base, arguments.maps[0], probe.barrier, at, tap);
+      } else {
+        ptx::tma_load<C::multicast>(probe.base, arguments.maps[0], probe.barrier, at);
+      }
+    }
+  }
+  ptx::barrier_wait(probe.barrier, 0);
+  probe.dump_shared();
+  ptx::sync_warp();
+  ptx::sync_cluster();
+}
+
+template <class C>
+JAXCONV_INLINE void probe_store(const Arguments& arguments) {
+  const Probe<C> probe{arguments};
+  probe.fill_shared();
+  if (probe.thread == 0) {
+    int at[C::rank];
+    unroll<C::rank>([&](auto d) { at[d] = Constant<C::at[d]>(); });
+    ptx::tma_store(arguments.maps[0], probe.base, at);
+    ptx::tma_store_commit();
+    ptx::tma_store_wait<0>();
+  }
+}
+
+// Warpgroup 0 takes the registers of the other two, and multiplies twice once they let it.
+template <class C>
+JAXCONV_INLINE void probe_wgmma(const Arguments& arguments) {
+  const Probe<C> probe{arguments};
+  probe.fill_shared();
+  if (ptx::warp_uniform(probe.thread / 128) > 0) {
+    ptx::release_registers<136>();
+    ptx::arrive_named(1, C::threads);
+  } else {
+    ptx::claim_registers<232>();
+    ptx::sync_named(1, C::threads);
+    float sums[C::n / 2];
+    const u64 a = u64(C::a_fields) << 16 | (probe.base + C::a_start) / 16;
+    const u64 b = u64(C::b_fields) << 16 | (probe.base + C::b_start) / 16;
+    ptx::wgmma_fence();
+    ptx::wgmma<typename C::In, C::n, C::a_k_major, C::b_k_major>(sums, a, b, false);
+    ptx::wgmma<typename C::In, C::n, C::a_k_major, C::b_k_major>(sums, a, b, true);
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+#pragma unroll
+    for (int i = 0; i < C::n / 2; ++i) ptx::pin(sums[i]), probe.output(i * 128 + probe.thread, sums[i]);
+  }
+}
+
+template <class C>
+JAXCONV_INLINE void probe_matrices(const Arguments& arguments) {
+  const Probe<C> probe{arguments};
+  u32 matrices[4];
+  for (int i = 0; i < 4; ++i) matrices[i] = probe.input(4 * probe.thread + i);
+  ptx::store_matrices<C::transposed>(probe.base + probe.thread * 5 % C::threads * 16, matrices);
+  ptx::sync_block();
+  probe.dump_shared();
+}
+
+template <class C>
+JAXCONV_INLINE void probe_convert(const Arguments& arguments) {
+  using Narrow = typename C::In;
+  const Probe<C> probe{arguments};
+  for (u32 word = 2 * probe.thread; word < C::bytes / 4; word += 2 * C::threads) {
+    const auto pair = ptx::load_global<Vector<float, 2>>(static_cast<float*>(arguments.buffers[0]) + word);
+    const u32 packed = ptx::pack<Narrow>(pair.at[0], pair.at[1]);
+    const float wide = ptx::widen(Narrow{u16(packed)});
+    probe.output(word, packed);
+    probe.output(word + 1, wide == wide ? wide : 1.0f);  // A NaN's payload is not specified.
+  }
+}
+
+}  // namespace jaxconv

@@ -1,0 +1,105 @@
+// The host's version of jaxconv/kernels/common/ptx/. It takes the place of those headers in a kernel's source.
+#pragma once
+
+#include "machine.h"
+
+#define __global__ __attribute__((visibility("default")))
+#define __launch_bounds__(...)
+#define __grid_constant__
+
+namespace jaxconv {
+struct TensorMap;
+}
+
+namespace jaxconv::ptx {
+
+using emulator::barrier_init, emulator::barrier_wait, emulator::block_count, emulator::block_index;
+using emulator::fence_async_proxy, emulator::shared_base, emulator::sync_block, emulator::sync_cluster;
+using emulator::thread_index, emulator::tma_store_commit, emulator::warp_uniform, emulator::wgmma_commit;
+using emulator::wgmma_fence;
+
+template <class T>
+constexpr auto type_of = is_same<T, bf16>  ? emulator::Type::bf16
+                         : is_same<T, f16> ? emulator::Type::f16
+                                           : emulator::Type::tf32;
+
+inline void sync_warp() { warp_uniform(0); }
+inline bool elect_one() { return warp_uniform(thread_index()) == thread_index(); }
+inline void sync_named(u32 name, u32 threads) { emulator::named_barrier(name, threads, true); }
+inline void arrive_named(u32 name, u32 threads) { emulator::named_barrier(name, threads, false); }
+
+template <class T>
+T load_shared(u32 address) {
+  return *static_cast<T*>(emulator::shared(address, sizeof(T), false));
+}
+template <class T>
+void store_shared(u32 address, const T& value) {
+  *static_cast<T*>(emulator::shared(address, sizeof(T), true)) = value;
+}
+template <class T>
+T load_global(const void* address) {
+  emulator::check_global(address, sizeof(T), false);
+  return *static_cast<const T*>(address);
+}
+template <class T>
+void store_global(void* address, const T& value, bool wanted = true) {
+  if (!wanted) return;
+  emulator::check_global(address, sizeof(T), true);
+  *static_cast<T*>(address) = value;
+}
+
+template <class T>
+float widen(T value) {
+  return emulator::widen(value.bits, type_of<T>);
+}
+template <class T>
+u32 pack(float low, float high) {
+  return emulator::narrow(low, type_of<T>) | u32(emulator::narrow(high, type_of<T>)) << 16;
+}
+
+inline void fence_barrier_init() {}
+inline void barrier_arrive(u32 barrier) { emulator::barrier_arrive(barrier, -1, 0); }
+inline void barrier_arrive_at(u32 barrier, u32 rank) { emulator::barrier_arrive(barrier, rank, 0); }
+inline void barrier_arrive_expecting(u32 barrier, u32 bytes) { emulator::barrier_arrive(barrier, -1, bytes); }
+
+inline void prefetch_map(const TensorMap&) {}
+template <u16 blocks, int rank>
+void tma_load(u32 to, const TensorMap& map, u32 barrier, const int (&at)[rank]) {
+  emulator::tma_load(to, &map, barrier, rank, at, nullptr, blocks);
+}
+template <u16 blocks, int axes>
+void tma_load_im2col(u32 to, const TensorMap& map, u32 barrier, const int (&at)[axes + 2], const u16 (&tap)[axes]) {
+  emulator::tma_load(to, &map, barrier, axes + 2, at, tap, blocks);
+}
+template <int rank>
+void tma_store(const TensorMap& map, u32 from, const int (&at)[rank]) {
+  emulator::tma_store(&map, from, rank, at);
+}
+template <int pending>
+void tma_store_wait() {
+  emulator::tma_store_wait(pending);
+}
+
+template <int count>
+void release_registers() {
+  emulator::set_registers(count, false);
+}
+template <int count>
+void claim_registers() {
+  emulator::set_registers(count, true);
+}
+inline void pin(float&) {}
+template <int pending>
+void wgmma_wait() {
+  emulator::wgmma_wait(pending);
+}
+template <class T, int n, bool a_k_major, bool b_k_major>
+void wgmma(float (&d)[n / 2], u64 a, u64 b, bool accumulate) {
+  emulator::wgmma(d, n, type_of<T>, a, a_k_major, b, b_k_major, accumulate);
+}
+template <bool transposed>
+void store_matrices(u32 row, const u32 (&matrices)[4]) {
+  emulator::store_matrices(row, matrices, transposed);
+}
+
+}  // namespace jaxconv::ptx

@@ -1,0 +1,86 @@
+// wgmma and stmatrix. A wgmma reads its operands only when a wait forces it to.
+#include <bit>
+#include <cstring>
+
+#include "state.h"
+
+namespace emulator {
+namespace {
+
+// Element k of the operand's row or column `place`.
+float element(Block& block, u64 descriptor, Type type, bool k_major, u32 place, u32 k) {
+  const u32 start = (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4;
+  const u32 stride = (descriptor >> 32 & 0x3fff) << 4, span = 256 >> (descriptor >> 62), size = type == Type::tf32 ? 4 : 2;
+  const u32 offset = k_major ? place / 8 * stride + place % 8 * span + k * size
+                             : place * size / span * leading + k / 8 * stride + k % 8 * span + place * size % span;
+  const unsigned char* data = block.async_read(swizzled(start + offset, span), size);
+  if (type == Type::tf32) return std::bit_cast<float>(*reinterpret_cast<const u32*>(data) & ~0x1fffu);
+  return widen(*reinterpret_cast<const unsigned short*>(data), type);
+}
+
+void multiply(const Product& product) {
+  Block& block = *self().block;
+  const int depth = product.type == Type::tf32 ? 8 : 16, first_row = self().index / 32 % 4 * 16;
+  float a[16][16], b[16][256];
+  for (int k = 0; k < depth; ++k) {
+    for (int m = 0; m < 16; ++m) a[m][k] = element(block, product.a, product.type, product.a_k_major, first_row + m, k);
+    for (int n = 0; n < product.n; ++n) b[k][n] = element(block, product.b, product.type, product.b_k_major, n, k);
+  }
+  for (int m = 0; m < 16; ++m) {
+    float row[256] = {};
+    for (int k = 0; k < depth; ++k) {
+      for (int n = 0; n < product.n; ++n) row[n] += a[m][k] * b[k][n];
+    }
+    for (int n = 0; n < product.n; ++n) {
+      float& sum = product.d[m % 8 * 4 + n % 8 / 2][n / 8 * 4 + m / 8 * 2 + n % 2];
+      sum = product.accumulate ? sum + row[n] : row[n];
+    }
+  }
+}
+
+}  // namespace
+
+void wgmma_fence() { self().wgmma_fenced = true; }
+
+void wgmma(float* d, int n, Type type, u64 a, bool a_k_major, u64 b, bool b_k_major, bool accumulate) {
+  Thread& thread = self();
+  require(thread.wgmma_fenced, "a wgmma with no fence since its accumulators were last free");
+  constexpr u64 fields = 0xc0003fff3fff3fff;
+  require(((a | b) & ~fields) == 0 && a >> 62 && b >> 62, "a wgmma descriptor that is invalid or not swizzled");
+  auto& products = thread.warp().products;
+  const u32 index = thread.products++ - thread.warp().finished_products;
+  if (index == products.size()) products.push_back({{}, n, type, a, b, a_k_major, b_k_major, accumulate, thread.product_groups});
+  require(products[index].a == a && products[index].b == b, "the lanes of a warp disagree on a wgmma");
+  products[index].d[thread.lane()] = d;
+}
+
+void wgmma_commit() { ++self().product_groups; }
+
+void wgmma_wait(int pending) {
+  if (pending == 0) self().wgmma_fenced = false;
+  Warp& warp = self().warp();
+  with_warp("the rest of its warp, in wgmma_wait", [&] {
+    while (!warp.products.empty() && warp.products[0].group + pending < self().product_groups) {
+      multiply(warp.products[0]);
+      warp.products.pop_front(), ++warp.finished_products;
+    }
+  });
+}
+
+// Each lane stores its own elements, so that it is also the one that owes the proxy fence.
+void store_matrices(u32 row, const u32* matrices, bool transposed) {
+  auto& values = self().warp().values;
+  const u32 lane = self().lane();
+  require(row % 16 == 0, "a misaligned stmatrix");
+  values[lane][0] = row;
+  with_warp("the rest of its warp, in stmatrix", [&] {
+    for (u32 each = 0; each < 32; ++each) values[each][2] = values[each][0];
+  });
+  for (u32 i = 0; i < 8; ++i) {
+    const u32 matrix = i / 2, down = lane / 4, across = lane % 4 * 2 + i % 2;
+    const u32 address = values[8 * matrix + (transposed ? across : down)][2] + 2 * (transposed ? down : across);
+    *static_cast<unsigned short*>(shared(address, 2, true)) = matrices[matrix] >> 16 * (i % 2);
+  }
+}
+
+}  // namespace emulator

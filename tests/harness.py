@@ -1,0 +1,182 @@
+"""Runs a layer's three passes on every candidate plan, on the GPU or in the emulator, and compares with the oracle."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import mlir
+
+import jaxconv
+from jaxconv import planner
+from jaxconv.api import options
+from jaxconv.kernels.source import kernel_source
+from jaxconv.ops import primitives
+from jaxconv.plan import Launch
+from tests import emulator, oracle
+
+CHANNELS_LAST = {1: ("NWC", "WIO", "NWC"), 2: ("NHWC", "HWIO", "NHWC"), 3: ("NDHWC", "DHWIO", "NDHWC")}
+
+
+def layer(batch, sizes, channels, features, taps, groups=1, **arguments):
+    """A channels-last layer with SAME padding, unless the arguments say otherwise."""
+    defaults = {"padding": "SAME", "dimension_numbers": CHANNELS_LAST[len(sizes)], "feature_group_count": groups}
+    return oracle.Layer((batch, *sizes, channels), (*taps, channels // groups, features), defaults | arguments)
+
+
+def poison_launch(blocks):
+    source = kernel_source(str(Path(__file__).with_name("poison.cuh")), "poison", "poison", {"threads": 128})
+    return Launch("poison", source, blocks, 128, 0, max_blocks=blocks)
+
+
+candidates = cache(planner.candidates)
+
+
+@dataclass(frozen=True, eq=False)
+class Pick:
+    """Stands in for the planner: it takes each problem's candidate `index`, or its last, with the outputs poisoned.
+
+    With `sms` it plans for a GPU that small, so that pipelines wrap around in small problems.
+    """
+
+    index: int = 0
+    sms: int | None = None
+    family: str | None = None
+    offered: dict = field(default_factory=dict)
+
+    def __call__(self, problem, gpu):
+        gpu = replace(gpu, sms=self.sms or gpu.sms)
+        plans = [plan for plan in candidates(problem, gpu) if self.family in (None, plan.family)]
+        plans = self.offered[problem] = plans or candidates(problem, gpu)[:1]
+        plan = plans[min(self.index, len(plans) - 1)]
+        return replace(plan, launches=(poison_launch(gpu.sms * 8 if gpu.sms > 8 else 1), *plan.launches))
+
+
+@cache
+def _lower_picks_on_cpu():
+    """On the CPU platform, a convolution traced under a Pick runs in the emulator. Any other still runs on lax."""
+    emulator.register()
+
+    def runner(convolution):
+        return (primitives.on_cuda if isinstance(convolution.options.choose, Pick) else primitives.on_lax)(convolution)
+
+    for kind, primitive in primitives.PRIMITIVES.items():
+        mlir.register_lowering(primitive, primitives.lowering(kind, runner), platform="cpu")
+
+
+@contextmanager
+def running_on(backend, pick):
+    """Runs jaxconv's kernels on "gpu" or, for "emulated", on the host."""
+    if backend == "emulated":
+        _lower_picks_on_cpu()
+    with (
+        jax.default_device(jax.devices("cuda" if backend == "gpu" else "cpu")[0]),
+        options.changed(strict=True, target="sm_90a", choose=pick),
+    ):
+        yield
+
+
+def three_passes(layer, function=jaxconv.conv_general_dilated, maps=()):
+    """A function from (lhs, rhs, cotangent) to the result and both gradients. `maps` are vmap's, innermost first."""
+    convolve = partial(function, **layer.arguments)
+    for in_axes in maps:
+        convolve = jax.vmap(convolve, in_axes)
+
+    def run(lhs, rhs, cotangent):
+        result, pull_back = jax.vjp(convolve, lhs, rhs)
+        return result, *pull_back(cotangent)
+
+    return run
+
+
+def mapped_oracle(layer, maps, lhs, rhs, cotangent):
+    if not maps:
+        return oracle.passes(layer, lhs, rhs, cotangent)
+    *inner, in_axes = maps
+    elements = [
+        mapped_oracle(layer, inner, *(a if axis is None else a.take(i, axis) for a, axis in zip((lhs, rhs), in_axes, strict=True)), each)
+        for i, each in enumerate(cotangent)
+    ]
+    parts = zip(zip(*elements, strict=True), (0, *in_axes), strict=True)
+    return tuple(np.sum(part, 0) if axis is None else np.stack(part, axis) for part, axis in parts)
+
+
+def draw(layer, dtype, *, integers, maps=(), count=2, seed=0):
+    """Random (lhs, rhs, cotangent), with `count` elements along each mapped axis."""
+    shapes = [list(layer.lhs_shape), list(layer.rhs_shape), list(layer.out_shape)]
+    for in_axes in maps:
+        for shape, axis in zip(shapes, (*in_axes, 0), strict=True):
+            if axis is not None:
+                shape.insert(axis, count)
+    random = np.random.default_rng(seed)
+    lhs, rhs, cotangent = (
+        (random.integers(-3, 4, shape) if integers else random.standard_normal(shape)).astype(jnp.dtype(dtype))
+        for shape in shapes
+    )
+    return lhs, rhs, cotangent.astype(layer.given.get("preferred_element_type") or lhs.dtype)
+
+
+class Expectation:
+    """What the three passes must give for some inputs."""
+
+    def __init__(self, layer, inputs, maps=()):
+        self.inputs = inputs
+        self.values = mapped_oracle(layer, maps, *inputs)
+        wide = [np.asarray(each, np.float64) for each in inputs]
+        self.is_exact = all(np.array_equal(each, each.round(), equal_nan=True) for each in wide)
+        if not self.is_exact:
+            self.magnitudes = mapped_oracle(layer, maps, *map(np.abs, wide))
+            self.terms = mapped_oracle(layer, maps, *map(np.ones_like, wide))
+        self.may_use_tf32 = inputs[0].dtype == np.float32 and layer.given.get("precision") != "highest"
+
+    def allowance(self, index, dtype):
+        """Rounding the result once, summing in f32 (or f64) in any order and, for TF32, rounding each operand."""
+        unit = np.finfo(np.float64 if self.inputs[0].dtype == np.float64 else np.float32).eps
+        relative = (2 + np.sqrt(self.terms[index])) * unit + self.may_use_tf32 * 2.0**-10
+        info = jnp.finfo(dtype)
+        rounding = float(info.eps) / 2 * np.abs(self.values[index]) + float(info.smallest_subnormal)
+        return rounding + 1.01 * relative * self.magnitudes[index]
+
+    def check(self, results, label=""):
+        dtypes = (self.inputs[2].dtype, self.inputs[0].dtype, self.inputs[1].dtype)
+        for index, name in enumerate(("forward", "backward_data", "backward_weight")):
+            got, want = np.asarray(results[index]), self.values[index]
+            assert (got.shape, got.dtype) == (want.shape, dtypes[index]), f"{name} {label}"
+            if self.is_exact:
+                np.testing.assert_array_equal(np.float64(got), np.float64(want.astype(got.dtype)), f"{name} {label}")
+            else:
+                within = np.abs(np.float64(got) - want) <= self.allowance(index, got.dtype)
+                assert within.all(), f"{name} {label}: {np.count_nonzero(~within)} of {within.size} values are wrong"
+
+
+def every_candidate(backend, function, inputs, sms=3, family=None):
+    """Yields `function` compiled for each problem's first candidate, then its second, and so on, with the plans.
+
+    All are lowered before any is compiled, so that their kernels compile side by side.
+    """
+    lowered, count = [], 1
+    while len(lowered) < count:
+        pick = Pick(len(lowered), sms, family)
+        with running_on(backend, pick):
+            program = jax.jit(function).lower(*inputs)
+        count = max(map(len, pick.offered.values()), default=1)
+        lowered.append((program, {p: plans[min(pick.index, len(plans) - 1)] for p, plans in pick.offered.items()}))
+    for program, plans in lowered:
+        yield program.compile(), plans
+
+
+def check_layer(backend, layer, dtype="bfloat16", *, maps=(), count=2, sms=3, family=None):
+    """Checks every candidate on integers, which must match exactly, and on normal values. Returns the plans that ran."""
+    with jax.enable_x64("float64" in (dtype, layer.given.get("preferred_element_type"))):
+        drawn = [draw(layer, dtype, integers=integers, maps=maps, count=count) for integers in (True, False)]
+        expectations = [Expectation(layer, inputs, maps) for inputs in drawn]
+        ran = set()
+        for program, plans in every_candidate(backend, three_passes(layer, maps=maps), drawn[0], sms, family):
+            label = "; ".join(f"{problem.kind} on {plan.family} {plan.tile}" for problem, plan in plans.items())
+            for expectation in expectations:
+                expectation.check(program(*expectation.inputs), f"({label})")
+            ran.update(plans.items())
+    return ran
