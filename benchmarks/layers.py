@@ -154,7 +154,9 @@ def tables(records: Sequence[dict[str, Any]]) -> str:
         for plan in row.get("candidates", [row])
     ]
     groups = {family: [row for row in records if row["family"] == family] for family in (r["family"] for r in records)}
-    families = [[name, len(rows), *ratios(rows, lambda row: row["us"])] for name, rows in (groups | {"all": records}).items()]
+    families = [
+        [name, len(rows), *ratios(rows, lambda row: row["us"])] for name, rows in (groups | {"all": records}).items()
+    ]
     pass_headers = ("layer", "pass", "kernels", "tile", "us", "lax us", "speed-up", "x floor", "")
     return "\n\n".join(
         tabulate(rows, headers, tablefmt="github", floatfmt=".2f")

@@ -61,7 +61,10 @@ def read(path: Path = Path(__file__).with_name("workloads.csv")) -> list[Workloa
 
 def _workload(row: dict[str, str]) -> Workload:
     sizes = [int(size) for size in row["size"].split("x")]
-    rank, (batch, channels, features, groups) = len(sizes), (int(row[key]) for key in ("batch", "cin", "cout", "groups"))
+    rank, (batch, channels, features, groups) = (
+        len(sizes),
+        (int(row[key]) for key in ("batch", "cin", "cout", "groups")),
+    )
 
     def per_axis(text: str, separator: str = "x") -> list[str]:
         parts = text.split(separator)
@@ -75,9 +78,15 @@ def _workload(row: dict[str, str]) -> Workload:
         padding = [tuple(map(int, pair.split(":"))) for pair in per_axis(padding, "/")]
     space = "DHW"[-rank:]
     if row["layout"] == "last":
-        shapes, numbers = ((batch, *sizes, channels), (*taps, channels // groups, features)), (f"N{space}C", f"{space}IO")
+        shapes, numbers = (
+            ((batch, *sizes, channels), (*taps, channels // groups, features)),
+            (f"N{space}C", f"{space}IO"),
+        )
     else:
-        shapes, numbers = ((batch, channels, *sizes), (features, channels // groups, *taps)), (f"NC{space}", f"OI{space}")
+        shapes, numbers = (
+            ((batch, channels, *sizes), (features, channels // groups, *taps)),
+            (f"NC{space}", f"OI{space}"),
+        )
     arguments = {
         "window_strides": strides,
         "padding": padding,
@@ -89,4 +98,6 @@ def _workload(row: dict[str, str]) -> Workload:
     }
     over, _, count = row["vmap"].partition(":")
     mapped = {"": "", "both": "xwy", "input": "xy"}[over]
-    return Workload(row["family"], row["name"], _DTYPES[row["dtype"]], Layer(*shapes, arguments), mapped, int(count or 1))
+    return Workload(
+        row["family"], row["name"], _DTYPES[row["dtype"]], Layer(*shapes, arguments), mapped, int(count or 1)
+    )

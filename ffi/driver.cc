@@ -17,7 +17,9 @@ Driver::Driver(const std::string& library, int least_version) {
 
   if (cuDriverGetVersion) cuDriverGetVersion(&version);
   if (!complete || version < least_version) {
-    const auto text = [](int number) { return std::to_string(number / 1000) + "." + std::to_string(number / 10 % 100); };
+    const auto text = [](int number) {
+      return std::to_string(number / 1000) + "." + std::to_string(number / 10 % 100);
+    };
     throw std::runtime_error("the NVIDIA driver supports CUDA " + text(version) + ", but the installed NVRTC needs " +
                              text(least_version) +
                              ". Update the driver, or install the extra that matches it, such as jaxconv[cuda12].");

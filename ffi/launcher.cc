@@ -32,13 +32,14 @@ void encode(const Driver& driver, const TensorMapSpec& spec, const Arguments& ar
   constexpr auto fill = CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
   void* base = arguments.buffers[spec.buffer];
   CUtensorMap map;
-  driver.check(spec.lower.empty()
-                   ? driver.cuTensorMapEncodeTiled(&map, spec.type, rank, base, extents, spec.strides.data(),
-                                                   spec.box.data(), spec.steps.data(), interleave, swizzle, promotion, fill)
-                   : driver.cuTensorMapEncodeIm2col(&map, spec.type, rank, base, extents, spec.strides.data(),
-                                                    spec.lower.data(), spec.upper.data(), spec.box[0], spec.box[1],
-                                                    spec.steps.data(), interleave, swizzle, promotion, fill),
-               "encode a tensor map");
+  driver.check(
+      spec.lower.empty()
+          ? driver.cuTensorMapEncodeTiled(&map, spec.type, rank, base, extents, spec.strides.data(), spec.box.data(),
+                                          spec.steps.data(), interleave, swizzle, promotion, fill)
+          : driver.cuTensorMapEncodeIm2col(&map, spec.type, rank, base, extents, spec.strides.data(), spec.lower.data(),
+                                           spec.upper.data(), spec.box[0], spec.box[1], spec.steps.data(), interleave,
+                                           swizzle, promotion, fill),
+      "encode a tensor map");
   std::memcpy(&out, &map, sizeof out);
   // Drivers up to CUDA 13.1 set bit 85 for tensors under 128 KiB, where NVIDIA's own libraries clear it.
   if (driver.version <= 13010 && extents[rank - 1] * spec.strides.back() < 128 * 1024) out.opaque[1] &= ~(1ull << 21);
@@ -66,8 +67,8 @@ CUfunction Kernel::function(const Driver& driver, CUcontext context) {
   if (const auto found = functions_.find(context); found != functions_.end()) return found->second;
 
   if (const int actual = current_capability(driver); actual != capability_) {
-    throw std::runtime_error("this program was compiled for sm_" + std::to_string(capability_) + ", but the GPU is sm_" +
-                             std::to_string(actual) +
+    throw std::runtime_error("this program was compiled for sm_" + std::to_string(capability_) +
+                             ", but the GPU is sm_" + std::to_string(actual) +
                              ". Lower it again on this machine, or with this GPU as the target in jaxconv.options.");
   }
   CUmodule module;

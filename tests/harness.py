@@ -97,7 +97,12 @@ def mapped_oracle(layer, maps, lhs, rhs, cotangent):
         return oracle.passes(layer, lhs, rhs, cotangent)
     *inner, in_axes = maps
     elements = [
-        mapped_oracle(layer, inner, *(a if axis is None else a.take(i, axis) for a, axis in zip((lhs, rhs), in_axes, strict=True)), each)
+        mapped_oracle(
+            layer,
+            inner,
+            *(a if axis is None else a.take(i, axis) for a, axis in zip((lhs, rhs), in_axes, strict=True)),
+            each,
+        )
         for i, each in enumerate(cotangent)
     ]
     parts = zip(zip(*elements, strict=True), (0, *in_axes), strict=True)

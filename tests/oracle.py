@@ -35,7 +35,11 @@ class Layer:
     def axis(self, i):
         """Spatial axis i as (size, taps, stride, lhs dilation, rhs dilation, low padding, outputs)."""
         arguments, (lhs_spec, rhs_spec, _) = self.arguments, self.specs
-        size, taps, stride = self.lhs_shape[lhs_spec[2 + i]], self.rhs_shape[rhs_spec[2 + i]], arguments["window_strides"][i]
+        size, taps, stride = (
+            self.lhs_shape[lhs_spec[2 + i]],
+            self.rhs_shape[rhs_spec[2 + i]],
+            arguments["window_strides"][i],
+        )
         spread, dilation = ((arguments.get(name) or (1,) * self.rank)[i] for name in ("lhs_dilation", "rhs_dilation"))
         extent, window = max(0, (size - 1) * spread + 1), max(0, (taps - 1) * dilation + 1)
         if isinstance(padding := arguments["padding"], str):
@@ -64,7 +68,9 @@ def _meetings(size, taps, stride, spread, dilation, low, outputs):
 
 def passes(layer, lhs, rhs, cotangent):
     """The result, the gradient for lhs and the gradient for rhs. Padding takes no part, so it spreads no NaN."""
-    x, w, dy = (np.asarray(a, np.float64).transpose(spec) for a, spec in zip((lhs, rhs, cotangent), layer.specs, strict=True))
+    x, w, dy = (
+        np.asarray(a, np.float64).transpose(spec) for a, spec in zip((lhs, rhs, cotangent), layer.specs, strict=True)
+    )
     feature_groups, batch_groups = layer.group_counts
     groups, (batch, features), channels = feature_groups * batch_groups, dy.shape[:2], w.shape[1]
     if batch_groups > 1:
@@ -89,5 +95,7 @@ def passes(layer, lhs, rhs, cotangent):
     specs = (layer.specs[2], *layer.specs[:2])
     return tuple(
         result.reshape([shape[axis] for axis in spec]).transpose(np.argsort(spec))
-        for result, shape, spec in zip((y, dx.swapaxes(0, 1) if batch_groups > 1 else dx, dw), shapes, specs, strict=True)
+        for result, shape, spec in zip(
+            (y, dx.swapaxes(0, 1) if batch_groups > 1 else dx, dw), shapes, specs, strict=True
+        )
     )

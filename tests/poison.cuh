@@ -9,7 +9,8 @@ namespace jaxconv {
 
 template <class C>
 JAXCONV_INLINE void poison(const Arguments& arguments) {
-  const u64 thread = u64(ptx::block_index()) * C::threads + ptx::thread_index(), threads = ptx::block_count() * C::threads;
+  const u64 thread = u64(ptx::block_index()) * C::threads + ptx::thread_index(),
+            threads = ptx::block_count() * C::threads;
   for (int buffer = Arguments::result; buffer <= Arguments::workspace; ++buffer) {
     u16* halves = static_cast<u16*>(arguments.buffers[buffer]);
     for (u64 i = thread; i < arguments.bytes[buffer] / 2; i += threads) ptx::store_global(halves + i, u16(0xffff));

@@ -33,7 +33,15 @@ def factored(layer, seed=0):
     random = np.random.default_rng(seed)
     lhs_spec, rhs_spec, _ = layer.specs
     counts = dict(zip(("feature_group_count", "batch_group_count"), layer.group_counts, strict=True))
-    parts = [oracle.Layer(*(tuple(shape[i] for i in spec[:2]) for shape, spec in ((layer.lhs_shape, lhs_spec), (layer.rhs_shape, rhs_spec))), counts)]
+    parts = [
+        oracle.Layer(
+            *(
+                tuple(shape[i] for i in spec[:2])
+                for shape, spec in ((layer.lhs_shape, lhs_spec), (layer.rhs_shape, rhs_spec))
+            ),
+            counts,
+        )
+    ]
     for i in range(layer.rank):
         size, taps, stride, spread, dilation, low, outputs = layer.axis(i)
         high = (outputs - 1) * stride + (taps - 1) * dilation - (size - 1) * spread - low
@@ -43,7 +51,10 @@ def factored(layer, seed=0):
     inputs, results = [], []
     for part in parts:
         # The magnitudes differ, so that a sum of two or four terms is seldom zero.
-        drawn = [random.choice([-2, -1, 1, 2], p=[0.1, 0.4, 0.4, 0.1], size=shape) for shape in (part.lhs_shape, part.rhs_shape, part.out_shape)]
+        drawn = [
+            random.choice([-2, -1, 1, 2], p=[0.1, 0.4, 0.4, 0.1], size=shape)
+            for shape in (part.lhs_shape, part.rhs_shape, part.out_shape)
+        ]
         for collected, tensors in ((inputs, drawn), (results, oracle.passes(part, *drawn))):
             collected.append([np.float32(each[0, 0] if part.rank else each) for each in tensors])
     return list(zip(*inputs, strict=True)), list(zip(*results, strict=True))

@@ -158,7 +158,9 @@ def _gradient(side: str, shape: Sequence[int], other: Any, cotangent: Any, argum
         raise TypeError(f"{side}_shape must be a sequence of sizes, got {shape!r}") from None
 
     call = trace_lax(
-        lax.conv_general_dilated, **{side: operand, other_side: other}, **dict(zip(_FORWARD_ARGUMENTS, arguments, strict=True))
+        lax.conv_general_dilated,
+        **{side: operand, other_side: other},
+        **dict(zip(_FORWARD_ARGUMENTS, arguments, strict=True)),
     )
     if cotangent.shape != call.out.shape:
         raise ValueError(f"cotangent must have the result's shape, {call.out.shape}, got {cotangent.shape}")

@@ -92,7 +92,8 @@ class Convolution:
         one = self.unmapped_problem(kind, operands, out_dtype)
         sizes = list(zip(self.mapped, self.mapped_sizes(kind, operands), strict=True))
         instances, batch, channels, features = (
-            prod(size for carriers, size in sizes if carriers == role) for role in (INSTANCES, BATCH, CHANNELS, FEATURES)
+            prod(size for carriers, size in sizes if carriers == role)
+            for role in (INSTANCES, BATCH, CHANNELS, FEATURES)
         )
         return Problem(
             kind,

@@ -28,7 +28,9 @@ def _forward(problem: Problem, precision: Any, x: jax.Array, w: jax.Array) -> ja
 
 def _backward_data(problem: Problem, precision: Any, y: jax.Array, w: jax.Array) -> jax.Array:
     steps = [(1, axis.stride, axis.dilation) for axis in problem.axes]
-    padding = [(axis.reach - axis.low, axis.size + axis.low - (axis.out - 1) * axis.stride - 1) for axis in problem.axes]
+    padding = [
+        (axis.reach - axis.low, axis.size + axis.low - (axis.out - 1) * axis.stride - 1) for axis in problem.axes
+    ]
     reversed_w = lax.rev(swap_filter(w, problem.groups), range(len(problem.axes)))
     return _convolve(problem, precision, y, reversed_w, steps, padding, feature_group_count=problem.groups)
 
@@ -36,9 +38,13 @@ def _backward_data(problem: Problem, precision: Any, y: jax.Array, w: jax.Array)
 def _backward_weight(problem: Problem, precision: Any, x: jax.Array, y: jax.Array) -> jax.Array:
     """Channels become the batch, and y is the filter."""
     steps = [(axis.dilation, 1, axis.stride) for axis in problem.axes]
-    padding = [(axis.low, (axis.out - 1) * axis.stride + axis.reach + 1 - axis.size - axis.low) for axis in problem.axes]
+    padding = [
+        (axis.low, (axis.out - 1) * axis.stride + axis.reach + 1 - axis.size - axis.low) for axis in problem.axes
+    ]
     lhs, rhs = x.swapaxes(0, -1), jnp.moveaxis(y, 0, -2)
-    return jnp.moveaxis(_convolve(problem, precision, lhs, rhs, steps, padding, batch_group_count=problem.groups), 0, -2)
+    return jnp.moveaxis(
+        _convolve(problem, precision, lhs, rhs, steps, padding, batch_group_count=problem.groups), 0, -2
+    )
 
 
 _PASSES = {Pass.FORWARD: _forward, Pass.BACKWARD_DATA: _backward_data, Pass.BACKWARD_WEIGHT: _backward_weight}

@@ -22,7 +22,14 @@ HERE = Path(__file__).parent
 BUILD = Path(os.environ.get("JAXCONV_EMULATOR_DIR", HERE.parents[1] / "build" / "emulator"))
 COMPILE = ("g++", "-std=c++20", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", f"-I{HERE}")
 # Without these flags, all kernels in a process would share the constants of the first struct named Config.
-KERNEL_FLAGS = ("-O1", "-fvisibility=hidden", "-fno-gnu-unique", "-fno-strict-aliasing", "-fwrapv", "-Wno-unknown-pragmas")
+KERNEL_FLAGS = (
+    "-O1",
+    "-fvisibility=hidden",
+    "-fno-gnu-unique",
+    "-fno-strict-aliasing",
+    "-fwrapv",
+    "-Wno-unknown-pragmas",
+)
 DRIVER_FLAGS = ("-O3", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-Wno-missing-field-initializers", f"-I{ROOT}")
 
 

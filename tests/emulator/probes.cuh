@@ -15,12 +15,15 @@ struct Probe {
   const Arguments& arguments;
   u32 thread = ptx::thread_index(), base = ptx::shared_base(), barrier = base + C::bytes;
 
-  JAXCONV_INLINE u32 input(u32 word) const { return ptx::load_global<u32>(static_cast<u32*>(arguments.buffers[0]) + word); }
+  JAXCONV_INLINE u32 input(u32 word) const {
+    return ptx::load_global<u32>(static_cast<u32*>(arguments.buffers[0]) + word);
+  }
 
   template <class T>
   JAXCONV_INLINE void output(u32 word, T value) const {
     const u32 words = arguments.bytes[Arguments::result] / 4 / ptx::block_count();
-    ptx::store_global(static_cast<u32*>(arguments.buffers[Arguments::result]) + ptx::block_index() * words + word, value);
+    ptx::store_global(static_cast<u32*>(arguments.buffers[Arguments::result]) + ptx::block_index() * words + word,
+                      value);
   }
 
   JAXCONV_INLINE void fill_shared() const {
@@ -30,7 +33,8 @@ struct Probe {
   }
 
   JAXCONV_INLINE void dump_shared() const {
-    for (u32 word = thread; word < C::bytes / 4; word += C::threads) output(word, ptx::load_shared<u32>(base + 4 * word));
+    for (u32 word = thread; word < C::bytes / 4; word += C::threads)
+      output(word, ptx::load_shared<u32>(base + 4 * word));
   }
 };
 
@@ -124,7 +128,7 @@ JAXCONV_INLINE void probe_convert(const Arguments& arguments) {
   const Probe<C> probe{arguments};
   for (u32 word = 2 * probe.thread; word < C::bytes / 4; word += 2 * C::threads) {
     const auto pair = ptx::load_global<Vector<float, 2>>(static_cast<float*>(arguments.buffers[0]) + word);
-    const u32 packed = ptx::pack<Narrow>(pair.at[0], pair.at[1]);
+    const u32 packed = C::finite ? ptx::pack_finite(pair.at[0], pair.at[1]) : ptx::pack<Narrow>(pair.at[0], pair.at[1]);
     const float wide = ptx::widen(Narrow{u16(packed)});
     probe.output(word, packed);
     probe.output(word + 1, wide == wide ? wide : 1.0f);  // A NaN's payload is not specified.

@@ -57,6 +57,13 @@ u32 pack(float low, float high) {
   return emulator::narrow(low, type_of<T>) | u32(emulator::narrow(high, type_of<T>)) << 16;
 }
 
+inline u32 pack_finite(float low, float high) {
+  const auto clamp = [](float value) {
+    return value > 0x1.fep127f ? 0x1.fep127f : value < -0x1.fep127f ? -0x1.fep127f : value;
+  };
+  return pack<bf16>(clamp(low), clamp(high));
+}
+
 inline void fence_barrier_init() {}
 inline void barrier_arrive(u32 barrier) { emulator::barrier_arrive(barrier, -1, 0); }
 inline void barrier_arrive_at(u32 barrier, u32 rank) { emulator::barrier_arrive(barrier, rank, 0); }

@@ -47,8 +47,8 @@ void thread_main() {
 
 // ucontext only starts a fiber. Switching with _setjmp avoids a system call each time.
 void resume(Thread& thread) {
-  static char* const stacks = static_cast<char*>(
-      mmap(nullptr, most_threads * stack_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  static char* const stacks = static_cast<char*>(mmap(nullptr, most_threads * stack_bytes, PROT_READ | PROT_WRITE,
+                                                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
   cluster->current = &thread;
   thread.watched = nullptr;
   if (!_setjmp(scheduler)) {
@@ -75,7 +75,8 @@ void run_cluster(std::minstd_rand& random) {
   auto& loads = cluster->loads;
   for (;;) {
     std::ranges::shuffle(warps, random);
-    const auto ready = std::ranges::find_if(warps, [](Thread* lanes) { return std::any_of(lanes, lanes + 32, is_ready); });
+    const auto ready =
+        std::ranges::find_if(warps, [](Thread* lanes) { return std::any_of(lanes, lanes + 32, is_ready); });
     if (!loads.empty() && (ready == warps.end() || random() % 16 == 0)) {
       std::swap(loads[random() % loads.size()], loads.back());
       loads.back()();

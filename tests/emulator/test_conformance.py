@@ -23,7 +23,11 @@ RANDOM = np.random.default_rng(0)
 def probe(function, data, words, *, maps=(), cluster=1, threads=128, **config):
     """A kernel of probes.cuh, its input, and the 32-bit words of its result."""
     source = kernel_source(str(PROBES), function, function, config | {"threads": threads})
-    return Launch(function, source, cluster, threads, config["bytes"] + 16, cluster=cluster, maps=maps), data, words * cluster
+    return (
+        Launch(function, source, cluster, threads, config["bytes"] + 16, cluster=cluster, maps=maps),
+        data,
+        words * cluster,
+    )
 
 
 def tensor_map(element, extents, box, **im2col):
@@ -63,20 +67,39 @@ def awkward_floats():
     tails = [0, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0x18000]
     heads = [0x3F800000, 0xBF800000, 0x477E0000, 0x7F7E0000, 0x38000000, 0x33000000, 0, 0x7F800000, 0xFF800000]
     chosen = np.add.outer(np.uint32(heads), np.uint32(tails)).ravel()
-    return np.concatenate([chosen.repeat(2), RANDOM.integers(0, 2**32, 2048 - 2 * chosen.size, np.uint32)]).view(np.float32)
+    return np.concatenate([chosen.repeat(2), RANDOM.integers(0, 2**32, 2048 - 2 * chosen.size, np.uint32)]).view(
+        np.float32
+    )
 
 
 BF16 = Element.BFLOAT16
 CASES = {
     **{f"tiled_{w}": load(tensor_map(BF16, (72, 2, 21, 2), (w, 1, 24, 1)), (48, 1, -2, 1)) for w in (16, 32, 64)},
-    "tiled_5d_multicast": load(tensor_map(Element.FLOAT16, (64, 2, 9, 3, 2), (64, 1, 16, 1, 1)), (0, 1, 0, 2, 1), cluster=2),
-    "tiled_tf32": load(tensor_map(Element.TFLOAT32, (32, 1, 64, 1), (32, 1, 64, 1)), (0, 0, 0, 0), data=np.nan_to_num(awkward_floats(), nan=1)),
-    "im2col_1d": load(tensor_map(BF16, (24, 50, 3), (16, 96), lower=(-300,), upper=(-302,), steps=(1, 3, 1)), (16, -297, 0), (310,)),
-    "im2col_2d": load(tensor_map(BF16, (64, 7, 9, 2), (64, 88), lower=(-2, 1), upper=(1, -1), steps=(1, 2, 3, 1)), (0, 2, 4, 0), (1, 2)),
-    "im2col_3d_multicast": load(
-        tensor_map(BF16, (32, 5, 4, 3, 2), (32, 256), lower=(-1, 0, -2), upper=(0, -1, -2)), (0, 1, 2, -1, 0), (2, 1, 3), cluster=2
+    "tiled_5d_multicast": load(
+        tensor_map(Element.FLOAT16, (64, 2, 9, 3, 2), (64, 1, 16, 1, 1)), (0, 1, 0, 2, 1), cluster=2
     ),
-    "im2col_past_the_end": load(tensor_map(BF16, (64, 6, 5, 2), (64, 32), lower=(-1, -1), upper=(-1, -1)), (0, 0, 1, 7), (1, 1)),
+    "tiled_tf32": load(
+        tensor_map(Element.TFLOAT32, (32, 1, 64, 1), (32, 1, 64, 1)),
+        (0, 0, 0, 0),
+        data=np.nan_to_num(awkward_floats(), nan=1),
+    ),
+    "im2col_1d": load(
+        tensor_map(BF16, (24, 50, 3), (16, 96), lower=(-300,), upper=(-302,), steps=(1, 3, 1)), (16, -297, 0), (310,)
+    ),
+    "im2col_2d": load(
+        tensor_map(BF16, (64, 7, 9, 2), (64, 88), lower=(-2, 1), upper=(1, -1), steps=(1, 2, 3, 1)),
+        (0, 2, 4, 0),
+        (1, 2),
+    ),
+    "im2col_3d_multicast": load(
+        tensor_map(BF16, (32, 5, 4, 3, 2), (32, 256), lower=(-1, 0, -2), upper=(0, -1, -2)),
+        (0, 1, 2, -1, 0),
+        (2, 1, 3),
+        cluster=2,
+    ),
+    "im2col_past_the_end": load(
+        tensor_map(BF16, (64, 6, 5, 2), (64, 32), lower=(-1, -1), upper=(-1, -1)), (0, 0, 1, 7), (1, 1)
+    ),
     "store_4d": store(tensor_map(BF16, (40, 2, 21, 2), (32, 1, 16, 1)), (32, 0, 16, 1)),
     "store_5d": store(tensor_map(Element.FLOAT32, (48, 1, 12, 3, 2), (32, 1, 16, 1, 1)), (32, 0, 0, 1, 1)),
     "store_outside": store(tensor_map(BF16, (16, 1, 8, 1), (16, 1, 16, 1)), (16, 0, 16, 0)),
@@ -89,8 +112,15 @@ CASES = {
     **{f"wgmma_taps_{span}": wgmma("float16", 160, span, True, False, leading=5 * span) for span in (32, 64, 128)},
     "wgmma_n256": wgmma("float16", 256, 128, False, True),
     "wgmma_tf32": wgmma("float32", 16, 128, True, True, 1),
-    **{f"matrices_{t}": probe("probe_matrices", RANDOM.random(512, np.float32), 512, bytes=2048, transposed=t) for t in (False, True)},
-    **{f"convert_{t}": probe("probe_convert", awkward_floats(), 2048, bytes=8192, In=CType[t]) for t in ("bfloat16", "float16")},
+    **{
+        f"matrices_{t}": probe("probe_matrices", RANDOM.random(512, np.float32), 512, bytes=2048, transposed=t)
+        for t in (False, True)
+    },
+    **{
+        f"convert_{t}": probe("probe_convert", awkward_floats(), 2048, bytes=8192, In=CType[t], finite=False)
+        for t in ("bfloat16", "float16")
+    },
+    "convert_finite": probe("probe_convert", awkward_floats(), 2048, bytes=8192, In=CType.bfloat16, finite=True),
 }
 
 

@@ -41,8 +41,8 @@ struct Map {
 };
 static_assert(sizeof(Map) <= sizeof(CUtensorMap));
 
-bool fill(Map& map, CUtensorMapDataType type, u32 rank, void* base, const cuuint64_t* extents, const cuuint64_t* strides,
-          const cuuint32_t* steps, u32 inner_box, CUtensorMapSwizzle swizzle) {
+bool fill(Map& map, CUtensorMapDataType type, u32 rank, void* base, const cuuint64_t* extents,
+          const cuuint64_t* strides, const cuuint32_t* steps, u32 inner_box, CUtensorMapSwizzle swizzle) {
   const bool is_narrow = type == CU_TENSOR_MAP_DATA_TYPE_FLOAT16 || type == CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
   map.rounds_to_tf32 = type == CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
   bool valid = (is_narrow || map.rounds_to_tf32 || type == CU_TENSOR_MAP_DATA_TYPE_FLOAT32) && rank >= 1 && rank <= 5;
@@ -64,7 +64,8 @@ struct Copy {
 
   Copy(const void* opaque, u32 address, int rank, const int* start, const unsigned short* tap, bool writes) {
     std::memcpy(&map, opaque, sizeof map);
-    require(map.mark == valid_mark && map.rank == rank && map.is_im2col == bool(tap), "an invalid tensor map for this copy");
+    require(map.mark == valid_mark && map.rank == rank && map.is_im2col == bool(tap),
+            "an invalid tensor map for this copy");
     require(address % 128 == 0 && start[0] * map.strides[0] % 16 == 0, "a misaligned TMA copy");
     long last[5];
     for (int d = 0; d < rank; ++d) last[d] = map.extents[d] - 1;
@@ -132,7 +133,8 @@ void tma_load(u32 to, const void* map, u32 barrier, int rank, const int* at, con
 }
 
 void tma_store(const void* map, u32 from, int rank, const int* at) {
-  require(std::all_of(at, at + rank, [](int coordinate) { return coordinate >= 0; }), "a TMA store at a negative place");
+  require(std::all_of(at, at + rank, [](int coordinate) { return coordinate >= 0; }),
+          "a TMA store at a negative place");
   const auto finish = [copy = Copy(map, from, rank, at, nullptr, true), from, block = self().block] {
     copy.each(from, [&](u32 address, unsigned char* element) {
       const unsigned char* staged = block->async_read(address, copy.map.strides[0]);
@@ -159,7 +161,8 @@ extern "C" CUresult cuTensorMapEncodeTiled(CUtensorMap* out, CUtensorMapDataType
                                            CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
   emulator::Map map{};
   bool valid = emulator::fill(map, type, rank, base, extents, strides, steps, box[0], swizzle);
-  for (unsigned d = 0; valid && d < rank; ++d) map.box[d] = box[d], valid = box[d] >= 1 && box[d] <= 256 && steps[d] == 1;
+  for (unsigned d = 0; valid && d < rank; ++d)
+    map.box[d] = box[d], valid = box[d] >= 1 && box[d] <= 256 && steps[d] == 1;
   std::memcpy(out, &map, sizeof map);
   return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }

@@ -10,7 +10,8 @@ namespace {
 // Element k of the operand's row or column `place`.
 float element(Block& block, u64 descriptor, Type type, bool k_major, u32 place, u32 k) {
   const u32 start = (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4;
-  const u32 stride = (descriptor >> 32 & 0x3fff) << 4, span = 256 >> (descriptor >> 62), size = type == Type::tf32 ? 4 : 2;
+  const u32 stride = (descriptor >> 32 & 0x3fff) << 4, span = 256 >> (descriptor >> 62),
+            size = type == Type::tf32 ? 4 : 2;
   const u32 offset = k_major ? place / 8 * stride + place % 8 * span + k * size
                              : place * size / span * leading + k / 8 * stride + k % 8 * span + place * size % span;
   const unsigned char* data = block.async_read(swizzled(start + offset, span), size);
@@ -49,7 +50,8 @@ void wgmma(float* d, int n, Type type, u64 a, bool a_k_major, u64 b, bool b_k_ma
   require(((a | b) & ~fields) == 0 && a >> 62 && b >> 62, "a wgmma descriptor that is invalid or not swizzled");
   auto& products = thread.warp().products;
   const u32 index = thread.products++ - thread.warp().finished_products;
-  if (index == products.size()) products.push_back({{}, n, type, a, b, a_k_major, b_k_major, accumulate, thread.product_groups});
+  if (index == products.size())
+    products.push_back({{}, n, type, a, b, a_k_major, b_k_major, accumulate, thread.product_groups});
   require(products[index].a == a && products[index].b == b, "the lanes of a warp disagree on a wgmma");
   products[index].d[thread.lane()] = d;
 }

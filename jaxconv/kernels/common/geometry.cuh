@@ -44,8 +44,8 @@ struct Window {
   JAXCONV_INLINE explicit Window(u32 index) {
     unroll_down<C::rank>([&](auto a) {
       constexpr Walk walk = C::walks[a];
-      axes[a] = C::pass == Pass::backward_data ? walk.backward_phase(take_digit(index, walk.phases))
-                                               : walk.forward_phase();
+      axes[a] =
+          C::pass == Pass::backward_data ? walk.backward_phase(take_digit(index, walk.phases)) : walk.forward_phase();
     });
   }
 

@@ -24,7 +24,8 @@ JAXCONV_INLINE void split_sum(const Arguments& arguments) {
 
   for (i64 block = ptx::block_index(); block < blocks * arguments.instances; block += ptx::block_count()) {
     const i64 instance = block / blocks, index = block % blocks * width + ptx::thread_index() % width;
-    const Sums* partials = static_cast<const Sums*>(arguments.buffers[Arguments::workspace]) + instance * C::splits * vectors;
+    const Sums* partials =
+        static_cast<const Sums*>(arguments.buffers[Arguments::workspace]) + instance * C::splits * vectors;
     Sums sums{};
     if (index < vectors) {
 #pragma unroll 8

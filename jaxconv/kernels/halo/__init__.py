@@ -47,6 +47,6 @@ def tilings(gemm: Gemm) -> Iterator[Tiling]:
         for shifts in {ceil_div(taps, ceil_div(taps, most // width)) for most in (192, 256)}:
             for row_groups, column_groups, columns in ((2, 1, 64), (3, 1, 64), (2, 1, 128), (1, 2, 64), (1, 2, 128)):
                 groups = Warpgroups(True, 1, row_groups, column_groups, shifts * width, columns)
-                if groups.fit and groups.tile_columns - 64 < gemm.columns:
-                    for depth in {min(depth, round_up(gemm.positions, 16)) for depth in (64, 128)}:
+                if groups.fit() and groups.tile_columns - 64 < gemm.columns:
+                    for depth in {min(depth, round_up(gemm.positions, 16)) for depth in tma.weight_depths(gemm)}:
                         yield Tiling(groups, depth, width, shifts)

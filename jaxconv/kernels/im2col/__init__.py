@@ -24,7 +24,7 @@ def tilings(gemm: Gemm) -> Iterator[Tiling]:
             continue
         for groups in arrangements(gemm.problem.taps * round_up(gemm.source_channels, width), gemm.columns):
             if groups.rows % width == 0:
-                # A step of the weight gradient takes as many positions as leave room for four stages.
-                breadth = groups.tile_rows + groups.tile_columns
-                depth = min(128 if breadth <= 192 else 64 if breadth <= 448 else 32, round_up(gemm.positions, 16))
-                yield Tiling(groups, depth, width)
+                # A step takes as many positions as leave room for four stages.
+                breadth, shallow = groups.tile_rows + groups.tile_columns, tma.weight_depths(gemm)[0]
+                depth = 2 * shallow if breadth <= 192 else shallow if breadth <= 448 else shallow // 2
+                yield Tiling(groups, min(depth, round_up(gemm.positions, 16)), width)

@@ -22,7 +22,9 @@ struct SimtTile {
   static constexpr u32 bytes = round_up<u32>(C::tile_depth * pitch * sizeof(Sum), 16);
 
   static JAXCONV_INLINE int place(int thread, int i) { return (i / strip * threads + thread) * strip + i % strip; }
-  static JAXCONV_INLINE u32 address(u32 tile, int place, int depth) { return tile + (depth * pitch + place) * sizeof(Sum); }
+  static JAXCONV_INLINE u32 address(u32 tile, int place, int depth) {
+    return tile + (depth * pitch + place) * sizeof(Sum);
+  }
 
   template <bool depth_contiguous, int vector, bool padded>
   static JAXCONV_INLINE void write(u32 tile, const Gather<C, breadth, depth_contiguous, vector, padded>& gather) {
@@ -71,7 +73,8 @@ JAXCONV_INLINE void simt_tile(const Arguments& arguments, u64 work) {
   const In* second = static_cast<const In*>(arguments.buffers[Arguments::second]) + instance * C::second_elements +
                      Index(group) * (backward ? C::source_channels : C::columns);
   Gather<C, C::tile_rows, !weight, C::first_vector, true> rows([&](int i) { return lines.row(first_row + i); });
-  Gather<C, C::tile_columns, backward, C::second_vector, false> columns([&](int i) { return lines.column(first_column + i); });
+  Gather<C, C::tile_columns, backward, C::second_vector, false> columns(
+      [&](int i) { return lines.column(first_column + i); });
   const auto fetch = [&](Index step) {
     rows.fetch(first, [&](int i) { return lines.first_depth(step * C::tile_depth + i); });
     columns.fetch(second, [&](int i) { return lines.second_depth(step * C::tile_depth + i); });

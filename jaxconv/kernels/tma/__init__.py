@@ -11,7 +11,7 @@ from jaxconv.kernels.geometry import Gemm, ceil_div
 from jaxconv.kernels.source import CType, kernel_source
 from jaxconv.kernels.split_sum import split_counts, with_split_sum
 from jaxconv.kernels.tma.cost import cost_us
-from jaxconv.kernels.tma.layout import Layout, has_k_major_filter, is_dense, is_flat
+from jaxconv.kernels.tma.layout import Layout, has_k_major_filter, is_dense, is_flat, operand_dtype, parts
 from jaxconv.kernels.tma.maps import tensor_maps
 from jaxconv.kernels.tma.tiling import Tiling
 from jaxconv.plan import MAX_GRID, Launch, Plan, UnservedError
@@ -22,14 +22,20 @@ SHORTLIST = 4
 
 def source_widths(gemm: Gemm) -> list[int]:
     """The channels that one row of shared memory may hold, widest first."""
-    itemsize, channels = ITEMSIZE[gemm.problem.dtype], gemm.source_channels
+    itemsize, channels = ITEMSIZE[operand_dtype(gemm)], gemm.source_channels
     widths = [row_bytes // itemsize for row_bytes in (128, 64, 32)]
     if gemm.problem.groups > 1 and not gemm.is_weight and not is_flat(gemm):
         # Past its group's end an im2col load reads the next group, whose NaN would survive the filter's zeros.
         widths = [width for width in widths if channels % width == 0]
         if not widths:
             raise UnservedError("the channels of a group must come in multiples of 32 bytes")
-    return [width for width in widths if width < 2 * channels][:2] or widths[-1:]
+    # Split operands take five times the room, so they also try the narrowest.
+    return [width for width in widths if width < 2 * channels][: 3 if parts(gemm) == 3 else 2] or widths[-1:]
+
+
+def weight_depths(gemm: Gemm) -> tuple[int, int]:
+    """The positions that a step of the weight gradient may take."""
+    return (64, 128) if parts(gemm) == 1 else (32, 64)
 
 
 def plans(family: str, gemm: Gemm, gpu: Gpu, tilings: Iterable[Tiling]) -> Iterator[Plan]:
@@ -55,7 +61,7 @@ def layouts(gemm: Gemm, gpu: Gpu, tilings: Iterable[Tiling]) -> Iterator[Layout]
             variants.append(tiling._replace(cluster_rows=2))
         if gpu.sms > 1 and alone.column_tiles > 1:
             variants.append(tiling._replace(cluster_columns=2))
-        if not gemm.is_weight and alone.row_tiles * gemm.phases > 1:
+        if not gemm.is_weight and alone.parts == 1 and alone.row_tiles * gemm.phases > 1:
             variants.append(tiling._replace(resident=True))
         if not alone.scatters and tiling.groups.teams == 1 and gemm.problem.instances * alone.tiles > gpu.sms:
             variants += [variant._replace(roomy=True) for variant in variants]
@@ -90,6 +96,7 @@ def build(family: str, layout: Layout, cost: float) -> Plan:
         "teams": groups.teams > 1,
         f"cluster {tiling.cluster_rows}x{tiling.cluster_columns}": tiling.cluster > 1,
         "resident": tiling.resident,
+        f"{layout.parts} parts": layout.parts > 1,
     }
     size = f"{groups.tile_rows}x{groups.tile_columns}x{tiling.depth} stages {layout.stages}"
     tile = " ".join([size, *(trait for trait, holds in traits.items() if holds)])
@@ -101,6 +108,7 @@ def build(family: str, layout: Layout, cost: float) -> Plan:
 def _config(layout: Layout) -> dict[str, object]:
     gemm, tiling, groups = layout.gemm, layout.tiling, layout.tiling.groups
     config = gemm.config() | {
+        "In": CType[operand_dtype(gemm)],
         "Out": CType[layout.stored_dtype],
         "lower": tuple(walk.span[0] for walk in gemm.walks),
         "flat_source": is_flat(gemm),
@@ -128,7 +136,17 @@ def _config(layout: Layout) -> dict[str, object]:
 
 
 _LAYOUT_MEMBERS = (
-    *("row_slab", "column_slab", "stages", "stage_bytes", "loaded_bytes", "resident_bytes", "shared_bytes"),
+    *(
+        "row_slab",
+        "column_slab",
+        "parts",
+        "stages",
+        "split_stages",
+        "plane_bytes",
+        "loaded_bytes",
+        "resident_bytes",
+        "shared_bytes",
+    ),
     *("scatters", "patch_rows", "patch_columns", "patch_row_bytes", "patch_buffers"),
     *("row_tiles", "column_tiles", "splits", "tiles", "clusters"),
 )

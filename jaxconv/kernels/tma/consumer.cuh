@@ -30,9 +30,13 @@ struct Consumer {
   static constexpr int turn_barriers = 1, team_barriers = 3, group_barriers = 5;
   static constexpr int team_groups = C::row_groups * C::column_groups;
 
+  // Tensor cores truncate as they add. For exact float32 they add one step only, and ordinary additions do the rest.
+  static constexpr bool promotes = C::parts == 3;
+  static constexpr int sum_registers = (1 + promotes) * blocks * n / 2;
+
   int index, warp, lane, team, first_row, first_column, next_buffer = 0;
   u32 patches;
-  float sums[blocks][n / 2];
+  float sums[blocks][n / 2], totals[blocks][n / 2];
 
   JAXCONV_INLINE Consumer(int block_warp, u32 staging)
       : index(u32(block_warp) / 4),
@@ -50,7 +54,23 @@ struct Consumer {
   template <class Body>
   JAXCONV_INLINE void for_sums(Body&& body) {
 #pragma unroll
-    for (int i = 0; i < blocks * n / 2; ++i) body(sums[i / (n / 2)][i % (n / 2)]);
+    for (int i = 0; i < blocks * n / 2; ++i) body(sums[i / (n / 2)][i % (n / 2)], totals[i / (n / 2)][i % (n / 2)]);
+  }
+
+  // A tile's first wgmma overwrites the sums, so they need zeros only if it may have none.
+  JAXCONV_INLINE void begin() {
+    if constexpr (promotes || C::may_be_empty) for_sums([](float& sum, float& total) { (promotes ? total : sum) = 0; });
+  }
+  JAXCONV_INLINE void fence() {
+    for_sums([](float& sum, float&) { ptx::pin(sum); });
+    ptx::wgmma_fence();
+  }
+  JAXCONV_INLINE void wait() {
+    ptx::wgmma_wait<0>();
+    for_sums([](float& sum, float&) { ptx::pin(sum); });
+  }
+  JAXCONV_INLINE void promote() {
+    for_sums([](float& sum, float& total) { total += sum; });
   }
 
   // Issues the products of the slabs at these addresses.
@@ -76,8 +96,8 @@ struct Consumer {
   // The offset of an element in a patch. `coarse_row` is a multiple of 8, so the swizzle does not see it.
   static JAXCONV_INLINE u32 staged(int coarse_row, int row, int column) {
     const u32 within = u32(column) % panel_columns * sizeof(Out);
-    const u32 swizzle = u32(row) * C::patch_row_bytes / 128 % (C::patch_row_bytes / 16) * 16;
-    return u32(column) / panel_columns * panel_bytes + (coarse_row + row) * C::patch_row_bytes + (within ^ swizzle);
+    return u32(column) / panel_columns * panel_bytes + coarse_row * C::patch_row_bytes +
+           swizzled(row * C::patch_row_bytes + within, C::patch_row_bytes);
   }
 
   // Writes a warp's 16 x 16 fragment, which starts at (m, n) of the patch.
@@ -123,7 +143,7 @@ struct Consumer {
         for (int m = 0; m < patch_m; m += 64) {
 #pragma unroll
           for (int j = 0; j < patch_n; j += 16) {
-            stage_fragment(patch, m + 16 * warp, j, &sums[(m_start + m) / 64][(n_start + j) / 2]);
+            stage_fragment(patch, m + 16 * warp, j, &(promotes ? totals : sums)[(m_start + m) / 64][(n_start + j) / 2]);
           }
         }
         if constexpr (!C::scatters) ptx::fence_async_proxy();

@@ -87,8 +87,8 @@ struct ConvolveTile {
 
   JAXCONV_INLINE void load_filter(u32 slab, u32 barrier, int tap, int channel) const {
     constexpr int panel_columns = filter.row_bytes / sizeof(typename C::In);
-    for_own_boxes<filter>(slab, rank, [&](u32 to, int panel, int first) {
-      const int inner = filter.k_major ? channel : column + panel * panel_columns;
+    for_own_boxes<C, filter>(slab, rank, [&](u32 to, int panel, int first, int element) {
+      const int inner = element + (filter.k_major ? channel : column + panel * panel_columns);
       const int outer = first + (filter.k_major ? column : channel);
       ptx::tma_load<filter.multicast()>(to, arguments.maps[column_map], barrier, {inner, group, outer, tap, instance});
     });
@@ -107,33 +107,35 @@ struct ConvolveTile {
       constexpr int lower = C::lower[a], distance = C::walks[a].tap_distance;
       offsets[last - a] = window.axes[a].start - lower + taps[a] * distance;
     });
-    for_own_boxes<source>(stage, rank, [&](u32 to, int, int first) {
+    for_own_boxes<C, source>(stage, rank, [&](u32 to, int, int first, int element) {
       load_pixels<C, Image::source, C::flat_source, source.multicast()>(
-          to, arguments.maps[row_map], barrier, {chunk * C::depth, group, row + first, instance}, offsets);
+          to, arguments.maps[row_map], barrier, {chunk * C::depth + element, group, row + first, instance}, offsets);
     });
     if constexpr (C::resident_bytes == 0) {
 #pragma unroll
       for (int shift = 0; shift < source.shifts; ++shift) {
-        load_filter(stage + source_bytes + shift * filter_bytes, barrier, filter_tap(shift), chunk * C::depth);
+        load_filter(stage + raw_scale<C> * (source_bytes + shift * filter_bytes), barrier, filter_tap(shift),
+                    chunk * C::depth);
       }
     }
   }
 
   JAXCONV_INLINE void prepare(const Consumer<C>&, u32) const {}
 
-  JAXCONV_INLINE void multiply(Consumer<C>& consumer, u32 stage, u32 resident, bool accumulate) const {
+  JAXCONV_INLINE void multiply(Consumer<C>& consumer, u32 rows, u32 columns, u32 resident, bool accumulate) const {
 #pragma unroll
     for (int shift = 0; shift < source.shifts; ++shift) {
       const u32 slab = C::resident_bytes > 0 ? resident + (filter_tap(shift) * chunks + chunk) * filter_bytes
-                                             : stage + source_bytes + shift * filter_bytes;
-      consumer.multiply(stage + shift * Constant<source.shift_bytes()>(), slab, accumulate || shift > 0);
+                                             : columns + source_bytes + shift * filter_bytes;
+      consumer.multiply(rows + shift * Constant<source.shift_bytes()>(), slab, accumulate || shift > 0);
     }
   }
 
   JAXCONV_INLINE void finish(Consumer<C>& consumer) const {
     const int copy = instance * C::splits + split;
     if constexpr (C::scatters) {
-      auto* result = static_cast<typename C::Out*>(arguments.buffers[C::splits > 1 ? Arguments::workspace : Arguments::result]);
+      auto* result =
+          static_cast<typename C::Out*>(arguments.buffers[C::splits > 1 ? Arguments::workspace : Arguments::result]);
       consumer.scatter(result + i64(copy) * C::result_elements + group * C::columns + column, C::groups * C::columns,
                        C::columns - column, [&](int i) { return window.target_pixel(row + i); });
     } else {

@@ -12,11 +12,12 @@ def cost_us(layout: Layout) -> float:
     team = groups.count // groups.teams
     m, n = (groups.columns, groups.rows) if groups.swapped else (groups.rows, groups.columns)
     wgmmas = team * m // 64 * tiling.depth * layout.itemsize // 32 * (1 if gemm.is_weight else tiling.shifts)
+    wgmmas *= layout.parts * (layout.parts + 1) // 2
     tensor = wgmmas * n / 4
-    shared = (wgmmas * (2048 + 32 * n) + layout.loaded_bytes) / 128
+    shared = (wgmmas * (2048 + 32 * n) + layout.loaded_bytes * (1 + (layout.parts > 1) * (1 + layout.parts / 2))) / 128
     fetched = layout.row_slab.loaded_bytes / tiling.cluster_columns
     fetched += layout.column_slabs * layout.column_slab.loaded_bytes / tiling.cluster_rows
-    step = max(tensor * 2, shared, fetched / 40, 200) + 20
+    step = max(tensor * 2, shared, layout.raw_scale * fetched / 40, 200) + 20
     tile_bytes = groups.tile_rows * groups.tile_columns * ITEMSIZE[layout.stored_dtype]
     main, finish = step * layout.steps / layout.splits, 400 + tile_bytes / 48
     tile = max(main, (main + finish) / 2) if groups.teams > 1 else main + finish

@@ -10,7 +10,8 @@ from jaxconv.kernels.tma.tiling import Tiling
 from jaxconv.problem import ITEMSIZE, Pass
 
 _MOST_STAGES = 12
-_BARRIER_BYTES = 8 * (2 * _MOST_STAGES + 1)
+_SPLIT_STAGES = 2
+_BARRIER_BYTES = 16 * (_MOST_STAGES + _SPLIT_STAGES) + 8
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,9 @@ class Slab:
     k_major: bool
 
     @staticmethod
-    def of(panels: int, rows: int, row_bytes: int, sharers: int, k_major: bool, shifts: int = 1, apart: int = 0) -> "Slab":
+    def of(
+        panels: int, rows: int, row_bytes: int, sharers: int, k_major: bool, shifts: int = 1, apart: int = 0
+    ) -> "Slab":
         """Cuts the rows into boxes of whole swizzle atoms, at most 256 rows each, and enough for every sharer."""
         rows += (shifts - 1) * apart
         slices = round_up(ceil_div(rows, 256), sharers if panels == 1 else 1)
@@ -53,9 +56,19 @@ def is_dense(gemm: Gemm) -> bool:
     return all(walk.positions == walk.target and walk.phases == 1 for walk in gemm.walks)
 
 
+def parts(gemm: Gemm) -> int:
+    """Into how many bfloat16 parts the operands are split. wgmma's TF32 is neither exact nor MN-major."""
+    return 1 if gemm.problem.dtype != "float32" else 3 if gemm.problem.exact else 2 if gemm.is_weight else 1
+
+
+def operand_dtype(gemm: Gemm) -> str:
+    """What wgmma reads. float32 stands for TF32."""
+    return gemm.problem.dtype if parts(gemm) == 1 else "bfloat16"
+
+
 def has_k_major_filter(gemm: Gemm) -> bool:
     """wgmma takes TF32 only K-major, so the forward pass asks for its filter with the channel axes swapped."""
-    return gemm.problem.kind is Pass.BACKWARD_DATA or gemm.problem.dtype == "float32"
+    return gemm.problem.kind is Pass.BACKWARD_DATA or operand_dtype(gemm) == "float32"
 
 
 class Layout:
@@ -63,7 +76,8 @@ class Layout:
 
     def __init__(self, gemm: Gemm, gpu: Gpu, tiling: Tiling, splits: int = 1) -> None:
         self.gemm, self.gpu, self.tiling, self.splits = gemm, gpu, tiling, splits
-        self.itemsize = ITEMSIZE[gemm.problem.dtype]
+        self.parts, self.itemsize = parts(gemm), ITEMSIZE[operand_dtype(gemm)]
+        self.raw_scale = ITEMSIZE[gemm.problem.dtype] // self.itemsize
         self.stored_dtype = stored_dtype(gemm.problem, splits)
         self.scatters = not gemm.is_weight and not is_dense(gemm)
         self._count_tiles()
@@ -91,7 +105,10 @@ class Layout:
 
     def _shape_slabs(self) -> None:
         gemm, tiling, groups = self.gemm, self.tiling, self.tiling.groups
-        row_bytes, halo = tiling.width * self.itemsize, (tiling.shifts, gemm.walks[-1].tap_distance * (tiling.shifts > 1))
+        row_bytes, halo = (
+            tiling.width * self.itemsize,
+            (tiling.shifts, gemm.walks[-1].tap_distance * (tiling.shifts > 1)),
+        )
         if gemm.is_weight:
             panels = groups.tile_rows // (tiling.width * tiling.shifts)
             self.row_slab = Slab.of(panels, tiling.depth, row_bytes, tiling.cluster_columns, False, *halo)
@@ -105,8 +122,10 @@ class Layout:
             self.column_slab = Slab.of(panels, tiling.depth, width * self.itemsize, tiling.cluster_rows, False)
 
         self.column_slabs = 0 if tiling.resident else 1 if gemm.is_weight else tiling.shifts
-        self.stage_bytes = self.row_slab.bytes + self.column_slabs * self.column_slab.bytes
-        self.loaded_bytes = self.row_slab.loaded_bytes + self.column_slabs * self.column_slab.loaded_bytes
+        self.plane_bytes = self.row_slab.bytes + self.column_slabs * self.column_slab.bytes
+        self.loaded_bytes = self.raw_scale * (
+            self.row_slab.loaded_bytes + self.column_slabs * self.column_slab.loaded_bytes
+        )
         self.resident_bytes = tiling.resident * gemm.problem.taps * self.chunks * self.column_slab.bytes
 
     def _shape_patches(self) -> None:
@@ -125,10 +144,17 @@ class Layout:
         groups = self.tiling.groups
         table_bytes = self.scatters * round_up(4 * groups.rows, 1024)
         free = self.gpu.shared_bytes - self.resident_bytes - groups.count * table_bytes - _BARRIER_BYTES
+        self.split_stages = _SPLIT_STAGES * (self.parts > 1)
+        free -= self.split_stages * self.parts * self.plane_bytes
+        stage_bytes = self.raw_scale * self.plane_bytes
         buffer_bytes = groups.count * self.patch_bytes
         least_buffers = max(2, self.patches * self.tiling.roomy)
-        self.stages = min(_MOST_STAGES, (free - least_buffers * buffer_bytes) // self.stage_bytes)
-        free -= self.stages * self.stage_bytes
+        self.stages = min(_MOST_STAGES, (free - least_buffers * buffer_bytes) // stage_bytes)
+        free -= self.stages * stage_bytes
         self.patch_buffers = 2 if self.scatters else min(free // buffer_bytes, max(2, self.patches))
         self.shared_bytes = self.gpu.shared_bytes - (free - self.patch_buffers * buffer_bytes)
-        self.fits = self.stages >= 3 and self.gemm.problem.instances * self.tiles < 2**31
+        self.fits = (
+            self.stages >= (2 if self.split_stages else 3)
+            and groups.fit(copies=2 if self.parts == 3 else 1)
+            and self.gemm.problem.instances * self.tiles < 2**31
+        )

@@ -26,8 +26,6 @@ def check_addressable(gemm: Gemm, gpu: Gpu) -> None:
         raise UnservedError("it needs a Hopper GPU")
     if problem.dtype not in _LOADED or problem.out_dtype not in _STORED:
         raise UnservedError("wgmma has no float64")
-    if problem.dtype == "float32" and (problem.exact or gemm.is_weight):
-        raise UnservedError("wgmma takes float32 only as TF32, and only with the sum along the channels")
     narrowest = min(ITEMSIZE[problem.dtype], ITEMSIZE[problem.out_dtype])
     if problem.channels * narrowest % 16 or problem.features * narrowest % 16:
         raise UnservedError("TMA needs the channels of a group in multiples of 16 bytes")
@@ -52,7 +50,9 @@ def tensor_maps(layout: Layout) -> tuple[TensorMap, ...]:
         rows, box_rows = [problem.channels, problem.taps], min(layout.tiling.width, layout.patch_rows)
     else:
         inner, outer = (gemm.source_channels, gemm.columns)[:: 1 if has_k_major_filter(gemm) else -1]
-        second = _loaded_matrix(layout, Buffer.SECOND, layout.column_slab, [inner, problem.groups, outer, problem.taps, 1])
+        second = _loaded_matrix(
+            layout, Buffer.SECOND, layout.column_slab, [inner, problem.groups, outer, problem.taps, 1]
+        )
         rows, box_rows = [gemm.positions], layout.patch_rows
     if layout.scatters:
         return source, second
@@ -71,31 +71,45 @@ def _strides(extents: Sequence[int], itemsize: int) -> tuple[int, ...]:
     return tuple(itemsize * count for count in accumulate(extents[:-1], mul))
 
 
-def _matrix(buffer: Buffer, element: Element, itemsize: int, extents: list[int], row_bytes: int, rows: int) -> TensorMap:
+def _matrix(
+    buffer: Buffer, element: Element, itemsize: int, extents: list[int], row_bytes: int, rows: int
+) -> TensorMap:
     """A tiled map over (channels, groups, rows, ...). With the groups apart, a box never crosses into the next one."""
     box = (row_bytes // itemsize, 1, rows, 1, 1)[: len(extents)]
     return TensorMap(buffer, element, tuple(extents), _strides(extents, itemsize), box, (1,) * len(extents), row_bytes)
 
 
 def _loaded_matrix(layout: Layout, buffer: Buffer, slab: Slab, extents: list[int]) -> TensorMap:
-    return _matrix(buffer, _LOADED[layout.gemm.problem.dtype], layout.itemsize, extents, slab.row_bytes, slab.box_rows)
+    element, itemsize, row_bytes = _loading(layout, slab)
+    return _matrix(buffer, element, itemsize, extents, row_bytes, slab.box_rows)
+
+
+def _loading(layout: Layout, slab: Slab) -> tuple[Element, int, int]:
+    """The type of a slab's elements in memory, their size, and the bytes in a row of its boxes."""
+    dtype = layout.gemm.problem.dtype
+    return (
+        (_LOADED if layout.parts == 1 else _STORED)[dtype],
+        ITEMSIZE[dtype],
+        min(128, layout.raw_scale * slab.row_bytes),
+    )
 
 
 def _image(layout: Layout, buffer: Buffer, slab: Slab, channels: int, flat: bool, walks: Sequence[Walk]) -> TensorMap:
     problem = layout.gemm.problem
     if flat:
         return _loaded_matrix(layout, buffer, slab, [channels, problem.groups, layout.gemm.positions, 1])
+    element, itemsize, row_bytes = _loading(layout, slab)
     inner_first = walks[::-1]
     extents = (problem.groups * channels, *(walk.source for walk in inner_first), problem.batch)
     lower, upper = zip(*map(_corners, inner_first), strict=True)
     return TensorMap(
         buffer,
-        _LOADED[problem.dtype],
+        element,
         extents,
-        _strides(extents, layout.itemsize),
-        box=(slab.row_bytes // layout.itemsize, slab.box_rows),
+        _strides(extents, itemsize),
+        box=(row_bytes // itemsize, slab.box_rows),
         steps=(1, *(walk.step for walk in inner_first), 1),
-        swizzle_bytes=slab.row_bytes,
+        swizzle_bytes=row_bytes,
         lower=lower,
         upper=upper,
     )

@@ -4,20 +4,24 @@
 // each tile, or form two teams that take alternate tiles, so that one's results leave while the other multiplies. The
 // two blocks of a cluster take neighbouring tiles, and multicast the operand that they have in common.
 //
+// With C::parts above 1, the stages that TMA fills are raw float32, and the consumers read a second ring. See
+// parts.cuh.
+//
 // A kernel supplies `Tile`, made from the arguments, the index of a cluster's tile and the block's rank:
 //   steps                       the number of stages that it takes
 //   load(stage, barrier)        starts the loads of the current step, C::loaded_bytes in all
 //   load_resident(to, barrier)  starts the loads of what stays for the block's life, if C::resident_bytes is not 0
 //   prepare(consumer, stage)    may change a stage that has arrived
-//   multiply(consumer, stage, resident, accumulate)
+//   multiply(consumer, rows' plane, columns' plane, resident, accumulate)
 //   advance()                   moves on to the next step
 //   finish(consumer)            stores the sums
 //
-// Shared memory: stages, resident operand, each consumer's patches, barriers.
+// Shared memory: loaded stages, split stages, resident operand, each consumer's patches, barriers.
 #pragma once
 
-#include "common/ptx/cluster.cuh"
 #include "tma/consumer.cuh"
+#include "tma/parts.cuh"
+#include "tma/ring.cuh"
 
 namespace jaxconv {
 
@@ -25,21 +29,29 @@ enum Map { row_map, column_map, result_map };
 
 template <class C>
 struct Pipeline {
-  static constexpr int consumers = C::teams * C::row_groups * C::column_groups;
+  static constexpr int team_warps = 4 * Consumer<C>::team_groups, consumers = C::teams * team_warps / 4;
   static constexpr int cluster = C::cluster_rows * C::cluster_columns;
-  static constexpr u32 resident_offset = C::stages * C::stage_bytes, staging_offset = resident_offset + C::resident_bytes;
+  static constexpr bool splits_operands = C::parts > 1;
+
+  using Loaded = Ring<C::stages, raw_scale<C> * C::plane_bytes, cluster>;
+  using Split = Ring<C::split_stages, C::parts * C::plane_bytes, 1>;
+  static constexpr u32 resident_offset = Loaded::bytes + Split::bytes,
+                       staging_offset = resident_offset + C::resident_bytes;
   static constexpr u32 barriers_offset = staging_offset + consumers * Consumer<C>::bytes;
-  static_assert(barriers_offset + 8 * (2 * C::stages + 1) <= C::shared_bytes && C::threads == 128 * (consumers + 1));
+  static_assert(barriers_offset + 8 + Loaded::barrier_bytes + Split::barrier_bytes <= C::shared_bytes);
 
   // Registers a thread. Together they are what the launch gave the block.
-  static constexpr int consumer_registers = consumers == 3 ? 152 : C::group_rows * C::group_columns > 128 * 160 ? 232 : 216;
-  static constexpr int producer_registers = 65536 / C::threads / 8 * 8 * (consumers + 1) - consumers * consumer_registers;
+  static constexpr int consumer_registers = consumers == 3 ? 152 : Consumer<C>::sum_registers > 160 ? 232 : 216;
+  static constexpr int producer_registers =
+      65536 / C::threads / 8 * 8 * (consumers + 1) - consumers * consumer_registers;
+  static_assert(C::threads == 128 * (consumers + 1));
 
   const Arguments& arguments;
-  u32 base = ptx::shared_base();
+  u32 base = ptx::shared_base(), resident = base + resident_offset, resident_full = base + barriers_offset;
+  Loaded loaded{base, resident_full + 8};
+  Split split{base + Loaded::bytes, resident_full + 8 + Loaded::barrier_bytes};
   int rank = ptx::block_index() % cluster;
   u32 first, stride, end;  // This cluster's tiles.
-  u32 stage = 0, parity = 0;
 
   JAXCONV_INLINE explicit Pipeline(const Arguments& arguments) : arguments(arguments) {
     const u32 index = ptx::block_index() / cluster;
@@ -52,92 +64,92 @@ struct Pipeline {
     }
   }
 
-  JAXCONV_INLINE u32 full(u32 index) const { return base + barriers_offset + 8 * index; }
-  JAXCONV_INLINE u32 empty(u32 index) const { return full(C::stages + index); }
-  JAXCONV_INLINE u32 resident_full() const { return full(2 * C::stages); }
-  JAXCONV_INLINE u32 stage_address() const { return base + stage * C::stage_bytes; }
-
-  JAXCONV_INLINE void advance() {
-    if (++stage == C::stages) stage = 0, parity ^= 1;
-  }
-  JAXCONV_INLINE void skip(u32 steps) {
-    parity ^= (stage + steps) / C::stages & 1;
-    stage = (stage + steps) % C::stages;
-  }
-
   JAXCONV_INLINE void initialize() const {
 #pragma unroll
     for (int map = 0; map < (C::scatters ? 2 : 3); ++map) ptx::prefetch_map(arguments.maps[map]);
-#pragma unroll
-    for (int index = 0; index < C::stages; ++index) {
-      ptx::barrier_init(full(index), 1);
-      ptx::barrier_init(empty(index), 4 * Consumer<C>::team_groups * cluster);
-    }
-    ptx::barrier_init(resident_full(), 1);
+    loaded.initialize(1, splits_operands ? splitting_warps : team_warps);
+    split.initialize(splitting_warps, team_warps);
+    ptx::barrier_init(resident_full, 1);
     ptx::fence_barrier_init();
   }
 
   template <class Tile>
   JAXCONV_INLINE void produce() {
-    if constexpr (C::resident_bytes > 0) Tile(arguments, first, rank).load_resident(base + resident_offset, resident_full());
+    if constexpr (C::resident_bytes > 0) Tile(arguments, first, rank).load_resident(resident, resident_full);
     for (u32 index = first; index < end; index += stride) {
       Tile tile(arguments, index, rank);
 #pragma unroll 1
-      for (int step = 0; step < tile.steps; ++step, tile.advance(), advance()) {
-        ptx::barrier_wait(empty(stage), parity ^ 1);
-        ptx::barrier_arrive_expecting(full(stage), C::loaded_bytes);
-        tile.load(stage_address(), full(stage));
+      for (int step = 0; step < tile.steps; ++step, tile.advance(), loaded.advance()) {
+        loaded.wait_until_empty();
+        ptx::barrier_arrive_expecting(loaded.full(), C::loaded_bytes);
+        tile.load(loaded.buffer(), loaded.full());
       }
     }
   }
 
-  // A stage is free once every warp of the team has read it, in both blocks of a cluster.
-  JAXCONV_INLINE void release(u32 index, int lane) const {
-    if constexpr (cluster == 1) {
-      if (lane == 0) ptx::barrier_arrive(empty(index));
-    } else {
-      if (lane < cluster) ptx::barrier_arrive_at(empty(index), lane);
+  template <class Tile>
+  JAXCONV_INLINE void split_operands(int warp) {
+    const int lane = ptx::thread_index() % 32;
+    for (u32 index = first; index < end; index += stride) {
+#pragma unroll 1
+      for (int steps = Tile(arguments, index, rank).steps; steps > 0; --steps, loaded.advance(), split.advance()) {
+        loaded.wait_until_full();
+        split.wait_until_empty();
+        split_stage<C>(loaded.buffer(), split.buffer(), warp, lane);
+        ptx::sync_warp();
+        loaded.release(loaded.empty(), lane);
+        if (lane == 0) ptx::barrier_arrive(split.full());
+      }
     }
   }
 
-  template <class Tile>
-  JAXCONV_INLINE void consume(int warp) {
+  template <class Tile, class Stages>
+  JAXCONV_INLINE void consume(Stages& stages, int warp) {
     Consumer<C> consumer(warp, base + staging_offset);
-    const auto pin = [](float& sum) { ptx::pin(sum); };
-    if constexpr (C::resident_bytes > 0) ptx::barrier_wait(resident_full(), 0);
+    if constexpr (C::resident_bytes > 0) ptx::barrier_wait(resident_full, 0);
     int turn = 0;
     for (u32 index = first; index < end; index += stride, turn ^= C::teams - 1) {
       Tile tile(arguments, index, rank);
       if constexpr (C::teams > 1) {
         if (turn != consumer.team) {
-          skip(tile.steps);
+          stages.skip(tile.steps);
           continue;
         }
         // Without its turn, a team could be a whole ring ahead, where it would take an old phase for its own.
         if (index != first) ptx::sync_named(consumer.turn_barriers + turn, 128 * consumers);
       }
-      if constexpr (C::may_be_empty) consumer.for_sums([](float& sum) { sum = 0; });
-      u32 previous = 0;
+      consumer.begin();
+      u32 in_use = 0;  // The `empty` barrier of the stage that unfinished wgmmas read.
 #pragma unroll 1
-      for (int step = 0; C::may_be_empty ? step < tile.steps : step == 0 || step < tile.steps; ++step) {
-        ptx::barrier_wait(full(stage), parity);
-        tile.prepare(consumer, stage_address());
-        consumer.for_sums(pin);
-        ptx::wgmma_fence();
-        tile.multiply(consumer, stage_address(), base + resident_offset, step > 0);
+      for (int step = 0; (step == 0 && !C::may_be_empty) || step < tile.steps;
+           ++step, tile.advance(), stages.advance()) {
+        stages.wait_until_full();
+        tile.prepare(consumer, stages.buffer());
+        consumer.fence();
+        bool accumulate = step > 0 && !consumer.promotes;
+        for_products<C::parts>([&](int row_part, int column_part) {
+          tile.multiply(consumer, stages.buffer() + row_part * C::plane_bytes,
+                        stages.buffer() + column_part * C::plane_bytes, resident, accumulate);
+          accumulate = true;
+        });
         ptx::wgmma_commit();
-        ptx::wgmma_wait<1>();
-        if (step > 0) release(previous, consumer.lane);
-        previous = stage;
-        tile.advance();
-        advance();
+        if constexpr (Consumer<C>::promotes) {
+          consumer.wait();
+          stages.release(stages.empty(), consumer.lane);
+          consumer.promote();
+        } else {
+          ptx::wgmma_wait<1>();
+          if (step > 0) stages.release(in_use, consumer.lane);
+          in_use = stages.empty();
+        }
       }
       if constexpr (C::teams > 1) {
         if (index + stride < end) ptx::arrive_named(consumer.turn_barriers + 1 - turn, 128 * consumers);
       }
-      ptx::wgmma_wait<0>();
-      consumer.for_sums(pin);
-      if (tile.steps > 0) release(previous, consumer.lane);
+      if constexpr (!Consumer<C>::promotes) {
+        consumer.wait();
+        if (tile.steps > 0) stages.release(in_use, consumer.lane);
+      }
       tile.finish(consumer);
     }
     if constexpr (!C::scatters) {
@@ -145,19 +157,26 @@ struct Pipeline {
     }
   }
 
-  static JAXCONV_INLINE void sync_all() { cluster > 1 ? ptx::sync_cluster() : ptx::sync_block(); }
-
   template <class Tile>
   JAXCONV_INLINE void run() {
-    const int warp = ptx::warp_uniform(ptx::thread_index() / 32);
+    const int warp = ptx::warp_uniform(ptx::thread_index() / 32), producer_warp = 4 * consumers;
     if (warp == 0 && ptx::elect_one()) initialize();
-    sync_all();
-    if (warp >= 4 * consumers) {
+    ptx::sync_block();
+    if constexpr (cluster > 1) ptx::sync_cluster();
+    if (warp >= producer_warp) {
       ptx::release_registers<producer_registers>();
-      if (warp == 4 * consumers && ptx::elect_one()) produce<Tile>();
+      if (warp == producer_warp) {
+        if (ptx::elect_one()) produce<Tile>();
+      } else if constexpr (splits_operands) {
+        split_operands<Tile>(warp - producer_warp - 1);
+      }
     } else {
       ptx::claim_registers<consumer_registers>();
-      consume<Tile>(warp);
+      if constexpr (splits_operands) {
+        consume<Tile>(split, warp);
+      } else {
+        consume<Tile>(loaded, warp);
+      }
     }
     // A block must stay while the other may still arrive on its barriers.
     if constexpr (cluster > 1) {

@@ -35,15 +35,26 @@ struct Slab {
   }
 };
 
-// Calls load(address, panel, first row) for each box of the slab that falls to this block. Sharers take turns.
-template <Slab slab, class Load>
+// Where a swizzle for rows of `row_bytes` puts the byte at this offset.
+JAXCONV_INLINE u32 swizzled(u32 offset, u32 row_bytes) { return offset ^ (offset / 128 % (row_bytes / 16) * 16); }
+
+// How much larger a stage is as TMA fills it than as wgmma reads it.
+template <class C>
+constexpr int raw_scale = C::parts > 1 ? 2 : 1;
+
+// Calls load(address, panel, first row, first element of the row) for each box of the slab that falls to this block.
+// Sharers take turns. A raw row of more than 128 bytes is cut in two, which makes twice the panels.
+template <class C, Slab slab, class Load>
 JAXCONV_INLINE void for_own_boxes(u32 address, int rank, Load&& load) {
-  constexpr int slices = slab.rows / slab.box_rows, boxes = slab.panels * slices;
+  constexpr int row_bytes = lesser(raw_scale<C> * slab.row_bytes, 128),
+                cuts = raw_scale<C> * slab.row_bytes / row_bytes;
+  constexpr int slices = slab.rows / slab.box_rows, boxes = slab.panels * cuts * slices;
 #pragma unroll
   for (int first = 0; first < boxes; first += slab.sharers) {
-    const int box = first + (slab.sharers > 1 ? rank : 0);
+    const u32 box = first + (slab.sharers > 1 ? rank : 0);
     if (boxes % slab.sharers == 0 || box < boxes) {
-      load(address + box * slab.box_rows * slab.row_bytes, box / slices, box % slices * slab.box_rows);
+      load(address + box * slab.box_rows * row_bytes, box / slices / cuts, box % slices * slab.box_rows,
+           box / slices % cuts * 32);
     }
   }
 }

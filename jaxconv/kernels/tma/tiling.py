@@ -34,9 +34,9 @@ class Warpgroups(NamedTuple):
     def tile_columns(self) -> int:
         return self.column_groups * self.columns
 
-    @property
-    def fit(self) -> bool:
-        return self.rows * self.columns <= 128 * MOST_SUMS[self.count]
+    def fit(self, copies: int = 1) -> bool:
+        """Whether the registers hold so many copies of the sums."""
+        return copies * self.rows * self.columns <= 128 * MOST_SUMS[self.count]
 
 
 class Tiling(NamedTuple):
@@ -74,11 +74,11 @@ def arrangements(rows: int, columns: int) -> Iterator[Warpgroups]:
         for n in tight_extents(columns, 32 if columns > 48 else 16, 256):
             for m in (64, 128, 192, 256, 320):
                 groups = Warpgroups(False, teams, side, 1, m, n)
-                if groups.fit and (m == 64 or side * (m - 64) < rows):
+                if groups.fit() and (m == 64 or side * (m - 64) < rows):
                     yield groups
         for m in (64, 128):
             for n in {*tight_extents(rows, 32, 256, count=1), *(n for n in (160, 224) if n < rows)}:
                 for row_groups, column_groups in {(side, 1), (1, side)}:
                     groups = Warpgroups(True, teams, row_groups, column_groups, n, m)
-                    if groups.fit and groups.tile_columns - 64 < columns and groups.tile_rows - n < rows:
+                    if groups.fit() and groups.tile_columns - 64 < columns and groups.tile_rows - n < rows:
                         yield groups

@@ -20,6 +20,7 @@ struct WeightTile {
   static constexpr Slab x = C::row_slab, y = C::column_slab;
   static constexpr u32 x_bytes = x.bytes();
   static constexpr int last = C::rank - 1, width = x.row_bytes / sizeof(typename C::In);
+  static constexpr int y_width = y.row_bytes / sizeof(typename C::In);
   static constexpr int chunks = ceil_div(C::source_channels, width), last_taps = C::walks[last].taps;
   static constexpr int last_groups = ceil_div(last_taps, x.shifts);
 
@@ -40,20 +41,20 @@ struct WeightTile {
   JAXCONV_INLINE void advance() { position += C::depth; }
 
   JAXCONV_INLINE void load(u32 stage, u32 barrier) const {
-    for_own_boxes<x>(stage, rank, [&](u32 to, int own_panel, int first) {
+    for_own_boxes<C, x>(stage, rank, [&](u32 to, int own_panel, int first, int element) {
       u32 panel = lesser(first_panel + own_panel, C::panels - 1);
-      const int channel = take_digit(panel, chunks) * width;
+      const int channel = take_digit(panel, chunks) * width + element;
       u16 offsets[C::rank];
       unroll_down<C::rank>([&](auto a) {
         constexpr Walk walk = C::walks[a];
         const int tap = a == last ? take_digit(panel, last_groups) * x.shifts : take_digit(panel, walk.taps);
         offsets[last - a] = tap * walk.tap_distance;
       });
-      load_pixels<C, Image::source, C::flat_source, x.multicast()>(to, arguments.maps[row_map], barrier,
-                                                                   {channel, group, position + first, instance}, offsets);
+      load_pixels<C, Image::source, C::flat_source, x.multicast()>(
+          to, arguments.maps[row_map], barrier, {channel, group, position + first, instance}, offsets);
     });
-    for_own_boxes<y>(stage + x_bytes, rank, [&](u32 to, int panel, int first) {
-      const Pixel pixel{column + panel * y.row_bytes / int(sizeof(typename C::In)), group, position + first, instance};
+    for_own_boxes<C, y>(stage + raw_scale<C> * x_bytes, rank, [&](u32 to, int panel, int first, int element) {
+      const Pixel pixel{column + panel * y_width + element, group, position + first, instance};
       load_pixels<C, Image::target, C::flat_target, y.multicast()>(to, arguments.maps[column_map], barrier, pixel, {});
     });
   }
@@ -63,8 +64,11 @@ struct WeightTile {
     if constexpr (!C::flat_source && (C::positions % C::depth != 0 || x.rows > C::depth)) {
       const int remaining = C::positions - position;
       if (remaining >= x.rows || instance + 1 == arguments.instances) return;
-      clear_from<x>(stage, remaining);
-      if constexpr (!C::flat_target) clear_from<y>(stage + x_bytes, remaining);
+#pragma unroll 1
+      for (u32 plane = stage; plane < stage + C::parts * C::plane_bytes; plane += C::plane_bytes) {
+        clear_from<x>(plane, remaining);
+        if constexpr (!C::flat_target) clear_from<y>(plane + x_bytes, remaining);
+      }
       ptx::fence_async_proxy();
       consumer.sync_team();
     }
@@ -79,8 +83,8 @@ struct WeightTile {
     }
   }
 
-  JAXCONV_INLINE void multiply(Consumer<C>& consumer, u32 stage, u32, bool accumulate) const {
-    consumer.multiply(stage, stage + x_bytes, accumulate);
+  JAXCONV_INLINE void multiply(Consumer<C>& consumer, u32 rows, u32 columns, u32, bool accumulate) const {
+    consumer.multiply(rows, columns + x_bytes, accumulate);
   }
 
   JAXCONV_INLINE void finish(Consumer<C>& consumer) const {

@@ -6,7 +6,9 @@
 namespace jaxconv::ptx {
 
 // Orders no memory access but those that fence_barrier_init publishes.
-JAXCONV_INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
+JAXCONV_INLINE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
 
 JAXCONV_INLINE void barrier_init(u32 barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
@@ -21,10 +23,11 @@ JAXCONV_INLINE void barrier_arrive(u32 barrier) {
 
 // Arrives on the barrier at the same address in the cluster's block `rank`.
 JAXCONV_INLINE void barrier_arrive_at(u32 barrier, u32 rank) {
-  asm volatile("{ .reg .b32 far; mapa.shared::cluster.u32 far, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [far]; }" ::"r"(
-                   barrier),
-               "r"(rank)
-               : "memory");
+  asm volatile(
+      "{ .reg .b32 far; mapa.shared::cluster.u32 far, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [far]; }" ::"r"(
+          barrier),
+      "r"(rank)
+      : "memory");
 }
 
 // Arrives, and keeps the phase open until TMA has also delivered `bytes`.

@@ -38,4 +38,11 @@ JAXCONV_INLINE u32 pack(float low, float high) {
   return pair;
 }
 
+// As pack<bf16>, but values beyond the type's range, infinities too, become its largest.
+JAXCONV_INLINE u32 pack_finite(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 }  // namespace jaxconv::ptx

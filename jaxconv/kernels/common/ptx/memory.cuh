@@ -57,8 +57,9 @@ template <class T>
 JAXCONV_INLINE void store_global(void* address, const T& value, bool wanted = true) {
   Word<T> words[sizeof(T) / sizeof(Word<T>)];
   memcpy(words, &value, sizeof(T));
-#define JAXCONV_STORE(form, ...)                                                                                      \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p st.global." form "; }" ::"l"(static_cast<Word<T>*>(address) + i), \
+#define JAXCONV_STORE(form, ...)                                          \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p st.global." form \
+               "; }" ::"l"(static_cast<Word<T>*>(address) + i),           \
                "r"(u32(wanted)), __VA_ARGS__)
 #pragma unroll
   for (int i = 0; i < int(sizeof(T) / sizeof(Word<T>)); ++i) {

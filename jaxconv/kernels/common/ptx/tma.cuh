@@ -12,7 +12,9 @@ namespace jaxconv::ptx {
 // Orders this thread's shared-memory stores before TMA and wgmma accesses that follow a barrier.
 JAXCONV_INLINE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-JAXCONV_INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+JAXCONV_INLINE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
 
 // One thread of a converged warp, always the same. In a branch on it, the compiler issues TMA without a lane loop.
 JAXCONV_INLINE bool elect_one() {
@@ -21,17 +23,19 @@ JAXCONV_INLINE bool elect_one() {
   return elected;
 }
 
-#define JAXCONV_LOAD(shape, coordinates, offsets, ...)                                                              \
-  if constexpr (blocks == 0) {                                                                                      \
-    asm volatile("cp.async.bulk.tensor." shape ".shared::cluster.global.mbarrier::complete_tx::bytes"               \
-                 " [%0], [%1, " coordinates "], [%2]" offsets ";" ::"r"(to),                                        \
-                 "l"(&map), "r"(barrier), "h"(blocks), __VA_ARGS__                                                  \
-                 : "memory");                                                                                       \
-  } else {                                                                                                          \
-    asm volatile("cp.async.bulk.tensor." shape ".shared::cluster.global.mbarrier::complete_tx::bytes"               \
-                 ".multicast::cluster [%0], [%1, " coordinates "], [%2]" offsets ", %3;" ::"r"(to),                 \
-                 "l"(&map), "r"(barrier), "h"(blocks), __VA_ARGS__                                                  \
-                 : "memory");                                                                                       \
+#define JAXCONV_LOAD(shape, coordinates, offsets, ...)                                              \
+  if constexpr (blocks == 0) {                                                                      \
+    asm volatile("cp.async.bulk.tensor." shape                                                      \
+                 ".shared::cluster.global.mbarrier::complete_tx::bytes"                             \
+                 " [%0], [%1, " coordinates "], [%2]" offsets ";" ::"r"(to),                        \
+                 "l"(&map), "r"(barrier), "h"(blocks), __VA_ARGS__                                  \
+                 : "memory");                                                                       \
+  } else {                                                                                          \
+    asm volatile("cp.async.bulk.tensor." shape                                                      \
+                 ".shared::cluster.global.mbarrier::complete_tx::bytes"                             \
+                 ".multicast::cluster [%0], [%1, " coordinates "], [%2]" offsets ", %3;" ::"r"(to), \
+                 "l"(&map), "r"(barrier), "h"(blocks), __VA_ARGS__                                  \
+                 : "memory");                                                                       \
   }
 
 template <u16 blocks, int rank>

@@ -1,0 +1,72 @@
+// Splits float32 operands into bfloat16 parts, which wgmma takes in either major and multiplies without error.
+//
+// Three parts hold all 24 bits of a significand, and two hold 16. TMA fills a raw stage, with the layout of a bfloat16
+// stage at twice the size, and the producer's spare warps write each part of it to a plane with that bfloat16 layout.
+#pragma once
+
+#include "common/ptx/convert.cuh"
+#include "common/ptx/memory.cuh"
+#include "tma/slab.cuh"
+
+namespace jaxconv {
+
+constexpr int splitting_warps = 3;
+
+// Calls body(part of the rows, part of the columns) for each product that matters, smallest first. Tensor cores
+// truncate as they add, so small products would be lost on top of large ones.
+template <int parts, class Body>
+JAXCONV_INLINE void for_products(Body&& body) {
+#pragma unroll
+  for (int order = parts - 1; order >= 0; --order) {
+#pragma unroll
+    for (int part = 0; part <= order; ++part) body(part, order - part);
+  }
+}
+
+// A warp takes 1 KiB of the raw slab at a time, and a lane 8 values of it.
+template <class C, Slab slab>
+JAXCONV_INLINE void split_slab(u32 raw, u32 planes, u32 warp, u32 lane) {
+  constexpr u32 raw_row_bytes = lesser(2 * slab.row_bytes, 128), across = raw_row_bytes / 32;
+  constexpr u32 pieces = ceil_div(2 * slab.loaded_bytes(), 1024u), panel_pieces = slab.rows / 8;
+  // With wide rows, pairing row r with r ^ 5 keeps a quarter of a warp off its own banks, both reading and writing.
+  const u32 row = across == 4 ? lane / 8 ^ lane / 4 % 2 * 5 : lane / across;
+  const u32 from = swizzled(row * raw_row_bytes + lane % across * 32, raw_row_bytes);
+  const u32 to = swizzled(row * slab.row_bytes + lane % across * 16, slab.row_bytes);
+#pragma unroll 2
+  for (u32 piece = warp; piece < pieces; piece += splitting_warps) {
+    using Floats = Vector<float, 4>;
+    Floats values[2] = {ptx::load_shared<Floats>(raw + 1024 * piece + from),
+                        ptx::load_shared<Floats>(raw + 1024 * piece + (from ^ 16))};
+    const u32 panel = piece / panel_pieces;  // Two raw panels lie side by side in a plane's 128-byte rows.
+    const u32 place = slab.row_bytes < 128
+                          ? 512 * piece + to
+                          : 1024 * (panel / 2 * panel_pieces + piece % panel_pieces) + (to ^ panel % 2 * 64);
+#pragma unroll
+    for (int part = 0; part < C::parts; ++part) {
+      Vector<u32, 4> pairs;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        // Only the last part may be infinite. It meets only the first part of the other operand, which has that
+        // operand's sign and is not zero by chance.
+        float &low = values[i / 2].at[i % 2 * 2], &high = values[i / 2].at[i % 2 * 2 + 1];
+        pairs.at[i] = part + 1 < C::parts ? ptx::pack_finite(low, high) : ptx::pack<bf16>(low, high);
+        low -= ptx::widen(bf16{u16(pairs.at[i])});
+        high -= ptx::widen(bf16{u16(pairs.at[i] >> 16)});
+      }
+      ptx::store_shared(planes + part * C::plane_bytes + place, pairs);
+    }
+  }
+}
+
+template <class C>
+JAXCONV_INLINE void split_stage(u32 raw, u32 planes, u32 warp, u32 lane) {
+  constexpr u32 row_bytes = C::row_slab.bytes(), column_bytes = C::column_slab.bytes();
+  split_slab<C, C::row_slab>(raw, planes, warp, lane);
+#pragma unroll 1
+  for (u32 offset = row_bytes; offset < C::plane_bytes; offset += column_bytes) {
+    split_slab<C, C::column_slab>(raw + 2 * offset, planes + offset, warp, lane);
+  }
+  ptx::fence_async_proxy();
+}
+
+}  // namespace jaxconv
