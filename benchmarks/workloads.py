@@ -54,8 +54,8 @@ class Workload:
         return jax.vmap(passes[kind], [0 if tensor in self.mapped else None for tensor in kind.operands])
 
 
-def read(path: Path = Path(__file__).with_name("workloads.csv")) -> list[Workload]:
-    with path.open(newline="", encoding="utf-8-sig") as file:
+def read() -> list[Workload]:
+    with Path(__file__).with_name("workloads.csv").open(newline="") as file:
         return [_workload(row) for row in csv.DictReader(file)]
 
 

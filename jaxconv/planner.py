@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 
 from jaxconv.gpu import OLDEST_CAPABILITY, Gpu
 from jaxconv.kernels import halo, im2col, simt
 from jaxconv.plan import Plan, UnservedError
-from jaxconv.problem import ITEMSIZE, Problem
+from jaxconv.problem import ITEMSIZE, MAX_EXTENT, Axis, Problem
 
 # A family yields its candidates, cheapest first, or raises UnservedError.
 FAMILIES: dict[str, Callable[[Problem, Gpu], Iterator[Plan]]] = {
@@ -20,6 +21,7 @@ FAMILIES: dict[str, Callable[[Problem, Gpu], Iterator[Plan]]] = {
 def candidates(problem: Problem, gpu: Gpu) -> list[Plan]:
     """Every family's plans, cheapest first."""
     _check_served(problem, gpu)
+    problem = _with_patches_merged(problem)
     plans: list[Plan] = []
     for family in FAMILIES.values():
         with suppress(UnservedError):
@@ -32,6 +34,15 @@ def cheapest(problem: Problem, gpu: Gpu) -> Plan:
     return candidates(problem, gpu)[0]
 
 
+def _with_patches_merged(problem: Problem) -> Problem:
+    """Windows that tile the last axis are pixels of more channels. The tensors' bytes are the same."""
+    *outer, last = problem.axes
+    tiles = last.taps == last.stride and last.dilation == 1 and last.low == 0 and last.size == last.out * last.taps
+    if problem.groups > 1 or not tiles or problem.channels * last.taps > MAX_EXTENT:
+        return problem
+    return replace(problem, channels=problem.channels * last.taps, axes=(*outer, Axis(last.out, 1)))
+
+
 def _check_served(problem: Problem, gpu: Gpu) -> None:
     for dtype in (problem.dtype, problem.out_dtype):
         if dtype not in ITEMSIZE:
@@ -41,5 +52,8 @@ def _check_served(problem: Problem, gpu: Gpu) -> None:
     sizes = (problem.instances, *problem.shape("x"), *problem.shape("w"), *problem.shape("y"))
     if not all(isinstance(size, int) for size in sizes):
         raise UnservedError("the kernels need constant sizes, not symbolic ones")
+    counts = (problem.instances, problem.batch, problem.groups * max(problem.channels, problem.features))
+    if max(counts) > MAX_EXTENT:
+        raise UnservedError(f"the kernels take up to 2**30 instances, examples and channels, but vmap makes {counts}")
     if gpu.capability < OLDEST_CAPABILITY:
         raise UnservedError(f"the kernels need sm_{OLDEST_CAPABILITY} or newer, not {gpu.architecture}")

@@ -12,6 +12,7 @@ from enum import StrEnum
 from math import prod
 
 ITEMSIZE = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
+MAX_EXTENT = 2**30  # Positions along one axis are 32-bit in the kernels.
 
 
 class Pass(StrEnum):

@@ -1,7 +1,7 @@
 import os
 
-# Test processes share one GPU, and sharding tests want several CPU devices.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Test processes share one GPU, so each returns memory at once. That also lets memcheck see where a buffer ends.
+os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
 import pytest

@@ -16,6 +16,7 @@ from jaxconv.api import options
 from jaxconv.kernels.source import kernel_source
 from jaxconv.ops import primitives
 from jaxconv.plan import Launch
+from jaxconv.problem import Pass
 from tests import emulator, oracle
 
 CHANNELS_LAST = {1: ("NWC", "WIO", "NWC"), 2: ("NHWC", "HWIO", "NHWC"), 3: ("NDHWC", "DHWIO", "NDHWC")}
@@ -79,15 +80,15 @@ def running_on(backend, pick):
         yield
 
 
-def three_passes(layer, function=jaxconv.conv_general_dilated, maps=()):
-    """A function from (lhs, rhs, cotangent) to the result and both gradients. `maps` are vmap's, innermost first."""
-    convolve = partial(function, **layer.arguments)
-    for in_axes in maps:
-        convolve = jax.vmap(convolve, in_axes)
+def passes(layer, function=jaxconv.conv_general_dilated, maps=(), kinds=tuple(Pass)):
+    """A function from (lhs, rhs, cotangent) to the result of each pass. `maps` are vmap's axes, innermost first."""
 
     def run(lhs, rhs, cotangent):
+        convolve = partial(function, **layer.arguments)
+        for in_axes in maps:
+            convolve = jax.vmap(convolve, in_axes)
         result, pull_back = jax.vjp(convolve, lhs, rhs)
-        return result, *pull_back(cotangent)
+        return {kind: each for kind, each in zip(Pass, (result, *pull_back(cotangent)), strict=True) if kind in kinds}
 
     return run
 
@@ -147,8 +148,10 @@ class Expectation:
 
     def check(self, results, label=""):
         dtypes = (self.inputs[2].dtype, self.inputs[0].dtype, self.inputs[1].dtype)
-        for index, name in enumerate(("forward", "backward_data", "backward_weight")):
-            got, want = np.asarray(results[index]), self.values[index]
+        assert results
+        for name, result in results.items():
+            index = list(Pass).index(name)
+            got, want = np.asarray(result), self.values[index]
             assert (got.shape, got.dtype) == (want.shape, dtypes[index]), f"{name} {label}"
             if self.is_exact:
                 np.testing.assert_array_equal(np.float64(got), np.float64(want.astype(got.dtype)), f"{name} {label}")
@@ -157,31 +160,67 @@ class Expectation:
                 assert within.all(), f"{name} {label}: {np.count_nonzero(~within)} of {within.size} values are wrong"
 
 
+def offered(function, inputs, sms=None, family=None):
+    """The candidates for each problem in `function`."""
+    pick = Pick(0, sms, family)
+    with options.changed(target="sm_90a", choose=pick):
+        jaxconv.explain(function, *inputs)
+    return pick.offered
+
+
 def every_candidate(backend, function, inputs, sms=3, family=None):
-    """Yields `function` compiled for each problem's first candidate, then its second, and so on, with the plans.
+    """One program that runs `function` on each problem's first candidate, then on its second, and so on.
 
-    All are lowered before any is compiled, so that their kernels compile side by side.
+    Returns it with the plans of each of those runs. In one program, all the kernels compile side by side.
     """
-    lowered, count = [], 1
-    while len(lowered) < count:
-        pick = Pick(len(lowered), sms, family)
-        with running_on(backend, pick):
-            program = jax.jit(function).lower(*inputs)
-        count = max(map(len, pick.offered.values()), default=1)
-        lowered.append((program, {p: plans[min(pick.index, len(plans) - 1)] for p, plans in pick.offered.items()}))
-    for program, plans in lowered:
-        yield program.compile(), plans
+    plans = offered(function, inputs, sms, family)
+    count = max(map(len, plans.values()), default=1)
+
+    def on_candidate(index, arguments):
+        with running_on(backend, Pick(index, sms, family)):
+            return function(*arguments)
+
+    with running_on(backend, Pick()):
+        program = jax.jit(lambda *arguments: [on_candidate(index, arguments) for index in range(count)])
+        compiled = program.lower(*inputs).compile()
+    return compiled, [{p: each[min(index, len(each) - 1)] for p, each in plans.items()} for index in range(count)]
 
 
-def check_layer(backend, layer, dtype="bfloat16", *, maps=(), count=2, sms=3, family=None):
-    """Checks every candidate on integers, which must match exactly, and on normal values. Returns the plans that ran."""
+def describe(plans):
+    return "; ".join(f"{problem.kind} on {plan.family} {plan.tile}" for problem, plan in plans.items())
+
+
+def check_layer(backend, layer, dtype="bfloat16", *, maps=(), count=2, sms=3, family=None, kinds=tuple(Pass)):
+    """Checks every candidate on integers, which must match exactly, and on normal values. Returns the plans."""
     with jax.enable_x64("float64" in (dtype, layer.given.get("preferred_element_type"))):
         drawn = [draw(layer, dtype, integers=integers, maps=maps, count=count) for integers in (True, False)]
-        expectations = [Expectation(layer, inputs, maps) for inputs in drawn]
-        ran = set()
-        for program, plans in every_candidate(backend, three_passes(layer, maps=maps), drawn[0], sms, family):
-            label = "; ".join(f"{problem.kind} on {plan.family} {plan.tile}" for problem, plan in plans.items())
-            for expectation in expectations:
-                expectation.check(program(*expectation.inputs), f"({label})")
-            ran.update(plans.items())
-    return ran
+        program, runs = every_candidate(backend, passes(layer, maps=maps, kinds=kinds), drawn[0], sms, family)
+        for inputs in drawn:
+            expectation = Expectation(layer, inputs, maps)
+            for results, plans in zip(program(*inputs), runs, strict=True):
+                expectation.check(results, describe(plans))
+    return {pair for plans in runs for pair in plans.items()}
+
+
+def abstract_inputs(layer, dtype):
+    out_dtype = layer.given.get("preferred_element_type") or dtype
+    shapes = (layer.lhs_shape, layer.rhs_shape, layer.out_shape)
+    return [jax.ShapeDtypeStruct(*pair) for pair in zip(shapes, (dtype, dtype, out_dtype), strict=True)]
+
+
+def families_serving(layer, dtype, kind):
+    plans = offered(passes(layer, kinds=[kind]), abstract_inputs(layer, dtype))
+    return {plan.family for each in plans.values() for plan in each}
+
+
+def one_pass(layer, dtype, kind):
+    """One pass as a jitted function of (lhs, rhs, cotangent), and its abstract arguments. The unread one is None."""
+    shapes = abstract_inputs(layer, dtype)
+
+    def run(*inputs):
+        filled = [jnp.zeros_like(like) if each is None else each for each, like in zip(inputs, shapes, strict=True)]
+        if kind is Pass.FORWARD:
+            return jaxconv.conv_general_dilated(*filled[:2], **layer.arguments)
+        return passes(layer)(*filled)[kind]
+
+    return jax.jit(run), [like if tensor in kind.operands else None for tensor, like in zip("xwy", shapes, strict=True)]

@@ -58,3 +58,15 @@ def factored(layer, seed=0):
         for collected, tensors in ((inputs, drawn), (results, oracle.passes(part, *drawn))):
             collected.append([np.float32(each[0, 0] if part.rank else each) for each in tensors])
     return list(zip(*inputs, strict=True)), list(zip(*results, strict=True))
+
+
+def check(layer, dtype, kind, run):
+    """Asserts that `run(lhs, rhs, cotangent)` gives one pass exactly. The input that the pass does not read is None."""
+    inputs, results = factored(layer)
+    dtypes = (dtype, dtype, layer.given.get("preferred_element_type") or dtype)
+    tensors = zip("xwy", inputs, layer.specs, dtypes, strict=True)
+    result = run(*(expand(*rest) if tensor in kind.operands else None for tensor, *rest in tensors))
+    place = "xwy".index(kind.result)
+    assert result.shape == (layer.lhs_shape, layer.rhs_shape, layer.out_shape)[place]
+    assert result.dtype == dtypes[place]
+    assert wrong_share(result, results["yxw".index(kind.result)], layer.specs[place]) == 0, kind

@@ -69,7 +69,7 @@ def conv_transpose(
     *,
     forward_mode: bool = False,
 ) -> jax.Array:
-    """`jax.lax.conv_transpose`, with the same parameters and meaning. `forward_mode` is as in `conv_general_dilated`."""
+    """`jax.lax.conv_transpose`, with the same parameters and meaning. See `conv_general_dilated` for `forward_mode`."""
     call = trace_lax(
         lax.conv_transpose,
         lhs,

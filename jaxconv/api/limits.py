@@ -1,11 +1,11 @@
-"""The largest convolution that jaxconv takes. Positions along one axis are 32-bit in the kernels."""
+"""The largest convolution that jaxconv takes."""
 
 from math import prod
 from typing import Any
 
 from jaxconv.api.arguments import Call
+from jaxconv.problem import MAX_EXTENT
 
-MAX_EXTENT = 2**30
 MAX_ELEMENTS = 2**40
 
 

@@ -37,7 +37,8 @@ void store_shared(u32 address, const T& value) {
   *static_cast<T*>(emulator::shared(address, sizeof(T), true)) = value;
 }
 template <class T>
-T load_global(const void* address) {
+T load_global(const void* address, bool exists = true) {
+  if (!exists) return T{};
   emulator::check_global(address, sizeof(T), false);
   return *static_cast<const T*>(address);
 }

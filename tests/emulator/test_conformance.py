@@ -20,9 +20,9 @@ PROBES = Path(__file__).with_name("probes.cuh")
 RANDOM = np.random.default_rng(0)
 
 
-def probe(function, data, words, *, maps=(), cluster=1, threads=128, **config):
+def probe(function, data, words, *, header=PROBES, maps=(), cluster=1, threads=128, **config):
     """A kernel of probes.cuh, its input, and the 32-bit words of its result."""
-    source = kernel_source(str(PROBES), function, function, config | {"threads": threads})
+    source = kernel_source(str(header), function, function, config | {"threads": threads})
     return (
         Launch(function, source, cluster, threads, config["bytes"] + 16, cluster=cluster, maps=maps),
         data,
@@ -124,8 +124,7 @@ CASES = {
 }
 
 
-def run(name, platform):
-    launch, data, words = CASES[name]
+def run_probe(launch, data, words, platform):
     device = jax.devices(platform)[0]
     emulator.register() if platform == "cpu" else handlers.register()
     results = jax.ShapeDtypeStruct((1, words), jnp.uint32), jax.ShapeDtypeStruct((1, 0), jnp.uint8)
@@ -137,16 +136,16 @@ def run(name, platform):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_emulator_matches_hardware(name):
-    np.testing.assert_array_equal(run(name, "cpu"), run(name, "cuda"))
+    np.testing.assert_array_equal(run_probe(*CASES[name], "cpu"), run_probe(*CASES[name], "cuda"))
 
 
 @pytest.mark.emulated
 @pytest.mark.parametrize("name", CASES)
 def test_probe_writes_its_result(name):
-    assert (run(name, "cpu") != 0xFFFFFFFF).any() == (name != "store_outside")
+    assert (run_probe(*CASES[name], "cpu") != 0xFFFFFFFF).any() == (name != "store_outside")
 
 
 def test_probes_call_every_ptx_function():
     headers = "".join(path.read_text() for path in (ROOT / "common/ptx").glob("*.cuh"))
-    functions = set(re.findall(r"^JAXCONV_INLINE \w+ (\w+)\(", headers, re.MULTILINE)) - {"word_of_size", "load"}
+    functions = set(re.findall(r"^JAXCONV_INLINE \w+ (\w+)\(", headers, re.MULTILINE))
     assert functions - set(re.findall(r"ptx::(\w+)", PROBES.read_text())) == set()

@@ -11,67 +11,82 @@ JAXCONV_INLINE u32 shared_base() {
   return u32(__cvta_generic_to_shared(buffer));
 }
 
-// The compiler splits a struct's copy into its members, so accesses go through the built-in type of the same size.
-template <int bytes>
-JAXCONV_INLINE auto word_of_size() {
-  if constexpr (bytes == 2) return u16();
-  if constexpr (bytes == 4) return u32();
-  if constexpr (bytes == 8) return uint2();
-  if constexpr (bytes >= 16) return uint4();
-}
+// The registers that hold a T. Accesses move up to 16 bytes of them at a time.
 template <class T>
-using Word = decltype(word_of_size<sizeof(T)>());
+struct Words {
+  static_assert(sizeof(T) >= 2 && (sizeof(T) % 16 == 0 || 16 % sizeof(T) == 0));
+  u16 half = 0;
+  u32 at[ceil_div<int>(sizeof(T), 4)] = {};
 
-template <class T>
-JAXCONV_INLINE T load(const void* address) {
-  Word<T> words[sizeof(T) / sizeof(Word<T>)];
-#pragma unroll
-  for (int i = 0; i < int(sizeof(T) / sizeof(Word<T>)); ++i) words[i] = static_cast<const Word<T>*>(address)[i];
-  T value;
-  memcpy(&value, words, sizeof(T));
-  return value;
-}
+  Words() = default;
+  JAXCONV_INLINE explicit Words(const T& value) { memcpy(data(), &value, sizeof(T)); }
+  JAXCONV_INLINE void* data() { return sizeof(T) == 2 ? static_cast<void*>(&half) : at; }
+  JAXCONV_INLINE T value() {
+    T result;
+    memcpy(&result, data(), sizeof(T));
+    return result;
+  }
+};
+
+// Calls issue(type, data operands, address operand, flag operand, data) for each access. With inline PTX, the assembler
+// folds the constant part of an address into the instruction.
+#define JAXCONV_ACCESS(qualifier, issue)                                                                            \
+  _Pragma("unroll") for (int byte = 0; byte < int(sizeof(T)); byte += 16) {                                         \
+    u32* const w = words.at + byte / 4;                                                                             \
+    if constexpr (sizeof(T) == 2) issue("b16", "%0", "%1", "%2", qualifier "h"(words.half));                        \
+    if constexpr (sizeof(T) == 4) issue("b32", "%0", "%1", "%2", qualifier "r"(w[0]));                              \
+    if constexpr (sizeof(T) == 8) issue("v2.b32", "{%0, %1}", "%2", "%3", qualifier "r"(w[0]), qualifier "r"(w[1])); \
+    if constexpr (sizeof(T) >= 16) {                                                                                \
+      issue("v4.b32", "{%0, %1, %2, %3}", "%4", "%5", qualifier "r"(w[0]), qualifier "r"(w[1]), qualifier "r"(w[2]), \
+            qualifier "r"(w[3]));                                                                                   \
+    }                                                                                                               \
+  }
+#define JAXCONV_IF(flag, instruction) "{ .reg .pred p; setp.ne.b32 p, " flag ", 0; @p " instruction "; }"
 
 template <class T>
 JAXCONV_INLINE T load_shared(u32 address) {
-  return load<T>(__cvta_shared_to_generic(address));
+  Words<T> words;
+#define JAXCONV_ISSUE(type, data, place, flag, ...) \
+  asm volatile("ld.shared." type " " data ", [" place "];" : __VA_ARGS__ : "r"(address + byte))
+  JAXCONV_ACCESS("=", JAXCONV_ISSUE)
+#undef JAXCONV_ISSUE
+  return words.value();
 }
 
 template <class T>
 JAXCONV_INLINE void store_shared(u32 address, const T& value) {
-  Word<T> words[sizeof(T) / sizeof(Word<T>)];
-  memcpy(words, &value, sizeof(T));
-#pragma unroll
-  for (int i = 0; i < int(sizeof(T) / sizeof(Word<T>)); ++i) {
-    static_cast<Word<T>*>(__cvta_shared_to_generic(address))[i] = words[i];
-  }
+  Words<T> words(value);
+#define JAXCONV_ISSUE(type, data, place, flag, ...) \
+  asm volatile("st.shared." type " [" place "], " data ";" ::__VA_ARGS__, "r"(address + byte))
+  JAXCONV_ACCESS("", JAXCONV_ISSUE)
+#undef JAXCONV_ISSUE
 }
 
+// Zero, unless the element exists. It is for memory that the kernel never writes, so it may move past any store.
 template <class T>
-JAXCONV_INLINE T load_global(const void* address) {
-  return load<T>(address);
+JAXCONV_INLINE T load_global(const void* address, bool exists = true) {
+  Words<T> words;
+#define JAXCONV_ISSUE(type, data, place, flag, ...)                  \
+  asm(JAXCONV_IF(flag, "ld.global.nc." type " " data ", [" place "]") \
+      : __VA_ARGS__                                                  \
+      : "l"(static_cast<const char*>(address) + byte), "r"(u32(exists)))
+  JAXCONV_ACCESS("+", JAXCONV_ISSUE)
+#undef JAXCONV_ISSUE
+  return words.value();
 }
 
 // A predicate in place of a branch lets the compiler start the loads that feed many stores together.
 template <class T>
 JAXCONV_INLINE void store_global(void* address, const T& value, bool wanted = true) {
-  Word<T> words[sizeof(T) / sizeof(Word<T>)];
-  memcpy(words, &value, sizeof(T));
-#define JAXCONV_STORE(form, ...)                                          \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p st.global." form \
-               "; }" ::"l"(static_cast<Word<T>*>(address) + i),           \
-               "r"(u32(wanted)), __VA_ARGS__)
-#pragma unroll
-  for (int i = 0; i < int(sizeof(T) / sizeof(Word<T>)); ++i) {
-    const Word<T> word = words[i];
-    if constexpr (sizeof(T) == 2) JAXCONV_STORE("b16 [%0], %2", "h"(word));
-    if constexpr (sizeof(T) == 4) JAXCONV_STORE("b32 [%0], %2", "r"(word));
-    if constexpr (sizeof(T) == 8) JAXCONV_STORE("v2.b32 [%0], {%2, %3}", "r"(word.x), "r"(word.y));
-    if constexpr (sizeof(T) >= 16) {
-      JAXCONV_STORE("v4.b32 [%0], {%2, %3, %4, %5}", "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w));
-    }
-  }
-#undef JAXCONV_STORE
+  Words<T> words(value);
+#define JAXCONV_ISSUE(type, data, place, flag, ...)                                    \
+  asm volatile(JAXCONV_IF(flag, "st.global." type " [" place "], " data)::__VA_ARGS__, \
+               "l"(static_cast<char*>(address) + byte), "r"(u32(wanted)))
+  JAXCONV_ACCESS("", JAXCONV_ISSUE)
+#undef JAXCONV_ISSUE
 }
+
+#undef JAXCONV_IF
+#undef JAXCONV_ACCESS
 
 }  // namespace jaxconv::ptx

@@ -1,0 +1,1 @@
+"""Examples. Run them from the repository root, as `python -m examples.digits`."""

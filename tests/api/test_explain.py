@@ -1,0 +1,45 @@
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import jaxconv
+from tests.harness import abstract_inputs, layer, passes
+
+CASE = layer(256, (14, 14), 256, 256, (3, 3))
+INPUTS = abstract_inputs(CASE, "bfloat16")
+
+
+def test_a_row_for_each_pass():
+    with jaxconv.options(target="sm_90a"):
+        rows = jaxconv.explain(passes(CASE), *INPUTS)
+    assert [row.kind for row in rows] == ["forward", "backward_data", "backward_weight"]
+    assert {row.family for row in rows} <= {"im2col", "halo"}
+    assert [row.floor_us for row in rows] == pytest.approx([2 * 256 * 14 * 14 * 9 * 256 * 256 / 800e6] * 3)
+    assert rows[0].workspace_bytes == 0 < rows[2].workspace_bytes
+    header, _, *lines = str(rows).splitlines()
+    assert header.split()[:3] == ["pass", "layer", "family"]
+    assert all(row.tile in line and "256x14x14 256->256" in line for row, line in zip(rows, lines, strict=True))
+
+
+def test_it_looks_inside_transformations_and_takes_static_arguments():
+    def model(x, w, *, repeats, name):
+        step = jax.checkpoint(jax.jit(lambda x, _: (jaxconv.conv_general_dilated(x, w, **CASE.arguments), None)))
+        return {name: lax.scan(step, x, length=repeats)[0]}
+
+    assert [row.kind for row in jaxconv.explain(model, *INPUTS[:2], repeats=3, name="y")] == ["forward"]
+
+
+def test_it_says_why_a_pass_goes_to_lax():
+    integers = jnp.ones((1, 1, 3), jnp.int32)
+    (ours,) = jaxconv.explain(jaxconv.conv_general_dilated, integers, integers, (1,), "VALID")
+    (theirs,) = jaxconv.explain(lax.conv_general_dilated, integers, integers, (1,), "VALID")
+    assert (ours.family, theirs.family) == ("lax", "lax")
+    assert "not int32" in ours.reason
+    assert "calls lax" in theirs.reason
+
+
+def test_a_function_without_convolutions():
+    assert str(jaxconv.explain(jnp.sin, jnp.ones(3))) == "no convolutions"
+    with pytest.raises(TypeError, match="fn must be a function, got 3"):
+        jaxconv.explain(3)

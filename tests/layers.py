@@ -1,0 +1,37 @@
+"""Small layers chosen to reach each path of the kernels, each with its settings for `check_layer`."""
+
+from functools import cache
+
+from jaxconv.problem import Pass
+from tests.harness import families_serving, layer
+
+BOTH = ((0, 0),)
+LAYERS = {
+    "3x3": (layer(3, (13, 11), 64, 64, (3, 3)), {}),
+    "wide": (layer(2, (15, 14), 136, 272, (1, 3)), {"dtype": "float16"}),
+    "pointwise": (layer(5, (12, 11), 72, 160, (1, 1)), {}),
+    "pointwise_strided": (layer(4, (17, 16), 64, 32, (1, 1), window_strides=(2, 2)), {}),
+    "strided": (layer(3, (22, 19), 32, 48, (3, 4), window_strides=(2, 3)), {}),
+    "strided_dilated": (layer(2, (300,), 16, 24, (3,), window_strides=(4,), rhs_dilation=(6,), padding=[(9, -2)]), {}),
+    "transposed": (layer(2, (9, 10), 40, 16, (4, 2), lhs_dilation=(2, 3), padding=[(2, 2), (0, 3)]), {}),
+    "causal_3d": (layer(1, (3, 20, 21), 16, 32, (3, 2, 3), padding=[(2, 0), (1, 0), (0, 2)]), {}),
+    "large_dilation": (layer(1, (40, 33), 8, 8, (3, 3), rhs_dilation=(18, 12)), {}),
+    "long_1d": (layer(2, (500,), 32, 64, (7,), rhs_dilation=(5,)), {}),
+    "long_sum": (layer(1, (5, 5), 520, 16, (3, 3)), {"sms": 4}),
+    "grouped": (layer(2, (9, 9), 96, 48, (3, 3), groups=3), {}),
+    "depthwise": (layer(2, (11, 9), 6, 12, (3, 5), groups=6), {}),
+    "odd_channels": (layer(2, (17, 9), 3, 37, (5, 3), window_strides=(2, 1)), {}),
+    "instances": (layer(2, (9, 7), 64, 32, (3, 3)), {"maps": BOTH, "count": 3}),
+    "wide_result": (layer(2, (14, 13), 32, 80, (2, 3), preferred_element_type="float32"), {}),
+    "tf32": (layer(2, (14, 13), 36, 68, (3, 3)), {"dtype": "float32"}),
+    "exact_f32": (layer(2, (14, 13), 132, 132, (2, 1), precision="highest"), {"dtype": "float32"}),
+    "exact_instances": (layer(2, (9, 8), 64, 36, (3, 3), precision="highest"), {"dtype": "float32", "maps": BOTH}),
+    "f64": (layer(2, (5, 6, 7), 6, 20, (2, 3, 2), window_strides=(1, 2, 2)), {"dtype": "float64"}),
+}
+
+
+@cache
+def showcase(family):
+    """The first bfloat16 layer whose three passes the family serves."""
+    plain = (case for case, settings in LAYERS.values() if not settings)
+    return next(case for case in plain if all(family in families_serving(case, "bfloat16", kind) for kind in Pass))

@@ -1,0 +1,92 @@
+"""A damaged, read-only or contested cache still gives the right kernel."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
+
+import pytest
+
+from jaxconv.runtime import compiler, disk_cache, nvrtc
+from tests.harness import poison_launch
+
+SOURCE = poison_launch(1).source
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXCONV_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="module")
+def cubin():
+    return nvrtc.compile_cubin(SOURCE, "sm_90a")[0]
+
+
+def compiled(source=SOURCE, architecture="sm_90a"):
+    """What a new process would get."""
+    compiler._cubins.clear()
+    return compiler.submit(source, architecture).result()
+
+
+def test_an_entry_is_reused(cubin, monkeypatch):
+    assert compiled() == cubin
+    monkeypatch.setattr(nvrtc, "compile_cubin", None)
+    assert compiled() == cubin
+
+
+def test_the_key_holds_all_that_changes_a_cubin(folder, monkeypatch):
+    compiled()
+    compiled(SOURCE + "\n")
+    compiled(architecture="sm_80")
+    monkeypatch.setattr(nvrtc, "OPTIONS", (*nvrtc.OPTIONS, "-lineinfo"))
+    compiled()
+    monkeypatch.setattr(nvrtc, "version", lambda: (99, 0))
+    compiled()
+    assert len(list(folder.iterdir())) == 5
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:20], lambda b: b[:-1], lambda b: b[:99] + b"?" + b[100:]])
+def test_a_damaged_entry_is_made_again(folder, cubin, damage):
+    compiled()
+    (entry,) = folder.iterdir()
+    whole = entry.read_bytes()
+    entry.write_bytes(damage(whole))
+    assert compiled() == cubin
+    assert entry.read_bytes() == whole
+
+
+def test_a_read_only_folder_is_left_alone(folder, cubin, monkeypatch):
+    def refuse(path, _):
+        raise PermissionError(path)
+
+    folder.mkdir(mode=0o555)
+    if os.geteuid() == 0:  # Modes do not bind root.
+        monkeypatch.setattr(type(folder), "write_bytes", refuse)
+    assert compiled() == cubin
+    assert not list(folder.iterdir())
+
+
+def test_a_folder_that_cannot_be_made_is_no_error(folder, cubin):
+    folder.write_text("a file")
+    assert compiled() == cubin
+
+
+def test_eight_processes_fill_one_cache(folder, cubin):
+    script = (
+        "import hashlib, sys; from jaxconv.runtime import compiler; "
+        "print(hashlib.sha256(compiler.submit(sys.stdin.read(), 'sm_90a').result()).hexdigest())"
+    )
+    with ThreadPoolExecutor(8) as threads:
+        printed = threads.map(lambda _: subprocess.check_output([sys.executable, "-c", script], input=SOURCE.encode()), range(8))
+        assert {each.decode().strip() for each in printed} == {sha256(cubin).hexdigest()}
+    assert len(list(folder.iterdir())) == 1
+    assert compiled() == cubin
+
+
+def test_the_default_folder_is_the_users_cache(monkeypatch, tmp_path):
+    monkeypatch.delenv("JAXCONV_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert disk_cache.folder() == tmp_path / "jaxconv"

@@ -1,0 +1,84 @@
+"""A machine or a program that cannot work gives a Python error that says what to do."""
+
+import ctypes
+import sys
+from contextlib import contextmanager
+
+import jax
+import pytest
+
+import jaxconv
+from jaxconv.runtime import attribute, compiler, handlers, nvrtc
+from tests import emulator
+from tests.harness import Expectation, Pick, draw, layer, passes, poison_launch, running_on
+
+CASE = layer(1, (5,), 3, 2, (2,))
+INPUTS = draw(CASE, "float32", integers=True)
+
+
+def run(backend):
+    with running_on(backend, Pick()):
+        return jax.block_until_ready(jax.jit(passes(CASE))(*INPUTS))
+
+
+@contextmanager
+def emulated(setting, value):
+    variable = ctypes.c_int.in_dll(emulator.driver(), f"emulated_{setting}")
+    usual, variable.value = variable.value, value
+    try:
+        yield
+    finally:
+        variable.value = usual
+
+
+@pytest.mark.emulated
+def test_an_old_driver():
+    with emulated("driver_version", 12040), pytest.raises(Exception, match=r"CUDA 12\.4.*Update the driver"):
+        run("emulated")
+    Expectation(CASE, INPUTS).check(run("emulated"))
+
+
+@pytest.mark.emulated
+def test_a_program_for_another_gpu():
+    with emulated("capability", 80), pytest.raises(Exception, match=r"for sm_90, but the GPU is sm_80\. Lower it again"):
+        run("emulated")
+
+
+@pytest.mark.gpu
+def test_a_program_for_another_gpu_on_hardware():
+    with jaxconv.options(target="sm_80"), pytest.raises(Exception, match="for sm_80, but the GPU is sm_90"):
+        jax.block_until_ready(jax.jit(passes(CASE))(*INPUTS))
+
+
+def test_attributes_of_an_unknown_version(backend, monkeypatch):
+    encode = attribute.encode
+    monkeypatch.setattr(attribute, "encode", lambda *a: encode(*a).replace('"version": 1', '"version": 99'))
+    with pytest.raises(Exception, match=r"version 99.*Upgrade jaxconv"):
+        run(backend)
+
+
+@pytest.fixture(params=["bindings", "library"])
+def no_nvrtc(request, monkeypatch):
+    def not_found():
+        raise RuntimeError("Failure finding libnvrtc.so")
+
+    jax.devices()
+    if request.param == "bindings":
+        monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
+    else:
+        monkeypatch.setattr(nvrtc.bindings("nvrtc"), "nvrtcVersion", not_found)
+    monkeypatch.setattr(compiler, "_cubins", {})
+    nvrtc.version.cache_clear()
+
+
+@pytest.mark.usefixtures("no_nvrtc")
+def test_nvrtc_missing(backend, monkeypatch):
+    emulator.register()
+    monkeypatch.setattr(emulator, "_compile_kernel", lambda source: compiler.submit(source, "sm_90a").result())
+    with pytest.raises(Exception, match=r"NVRTC\. Install jaxconv with the extra"):
+        run(backend)
+
+
+def test_a_compile_error_carries_the_log():
+    with pytest.raises(RuntimeError, match=r"(?s)cannot compile.*for sm_90a.*error"):
+        handlers.load(attribute.encode((poison_launch(1),), 90).replace("struct Config", "strict Config"))

@@ -1,0 +1,30 @@
+"""compute-sanitizer over every candidate plan of some layers that between them reach every family."""
+
+import subprocess
+import sys
+
+import pytest
+
+from jaxconv.planner import FAMILIES
+from tests.harness import check_layer
+from tests.layers import LAYERS, showcase
+
+MORE = ["strided", "instances", "exact_f32", "odd_channels"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("subject", [*FAMILIES, *MORE])
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_sanitizer(tool, subject):
+    # XLA probes the driver with calls that may fail, so errors of the API are no findings.
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no"]
+    command += ["--kernel-name", "kns=jaxconv_", sys.executable, "-m", __name__, subject]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[:3000] + done.stderr[-3000:]
+    assert "plans ran" in done.stdout
+    assert "SUMMARY: 0 " in done.stdout, done.stdout[:3000]
+
+
+if __name__ == "__main__":
+    case, settings = LAYERS[sys.argv[1]] if sys.argv[1] in MORE else (showcase(sys.argv[1]), {"family": sys.argv[1]})
+    print(len(check_layer("gpu", case, **settings)), "plans ran")

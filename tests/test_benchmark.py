@@ -1,0 +1,39 @@
+import json
+
+import pytest
+
+from benchmarks import layers, timing, workloads
+from jaxconv.problem import Pass
+
+
+def test_overlapping_intervals_count_once():
+    assert timing.union_length([(5, 9), (0, 2), (1, 3), (6, 7)]) == 7
+
+
+@pytest.mark.parametrize("workload", workloads.read(), ids=lambda workload: workload.name)
+def test_every_pass_lowers_to_one_of_our_kernels(workload):
+    for kind in Pass:
+        (contender,) = layers.lower(workload, kind, every_candidate=False, with_lax=False).contenders
+        assert contender.lowered.as_text().count("custom_call @jaxconv_") == 1
+
+
+def test_the_tables_take_geometric_means():
+    row = {"family": "f", "name": "n", "pass": "forward", "kernels": "halo", "tile": "t", "right": True, "floor_us": 1}
+    text = layers.tables([row | {"us": 1, "lax_us": 2}, row | {"us": 4, "lax_us": 32, "right": False}])
+    assert [cell.strip() for cell in text.splitlines()[-1].split("|")[1:-1]] == ["all", "2", "4.00", "2.00"]
+    assert text.count("WRONG") == 1
+
+
+def test_a_pattern_that_matches_nothing_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        layers.main(["no_such_layer"])
+    assert "no_such_layer" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+def test_one_layer_end_to_end(tmp_path):
+    layers.main(["resnet50_7_expand", "--candidates", "--repeats=2", f"--json={tmp_path}/results.json"])
+    records = json.loads((tmp_path / "results.json").read_text())["passes"]
+    assert [record["pass"] for record in records] == list(Pass)
+    assert all(record["lax_us"] > 0 and plan["right"] and plan["us"] > 0 for record in records for plan in record["candidates"])

@@ -1,0 +1,20 @@
+import re
+
+import pytest
+
+from examples import digits
+from jaxconv.runtime.device import present_gpu
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_the_demo_learns(on_gpu, capsys):
+    if not on_gpu and present_gpu():
+        pytest.skip("JAX would use the GPU")
+    digits.main()
+    printed = capsys.readouterr().out
+    print(printed)
+    accuracies = re.findall(r"test accuracy ([\d.]+)%", printed)
+    assert len(accuracies) == 2
+    assert min(map(float, accuracies)) > 95
+    assert ("no NVIDIA GPU" in printed) != on_gpu
+    assert len(re.findall(r"(32|64)->64 .* (im2col|halo) ", printed)) == 6 * on_gpu

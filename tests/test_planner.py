@@ -1,0 +1,64 @@
+from dataclasses import replace
+
+import pytest
+
+from jaxconv import planner
+from jaxconv.gpu import H100, TARGETS, Gpu, floor_us
+from jaxconv.kernels.source import kernel_source
+from jaxconv.plan import UnservedError
+from jaxconv.problem import Axis, Pass, Problem
+
+
+def problem(kind, batch, size, channels, features, taps=3, stride=1, groups=1, dtype="bfloat16"):
+    axis = Axis(size, taps, stride, 1, taps // 2, taps // 2)
+    return Problem(kind, 1, batch, groups, channels, features, (axis, axis), dtype, dtype)
+
+
+@pytest.mark.parametrize("kind", Pass)
+@pytest.mark.parametrize(
+    ("sizes", "family"),
+    [
+        ({"size": 20, "channels": 512, "features": 768, "stride": 2}, "im2col"),
+        ({"size": 20, "channels": 512, "features": 768, "taps": 1}, "im2col"),
+        ({"size": 100, "channels": 32, "features": 32}, "halo"),
+        ({"size": 20, "channels": 64, "features": 64, "dtype": "float64"}, "simt"),
+    ],
+)
+def test_each_family_gets_the_layers_that_it_is_for(kind, sizes, family):
+    assert planner.cheapest(problem(kind, 96, **sizes), H100).family == family
+
+
+@pytest.mark.parametrize("kind", Pass)
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_candidate_fits_its_gpu(kind, target):
+    gpu = TARGETS[target]
+    for case in (problem(kind, 64, 30, 192, 320), problem(kind, 1, 7, 3, 5), problem(kind, 8, 50, 1, 1, 7, groups=96)):
+        plans = planner.candidates(case, gpu)
+        assert plans == sorted(plans, key=lambda plan: plan.cost_us) == planner.candidates(case, gpu)
+        assert all(0 < launch.shared_bytes + 1 <= gpu.shared_bytes + 1 for plan in plans for launch in plan.launches)
+
+
+def test_a_small_weight_gradient_is_split_to_fill_the_gpu():
+    plan = planner.cheapest(problem(Pass.BACKWARD_WEIGHT, 128, 40, 64, 64), H100)
+    assert plan.launches[0].blocks > 0.9 * H100.sms
+    assert len(plan.launches) == 2
+
+
+@pytest.mark.parametrize("kind", Pass)
+def test_cost_and_workspace_grow_no_faster_than_the_batch(kind):
+    small, large = (planner.cheapest(problem(kind, batch, 24, 128, 192), H100) for batch in (100, 1000))
+    assert floor_us(problem(kind, 1000, 24, 128, 192)) * 0.7 < large.cost_us <= 10.5 * small.cost_us
+    assert large.workspace_bytes <= 10 * small.workspace_bytes
+
+
+def test_what_no_family_serves_has_a_reason():
+    case = problem(Pass.FORWARD, 1, 8, 8, 8)
+    with pytest.raises(UnservedError, match="sm_75 or newer, not sm_70"):
+        planner.cheapest(case, Gpu(70, 80, 96 * 1024))
+    with pytest.raises(UnservedError, match="vmap makes"):
+        planner.cheapest(replace(case, batch=2**31), H100)
+
+
+def test_text_cannot_reach_a_kernels_source():
+    with pytest.raises(TypeError, match="integers, enums and records"):
+        kernel_source("common/types.cuh", "f", "f", {"threads": "128"})
