@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from jaxconv.plan import UnservedError
 from jaxconv.problem import Problem
 
 OLDEST_CAPABILITY = 75
@@ -18,6 +19,17 @@ class Gpu:
     @property
     def architecture(self) -> str:
         return architecture(self.capability)
+
+    def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
+        """How many blocks fit on an SM. Each quarter of it has 512 registers a lane, and a block costs 1 KiB more."""
+        warps = 4 * min(8, 512 // (-(-registers // 8) * 8))
+        return min(warps * 32 // threads, (self.shared_bytes + 1024) // (shared_bytes + 1024))
+
+    def check_mma(self, problem: Problem) -> None:
+        """Raises UnservedError unless mma.sync can multiply the problem's operands."""
+        types = ("float16", "bfloat16", "float32") if self.capability >= 80 else ("float16",)
+        if problem.dtype not in types or problem.out_dtype == "float64" or (problem.dtype == "float32" and problem.exact):
+            raise UnservedError(f"mma.sync on {self.architecture} cannot multiply {problem.dtype} at this precision")
 
 
 def architecture(capability: int) -> str:
@@ -43,6 +55,11 @@ H100 = TARGETS["sm_90a"]
 # What an H100 sustains. Costs on every GPU use these rates, since only their ratios decide anything.
 BYTES_PER_US = 3.0e6
 CYCLES_PER_US = 1750.0
+
+
+def kernel_us(cycles: float, memory_bytes: float) -> float:
+    """The time of a launch whose SMs are busy for so many cycles. That overlaps with memory traffic, but not fully."""
+    return 3 + ((cycles / CYCLES_PER_US) ** 4 + (memory_bytes / BYTES_PER_US) ** 4) ** 0.25
 
 
 def floor_us(problem: Problem) -> float:

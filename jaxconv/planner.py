@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from jaxconv.gpu import OLDEST_CAPABILITY, Gpu
-from jaxconv.kernels import halo, im2col, simt
+from jaxconv.kernels import depthwise, halo, im2col, mma, simt, thin
 from jaxconv.plan import Plan, UnservedError
 from jaxconv.problem import ITEMSIZE, MAX_EXTENT, Axis, Problem
 
@@ -14,6 +14,9 @@ from jaxconv.problem import ITEMSIZE, MAX_EXTENT, Axis, Problem
 FAMILIES: dict[str, Callable[[Problem, Gpu], Iterator[Plan]]] = {
     "im2col": im2col.candidates,
     "halo": halo.candidates,
+    "thin": thin.candidates,
+    "depthwise": depthwise.candidates,
+    "mma": mma.candidates,
     "simt": simt.candidates,
 }
 

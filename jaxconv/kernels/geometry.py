@@ -11,6 +11,7 @@ Strided backward-data splits x by position modulo the stride. Each of those phas
 with its own subset of the taps, so no zero is multiplied.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import gcd, prod
 
@@ -24,6 +25,11 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
+
+
+def even_extents(total: int, limits: Iterable[int], multiple: int = 1) -> list[int]:
+    """For each limit, the least extent that covers `total` in as few tiles as the limit would."""
+    return sorted({min(total, round_up(ceil_div(total, ceil_div(total, limit)), multiple)) for limit in limits})
 
 
 @dataclass(frozen=True)

@@ -43,5 +43,12 @@ void wgmma_commit();
 void wgmma_wait(int pending);
 void store_matrices(u32 row, const u32* matrices, bool transposed);
 
+// mma.cc
+void copy_async(u32 to, const void* from, u32 bytes, bool exists);
+void copy_commit();
+void copy_wait(int pending);
+void load_matrices(u32* matrices, u32 row, bool transposed);
+void mma(float* d, Type type, const u32* a, u32 b0, u32 b1);
+
 }  // namespace emulator
 #pragma GCC visibility pop

@@ -3,7 +3,9 @@
 
 #include "common/epilogue.cuh"
 #include "common/ptx/cluster.cuh"
+#include "common/ptx/copy.cuh"
 #include "common/ptx/memory.cuh"
+#include "common/ptx/mma.cuh"
 #include "common/ptx/threads.cuh"
 #include "common/ptx/tma.cuh"
 #include "common/ptx/wgmma.cuh"
@@ -122,6 +124,28 @@ JAXCONV_INLINE void probe_matrices(const Arguments& arguments) {
   probe.dump_shared();
 }
 
+// Copies pieces, every fifth as zeros, and multiplies what ldmatrix makes of them.
+template <class C>
+JAXCONV_INLINE void probe_mma(const Arguments& arguments) {
+  using In = typename C::In;
+  const Probe<C> probe{arguments};
+  for (u32 at = probe.thread * C::piece; at < C::bytes; at += C::threads * C::piece) {
+    ptx::copy_async<C::piece, C::transposed>(probe.base + at, static_cast<char*>(arguments.buffers[0]) + at, at / C::piece % 5);
+  }
+  ptx::copy_commit();
+  ptx::copy_commit();
+  ptx::copy_wait<1>();
+  ptx::sync_block();
+  u32 a[4];
+  ptx::load_matrices<C::transposed>(a, probe.base + probe.thread * 5 % C::threads * 16);
+  float sums[4] = {1, 2, 3, 4};
+  ptx::mma<In>(sums, a, probe.input(probe.thread), probe.input(C::threads + probe.thread));
+  for (int i = 0; i < 4; ++i) {
+    probe.output(8 * probe.thread + i, sums[i]);
+    probe.output(8 * probe.thread + 4 + i, ptx::mma_operand<In>(a[i] + (probe.thread << 8)));
+  }
+}
+
 template <class C>
 JAXCONV_INLINE void probe_convert(const Arguments& arguments) {
   using Narrow = typename C::In;
@@ -129,7 +153,7 @@ JAXCONV_INLINE void probe_convert(const Arguments& arguments) {
   for (u32 word = 2 * probe.thread; word < C::bytes / 4; word += 2 * C::threads) {
     const auto pair = ptx::load_global<Vector<float, 2>>(static_cast<float*>(arguments.buffers[0]) + word);
     const u32 packed = C::finite ? ptx::pack_finite(pair.at[0], pair.at[1]) : ptx::pack<Narrow>(pair.at[0], pair.at[1]);
-    const float wide = ptx::widen(Narrow{u16(packed)});
+    const float wide = ptx::unpack<Narrow>(packed, word % 4);
     probe.output(word, packed);
     probe.output(word + 1, wide == wide ? wide : 1.0f);  // A NaN's payload is not specified.
   }

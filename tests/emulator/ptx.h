@@ -6,6 +6,7 @@
 #define __global__ __attribute__((visibility("default")))
 #define __launch_bounds__(...)
 #define __grid_constant__
+#define memcpy __builtin_memcpy
 
 namespace jaxconv {
 struct TensorMap;
@@ -50,8 +51,8 @@ void store_global(void* address, const T& value, bool wanted = true) {
 }
 
 template <class T>
-float widen(T value) {
-  return emulator::widen(value.bits, type_of<T>);
+float unpack(u32 pair, bool high) {
+  return emulator::widen(pair >> 16 * high, type_of<T>);
 }
 template <class T>
 u32 pack(float low, float high) {
@@ -63,6 +64,28 @@ inline u32 pack_finite(float low, float high) {
     return value > 0x1.fep127f ? 0x1.fep127f : value < -0x1.fep127f ? -0x1.fep127f : value;
   };
   return pack<bf16>(clamp(low), clamp(high));
+}
+
+using emulator::copy_commit;
+template <int bytes, bool reread = false>
+void copy_async(u32 to, const void* from, bool exists) {
+  emulator::copy_async(to, from, bytes, exists);
+}
+template <int pending>
+void copy_wait() {
+  emulator::copy_wait(pending);
+}
+template <bool transposed>
+void load_matrices(u32 (&matrices)[4], u32 row) {
+  emulator::load_matrices(matrices, row, transposed);
+}
+template <class T>
+u32 mma_operand(u32 bits) {
+  return !is_same<T, float> ? bits : (~bits & 0x7f800000 ? bits + 0x1000 : bits) & ~0x1fffu;
+}
+template <class T>
+void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  emulator::mma(d, type_of<T>, a, b0, b1);
 }
 
 inline void fence_barrier_init() {}

@@ -40,12 +40,13 @@ struct Product {
 
 struct Warp {
   Meeting meeting;
-  u32 values[32][5];
+  u32 values[32][10];
   std::deque<Product> products;
   u32 finished_products = 0;
 };
 
-struct Store {
+// A TMA store or a cp.async.
+struct Pending {
   u32 group;
   std::function<void()> finish;
 };
@@ -61,9 +62,9 @@ struct Thread {
   u32 seen = 0;
   const char* waits_for = "";
 
-  u32 proxy_fences = 0, store_groups = 0, product_groups = 0, products = 0;
+  u32 proxy_fences = 0, store_groups = 0, copy_groups = 0, product_groups = 0, products = 0;
   bool wgmma_fenced = false;
-  std::vector<Store> stores;
+  std::vector<Pending> stores, copies;
 
   u32 lane() const { return index % 32; }
   Warp& warp() const;

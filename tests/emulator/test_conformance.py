@@ -62,6 +62,13 @@ def wgmma(dtype, n, span, a_k_major, b_k_major, rows_down=0, leading=None):
     return probe("probe_wgmma", data, 64 * n, threads=384, **config, **places, **signed)
 
 
+def mma(dtype, piece, transposed):
+    data = RANDOM.choice([-4, -2, -1, 1, 2, 4], 2048 // jnp.dtype(dtype).itemsize).astype(jnp.dtype(dtype))
+    if dtype == "float32":
+        data *= np.float32(1 + 2**-10 - 2**-20)
+    return probe("probe_mma", data, 1024, bytes=2048, In=CType[dtype], piece=piece, transposed=transposed)
+
+
 def awkward_floats():
     """Ties of each narrow type and their neighbours, the ends of the ranges, and random bits."""
     tails = [0, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0x18000]
@@ -110,6 +117,11 @@ CASES = {
         for down in (0, 3)
     },
     **{f"wgmma_taps_{span}": wgmma("float16", 160, span, True, False, leading=5 * span) for span in (32, 64, 128)},
+    "mma_bf16": mma("bfloat16", 16, False),
+    "mma_bf16_transposed": mma("bfloat16", 16, True),
+    "mma_f16": mma("float16", 2, False),
+    "mma_f16_transposed": mma("float16", 8, True),
+    "mma_tf32": mma("float32", 4, False),
     "wgmma_n256": wgmma("float16", 256, 128, False, True),
     "wgmma_tf32": wgmma("float32", 16, 128, True, True, 1),
     **{

@@ -1,31 +1,39 @@
 // What every family does to a finished sum on its way to memory.
 #pragma once
 
+#include "common/arguments.cuh"
 #include "common/ptx/convert.cuh"
 #include "common/types.cuh"
 
 namespace jaxconv {
 
-// Rounds once, if `To` is the narrower type.
-template <class To, class From>
-JAXCONV_INLINE To convert(From value) {
-  if constexpr (is_same<To, From>) {
-    return value;
-  } else if constexpr (sizeof(From) == 2) {
-    return convert<To>(ptx::widen(value));
-  } else if constexpr (sizeof(To) == 2) {
-    return To{u16(ptx::pack<To>(float(value), 0))};
-  } else {
-    return To(value);
-  }
-}
-
+// Rounds once, if `To` is the narrower type. 16-bit values go in pairs, as registers hold them.
 template <class To, int count, class From>
 JAXCONV_INLINE Vector<To, count> convert_all(const From* values) {
   Vector<To, count> converted;
 #pragma unroll
-  for (int i = 0; i < count; ++i) converted.at[i] = convert<To>(values[i]);
+  for (int i = 0; i < count; ++i) {
+    constexpr int pair_bytes = count > 1 ? 4 : 2;
+    if constexpr (sizeof(From) == 2) {
+      u32 pair = 0;
+      memcpy(&pair, values + i / 2 * 2, pair_bytes);
+      converted.at[i] = ptx::unpack<From>(pair, i % 2);
+    } else if constexpr (sizeof(To) == 2) {
+      if (i % 2) continue;
+      const u32 pair = ptx::pack<To>(float(values[i]), count > 1 ? float(values[i + 1]) : 0);
+      memcpy(converted.at + i, &pair, pair_bytes);
+    } else {
+      converted.at[i] = To(values[i]);
+    }
+  }
   return converted;
+}
+
+// Where one part of an instance's sums goes: to the result or, if the sum is split, to the workspace.
+template <class C>
+JAXCONV_INLINE typename C::Out* sums_buffer(const Arguments& arguments, i64 instance, int split) {
+  void* buffer = arguments.buffers[C::splits > 1 ? Arguments::workspace : Arguments::result];
+  return static_cast<typename C::Out*>(buffer) + (instance * C::splits + split) * C::result_elements;
 }
 
 }  // namespace jaxconv

@@ -1,7 +1,9 @@
-// The operands of the implicit GEMM as matrices that threads gather element by element, and the registers that carry
-// one tile of them towards shared memory. jaxconv/kernels/geometry.py has the GEMM of each pass.
+// The operands of the implicit GEMM as matrices that threads gather piece by piece, for the families without TMA.
+// jaxconv/kernels/geometry.py has the GEMM of each pass.
 #pragma once
 
+#include "common/arguments.cuh"
+#include "common/epilogue.cuh"
 #include "common/geometry.cuh"
 #include "common/ptx/memory.cuh"
 #include "common/ptx/threads.cuh"
@@ -59,7 +61,8 @@ struct Lines {
 
   JAXCONV_INLINE Line<C> filter_tap(Index index) const {
     const bool exists = index < tap_channels();
-    Line<C> line{take_digit(index, C::source_channels) * (backward ? 1 : filter_pitch), exists, {}};
+    if constexpr (!backward) return {index * filter_pitch, exists, {}};
+    Line<C> line{take_digit(index, C::source_channels), exists, {}};
     Index pitch = tap_pitch;
     unroll_down<C::rank>([&](auto a) {
       constexpr Walk walk = C::walks[a];
@@ -83,46 +86,119 @@ struct Lines {
 };
 
 // One thread's share of a tile of `breadth` x C::tile_depth elements, in vectors along the contiguous dimension.
-template <class C, int breadth, bool depth_contiguous, int vector, bool padded>
+template <class C, int breadth, bool is_depth_contiguous, int vector, bool padded>
 struct Gather {
   using Piece = Vector<typename C::In, vector>;
-  static constexpr int across = (depth_contiguous ? C::tile_depth : breadth) / vector;
-  static constexpr int total = breadth * C::tile_depth / vector, count = ceil_div(total, C::threads);
+  static constexpr bool depth_contiguous = is_depth_contiguous;
+  static constexpr int vectors = (depth_contiguous ? C::tile_depth : breadth) / vector;
+  static constexpr int outers = depth_contiguous ? breadth : C::tile_depth;
+  // Threads lie only 8 across if that keeps them all busy, so that each has few lines to work out.
+  static constexpr int across = [] {
+    int count = vectors & -vectors;
+    while (count > 8 && count * outers > C::threads) count /= 2;
+    return count;
+  }();
+  static constexpr int down = C::threads / across, inner_rounds = vectors / across, outer_rounds = ceil_div(outers, down);
+  static constexpr int count = inner_rounds * outer_rounds;
+  static_assert(C::threads % across == 0);
 
-  Line<C> lines[count];
-  Piece pieces[count];
+  const typename C::In* tensor;
+  Line<C> lines[depth_contiguous ? outer_rounds : inner_rounds];
 
-  // Calls body(i, place along the breadth, place along the depth) for each of this thread's pieces.
+  // Calls body(index, index in `lines`, place along the breadth, place along the depth) for each of the thread's pieces.
   template <class Body>
   static JAXCONV_INLINE void each(Body&& body) {
-    const int thread = ptx::thread_index();
-    static_assert(C::threads % across == 0);
+    const u32 thread = ptx::thread_index() % C::threads;
 #pragma unroll
     for (int i = 0; i < count; ++i) {
-      const int inner = thread % across * vector, outer = thread / across + i * (C::threads / across);
-      if (total % C::threads == 0 || thread + i * C::threads < total) {
-        body(i, depth_contiguous ? outer : inner, depth_contiguous ? inner : outer);
-      }
+      const int inner_round = i % inner_rounds, outer_round = i / inner_rounds;
+      const int inner = (thread % across + inner_round * across) * vector, outer = thread / across + outer_round * down;
+      if ((outer_round + 1) * down > outers && outer >= outers) continue;
+      depth_contiguous ? body(i, outer_round, outer, inner) : body(i, inner_round, inner, outer);
     }
   }
 
   template <class LineOf>
-  JAXCONV_INLINE explicit Gather(LineOf&& line_of) : lines{} {
-    each([&](int i, int place, int) { lines[i] = line_of(place); });
+  JAXCONV_INLINE Gather(const typename C::In* tensor, LineOf&& line_of) : tensor(tensor), lines{} {
+    each([&](int, int line, int place, int) {
+      lines[line] = line_of(place);
+      // A line that does not exist is moved far into the padding, which saves its flag a register.
+      if constexpr (padded) lines[line].at[0] = lines[line].exists ? lines[line].at[0] : 1u << 31, lines[line].exists = true;
+    });
   }
 
-  // Elements that do not exist, or lie in the padding, are zero.
-  template <class DepthOf>
-  JAXCONV_INLINE void fetch(const typename C::In* tensor, DepthOf&& depth_of) {
-    each([&](int i, int, int place) {
-      const Line<C> depth = depth_of(place);
-      bool exists = lines[i].exists && depth.exists;
+  // Calls copy(index, place along the breadth, place along the depth, address, exists) for each piece. Those that lie
+  // in the padding or past an end do not exist.
+  template <class DepthOf, class Copy>
+  JAXCONV_INLINE void fetch(DepthOf&& depth_of, Copy&& copy) const {
+    each([&](int i, int line, int place, int depth_place) {
+      const Line<C> depth = depth_of(depth_place);
+      bool exists = lines[line].exists && depth.exists;
       if constexpr (padded) {
-        unroll<C::rank>([&](auto a) { exists &= lines[i].at[a] + depth.at[a] < u32(Constant<C::walks[a].source>()); });
+        unroll<C::rank>([&](auto a) { exists &= lines[line].at[a] + depth.at[a] < u32(Constant<C::walks[a].source>()); });
       }
-      pieces[i] = exists ? ptx::load_global<Piece>(tensor + (lines[i].offset + depth.offset)) : Piece{};
+      copy(i, place, depth_place, tensor + (lines[line].offset + depth.offset), exists);
     });
   }
 };
+
+// One block's tile of the GEMM: its steps, where its operands come from, and where its sums go.
+template <class C>
+struct GemmTile {
+  using Index = typename C::Index;
+  using In = typename C::In;
+  using Out = typename C::Out;
+  static constexpr bool weight = Lines<C>::weight, backward = Lines<C>::backward;
+  using Rows = Gather<C, C::tile_rows, !weight, C::first_vector, true>;
+  using Columns = Gather<C, C::tile_columns, backward, C::second_vector, false>;
+  static constexpr i64 row_tiles = ceil_div<i64>(C::rows, C::tile_rows);
+
+  const Arguments& arguments;
+  u64 work;  // The members that follow take its digits in turn.
+  Index first_column = take_digit(work, ceil_div(C::columns, C::tile_columns)) * C::tile_columns;
+  Index group = take_digit(work, C::groups);
+  Lines<C> lines{Window<C>(take_digit(work, Window<C>::count))};
+  Index first_row = Index(work % row_tiles) * C::tile_rows;
+  int split = work / row_tiles % C::splits;
+  i64 instance = work / row_tiles / C::splits;
+
+  Share<Index> steps{ceil_div<Index>(weight ? Index(C::positions) : lines.tap_channels(), C::tile_depth), split, C::splits};
+  Rows rows{operand(Arguments::first, C::first_elements) + group * C::source_channels,
+            [&](int i) { return lines.row(first_row + i); }};
+  Columns columns{operand(Arguments::second, C::second_elements) + group * (backward ? C::source_channels : C::columns),
+                  [&](int i) { return lines.column(first_column + i); }};
+
+  JAXCONV_INLINE const In* operand(int buffer, i64 elements) const {
+    return static_cast<const In*>(arguments.buffers[buffer]) + instance * elements;
+  }
+
+  // Nothing exists in a step past the last.
+  JAXCONV_INLINE Line<C> within(Index step, Line<C> line) const { return line.exists &= step < steps.end, line; }
+
+  template <class Copy>
+  JAXCONV_INLINE void fetch_rows(Index step, Copy&& copy) const {
+    rows.fetch([&](int i) { return within(step, lines.first_depth(step * C::tile_depth + i)); }, copy);
+  }
+  template <class Copy>
+  JAXCONV_INLINE void fetch_columns(Index step, Copy&& copy) const {
+    columns.fetch([&](int i) { return within(step, lines.second_depth(step * C::tile_depth + i)); }, copy);
+  }
+
+  // Stores a vector at this place in the tile, unless that lies outside the result.
+  JAXCONV_INLINE void store(int tile_row, int tile_column, const Vector<Out, C::result_vector>& values) const {
+    const Index column = first_column + tile_column, position = first_row + tile_row;
+    const Index row = weight ? (position < C::rows ? position : -1) : lines.window.target_pixel(position);
+    Out* result = sums_buffer<C>(arguments, instance, split) + group * C::columns;
+    ptx::store_global(result + (row * lines.target_pitch + column), values, row >= 0 && column < C::columns);
+  }
+};
+
+// Calls body(tile) for each of this block's tiles. There is only one, unless the grid would be too large.
+template <class C, class Body>
+JAXCONV_INLINE void for_gemm_tiles(const Arguments& arguments, Body&& body) {
+  for (u64 work = ptx::block_index(); work < u64(C::blocks) * arguments.instances; work += ptx::block_count()) {
+    body(GemmTile<C>{arguments, work});
+  }
+}
 
 }  // namespace jaxconv

@@ -55,17 +55,23 @@ JAXCONV_INLINE int take_digit(T& number, Radix radix) {
   return digit;
 }
 
+// Where a swizzle for rows of `row_bytes` puts the byte at this offset.
+JAXCONV_INLINE u32 swizzled(u32 offset, u32 row_bytes) { return offset ^ (offset / 128 % (row_bytes / 16) * 16); }
+
 template <int value>
 struct Constant {
   constexpr operator int() const { return value; }
 };
 
-// Calls body(0) to body(count - 1), each with an index that is a constant expression.
-template <int count, class Body>
+// Calls body(0) to body(count - 1), each with an index that is a constant expression. For hundreds of rounds, this also
+// compiles several times faster than an unrolled loop.
+template <int count, int first = 0, class Body>
 JAXCONV_INLINE void unroll(Body&& body) {
-  if constexpr (count > 0) {
-    unroll<count - 1>(body);
-    body(Constant<count - 1>());
+  if constexpr (count > 1) {
+    unroll<count / 2, first>(body);
+    unroll<count - count / 2, first + count / 2>(body);
+  } else if constexpr (count == 1) {
+    body(Constant<first>());
   }
 }
 

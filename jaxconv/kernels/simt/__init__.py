@@ -1,128 +1,89 @@
 """The family that serves every float problem: an implicit GEMM on FMAs."""
 
 from collections.abc import Iterator
-from math import gcd, prod
+from math import gcd
 from typing import NamedTuple
 
-from jaxconv.gpu import BYTES_PER_US, CYCLES_PER_US, Gpu
+from jaxconv.gpu import Gpu, kernel_us
+from jaxconv.kernels.gather import GemmTile
 from jaxconv.kernels.geometry import Gemm, ceil_div, round_up
 from jaxconv.kernels.source import CType, kernel_source
-from jaxconv.kernels.split_sum import split_cost_us, split_counts, stored_dtype, sum_dtype, with_split_sum
+from jaxconv.kernels.split_sum import split_cost_us, split_counts, sum_dtype, with_split_sum
 from jaxconv.plan import Launch, Plan
-from jaxconv.problem import ITEMSIZE, Pass, Problem
+from jaxconv.problem import ITEMSIZE, Problem
 
 SHORTLIST = 2
-_LAUNCH_US = 3.0
 
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    thread_rows: int
-    thread_columns: int
-
-    @property
-    def threads(self) -> int:
-        return self.rows * self.columns // (self.thread_rows * self.thread_columns)
-
-
-_TILES = (
-    Tile(128, 128, 8, 8),
-    Tile(128, 64, 8, 4),
-    Tile(64, 64, 4, 4),
-    Tile(128, 32, 4, 4),
-    Tile(32, 32, 4, 2),
-    Tile(128, 16, 4, 4),
-    Tile(128, 4, 1, 4),
-    Tile(32, 4, 1, 4),
-    Tile(128, 1, 1, 1),
-    Tile(32, 1, 1, 1),
+# Rows and columns of a block's tile, then of a thread's.
+_SHAPES = (
+    *((128, 128, 8, 8), (128, 64, 8, 4), (64, 64, 4, 4), (128, 32, 4, 4), (32, 32, 4, 2)),
+    *((128, 16, 4, 4), (128, 4, 1, 4), (32, 4, 1, 4), (128, 1, 1, 1), (32, 1, 1, 1)),
 )
 
 
+class Tiling(NamedTuple):
+    tile: GemmTile
+    thread_rows: int
+    thread_columns: int
+    splits: int = 1
+
+    @property
+    def threads(self) -> int:
+        return self.tile.rows * self.tile.columns // (self.thread_rows * self.thread_columns)
+
+    def slots(self, gpu: Gpu) -> int:
+        return gpu.sms * 512 // self.threads
+
+
 def candidates(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
-    gemm = Gemm.of(problem)
-    # 64 sums of 8 bytes would leave no registers for the operands.
-    tiles = [tile for tile in _TILES if tile.thread_rows * tile.thread_columns * ITEMSIZE[sum_dtype(problem)] <= 256]
-    priced = [min((_cost_us(gemm, gpu, tile, n), tile, n) for n in _split_counts(gemm, gpu, tile)) for tile in tiles]
-    for cost_us, tile, splits in sorted(priced)[:SHORTLIST]:
-        plan = Plan("simt", f"{tile.rows}x{tile.columns}x{_depth(gemm, tile)}", cost_us, (_launch(gemm, tile, splits),))
-        yield with_split_sum(plan, problem, gpu, splits)
+    def cost(tiling: Tiling) -> float:
+        return cost_us(tiling, gpu)
+
+    best = [min(_with_splits(tiling, gpu), key=cost) for tiling in tilings(Gemm.of(problem))]
+    return (build(tiling, gpu) for tiling in sorted(best, key=cost)[:SHORTLIST])
 
 
-def _vector(gemm: Gemm, channels: int, extent: int) -> int:
-    return gcd(channels, extent, 16 // ITEMSIZE[gemm.problem.dtype])
+def tilings(gemm: Gemm) -> Iterator[Tiling]:
+    for rows, columns, thread_rows, thread_columns in _SHAPES:
+        tiling, sums = Tiling(GemmTile(gemm, rows, columns, 16), thread_rows, thread_columns), thread_rows * thread_columns
+        # Each gathered vector holds its coordinates in registers, so narrow vectors get a shallower tile.
+        if rows * 16 > 4 * tiling.threads * tiling.tile.vectors[0] or sums == 64 or gemm.depth <= 8:
+            tiling = tiling._replace(tile=tiling.tile._replace(depth=8))
+        # 64 sums of 8 bytes would leave no registers for the operands.
+        if sums * ITEMSIZE[sum_dtype(gemm.problem)] <= 256:
+            yield tiling
 
 
-def _depth(gemm: Gemm, tile: Tile) -> int:
-    """Each gathered vector holds its coordinates in registers, so narrow vectors get a shallower tile."""
-    vectors = tile.rows * 16 // (tile.threads * _vector(gemm, gemm.source_channels, 16))
-    return 16 if vectors <= 4 and tile.thread_rows * tile.thread_columns < 64 and gemm.depth > 8 else 8
+def _with_splits(tiling: Tiling, gpu: Gpu) -> list[Tiling]:
+    tiles = tiling.tile.gemm.problem.instances * tiling.tile.count
+    return [tiling._replace(splits=splits) for splits in split_counts(tiles, tiling.tile.steps, tiling.slots(gpu))]
 
 
-def _tile_count(gemm: Gemm, tile: Tile) -> int:
-    return gemm.problem.groups * gemm.phases * ceil_div(gemm.rows, tile.rows) * ceil_div(gemm.columns, tile.columns)
-
-
-def _slots(gpu: Gpu, tile: Tile) -> int:
-    return gpu.sms * 512 // tile.threads
-
-
-def _split_counts(gemm: Gemm, gpu: Gpu, tile: Tile) -> list[int]:
-    tiles = gemm.problem.instances * _tile_count(gemm, tile)
-    return split_counts(tiles, ceil_div(gemm.depth, _depth(gemm, tile)), _slots(gpu, tile))
-
-
-def _cost_us(gemm: Gemm, gpu: Gpu, tile: Tile, splits: int) -> float:
+def cost_us(tiling: Tiling, gpu: Gpu) -> float:
     """Counts instructions. An SM issues 128 a cycle, and a step cannot be shorter than a trip to memory."""
-    problem, depth = gemm.problem, _depth(gemm, tile)
-    products = tile.rows * tile.columns * depth * ITEMSIZE[sum_dtype(problem)] // 4
-    reads = 4 * tile.threads * depth * (ceil_div(tile.thread_rows, 4) + ceil_div(tile.thread_columns, 4))
-    gathered = tile.rows / _vector(gemm, gemm.source_channels, depth) + tile.columns / _vector(gemm, gemm.columns, 8)
-    step = (products + reads + 40 * depth * gathered) / 128
-    steps = ceil_div(ceil_div(gemm.depth, depth), splits) + 2
-    blocks = problem.instances * _tile_count(gemm, tile) * splits
-    cycles = steps * max(ceil_div(blocks, gpu.sms) * step, ceil_div(blocks, _slots(gpu, tile)) * 600)
-    return _LAUNCH_US + max(cycles / CYCLES_PER_US, problem.least_bytes / BYTES_PER_US) + split_cost_us(problem, splits)
+    tile, problem = tiling.tile, tiling.tile.gemm.problem
+    products = tile.rows * tile.columns * tile.depth * ITEMSIZE[sum_dtype(problem)] // 4
+    reads = 4 * tiling.threads * tile.depth * (ceil_div(tiling.thread_rows, 4) + ceil_div(tiling.thread_columns, 4))
+    step = (products + reads + 40 * tile.loads) / 128
+    steps, blocks = ceil_div(tile.steps, tiling.splits) + 2, problem.instances * tile.count * tiling.splits
+    cycles = steps * max(ceil_div(blocks, gpu.sms) * step, ceil_div(blocks, tiling.slots(gpu)) * 600)
+    return kernel_us(cycles, problem.least_bytes) + split_cost_us(problem, tiling.splits)
 
 
-def _index_type(gemm: Gemm) -> CType:
-    """32 bits if they hold every offset in one instance, those of the padding and of the tiles' tails too."""
-    problem = gemm.problem
-    padded = prod(axis.size + abs(axis.low) + abs(axis.high) + axis.reach + axis.stride for axis in problem.axes)
-    pixels = (problem.batch + 1 + ceil_div(128 * problem.batch, gemm.positions)) * padded
-    widest = problem.groups * max(problem.channels, problem.features)
-    return CType.int32 if max(pixels * widest, 2 * problem.elements("w") + 256 * widest) < 2**31 else CType.int64
-
-
-def _launch(gemm: Gemm, tile: Tile, splits: int) -> Launch:
-    problem, depth = gemm.problem, _depth(gemm, tile)
-    first, second = problem.kind.operands
+def build(tiling: Tiling, gpu: Gpu) -> Plan:
+    tile, problem = tiling.tile, tiling.tile.gemm.problem
     itemsize = ITEMSIZE[sum_dtype(problem)]
-    shared_bytes = 2 * sum(round_up(depth * (breadth + 4) * itemsize, 16) for breadth in (tile.rows, tile.columns))
-    blocks = _tile_count(gemm, tile) * splits
-    backward = problem.kind is Pass.BACKWARD_DATA
-    config = gemm.config() | {
+    shared_bytes = 2 * sum(round_up(tile.depth * (breadth + 4) * itemsize, 16) for breadth in (tile.rows, tile.columns))
+    config = tile.config(tiling.splits) | {
         "Sum": CType[sum_dtype(problem)],
-        "Out": CType[stored_dtype(problem, splits)],
-        "Index": _index_type(gemm),
-        "rows": gemm.rows,
-        "first_elements": problem.elements(first),
-        "second_elements": problem.elements(second),
-        "tile_rows": tile.rows,
-        "tile_columns": tile.columns,
-        "tile_depth": depth,
-        "thread_rows": tile.thread_rows,
-        "thread_columns": tile.thread_columns,
-        "first_vector": _vector(gemm, gemm.source_channels, tile.rows if gemm.is_weight else depth),
-        "second_vector": _vector(gemm, gemm.source_channels, depth)
-        if backward
-        else _vector(gemm, gemm.columns, tile.columns),
-        "result_vector": gcd(gemm.columns, tile.thread_columns, 4),
-        "splits": splits,
-        "blocks": blocks,
-        "threads": tile.threads,
+        "thread_rows": tiling.thread_rows,
+        "thread_columns": tiling.thread_columns,
+        "result_vector": gcd(tile.gemm.columns, tiling.thread_columns, 4),
+        "threads": tiling.threads,
         "shared_bytes": shared_bytes,
     }
     name = f"jaxconv_simt_{problem.kind}"
-    return Launch(name, kernel_source("simt/simt.cuh", "simt", name, config), blocks, tile.threads, shared_bytes)
+    source = kernel_source("simt/simt.cuh", "simt", name, config)
+    launch = Launch(name, source, tile.count * tiling.splits, tiling.threads, shared_bytes)
+    plan = Plan("simt", f"{tile.rows}x{tile.columns}x{tile.depth}", cost_us(tiling, gpu), (launch,))
+    return with_split_sum(plan, problem, gpu, tiling.splits)

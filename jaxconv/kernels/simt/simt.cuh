@@ -8,8 +8,6 @@
 //   second [tile_depth][tile_columns + 4]
 #pragma once
 
-#include "common/arguments.cuh"
-#include "common/epilogue.cuh"
 #include "common/gather.cuh"
 
 namespace jaxconv {
@@ -26,14 +24,15 @@ struct SimtTile {
     return tile + (depth * pitch + place) * sizeof(Sum);
   }
 
-  template <bool depth_contiguous, int vector, bool padded>
-  static JAXCONV_INLINE void write(u32 tile, const Gather<C, breadth, depth_contiguous, vector, padded>& gather) {
-    constexpr int run = depth_contiguous ? 1 : lesser(vector, 4);
-    gather.each([&](int i, int place, int depth) {
+  template <class Gather>
+  static JAXCONV_INLINE void write(u32 tile, const typename Gather::Piece (&pieces)[Gather::count]) {
+    constexpr int vector = sizeof(pieces[0]) / sizeof(typename C::In);
+    constexpr int run = Gather::depth_contiguous ? 1 : lesser(vector, 4);
+    Gather::each([&](int i, int, int place, int depth) {
 #pragma unroll
       for (int e = 0; e < vector; e += run) {
-        ptx::store_shared(depth_contiguous ? address(tile, place, depth + e) : address(tile, place + e, depth),
-                          convert_all<Sum, run>(gather.pieces[i].at + e));
+        ptx::store_shared(Gather::depth_contiguous ? address(tile, place, depth + e) : address(tile, place + e, depth),
+                          convert_all<Sum, run>(pieces[i].at + e));
       }
     });
   }
@@ -49,47 +48,29 @@ struct SimtTile {
 };
 
 template <class C>
-JAXCONV_INLINE void simt_tile(const Arguments& arguments, u64 work) {
-  using Index = typename C::Index;
-  using In = typename C::In;
+JAXCONV_INLINE void simt_tile(const GemmTile<C>& tile) {
   using Sum = typename C::Sum;
+  using Rows = typename GemmTile<C>::Rows;
+  using Columns = typename GemmTile<C>::Columns;
   using First = SimtTile<C, C::tile_rows, C::thread_rows>;
   using Second = SimtTile<C, C::tile_columns, C::thread_columns>;
-  constexpr bool weight = C::pass == Pass::backward_weight, backward = C::pass == Pass::backward_data;
   constexpr u32 stage_bytes = First::bytes + Second::bytes;
   static_assert(2 * stage_bytes <= C::shared_bytes && First::threads * Second::threads == C::threads);
 
-  const Index first_column = take_digit(work, ceil_div(C::columns, C::tile_columns)) * C::tile_columns;
-  const int group = take_digit(work, C::groups);
-  const Lines<C> lines{Window<C>(take_digit(work, Window<C>::count))};
-  constexpr i64 row_tiles = ceil_div<i64>(C::rows, C::tile_rows);
-  const Index first_row = Index(work % row_tiles) * C::tile_rows;
-  work /= row_tiles;
-  const int split = take_digit(work, C::splits);
-  const i64 instance = work;
-
-  const In* first = static_cast<const In*>(arguments.buffers[Arguments::first]) + instance * C::first_elements +
-                    Index(group) * C::source_channels;
-  const In* second = static_cast<const In*>(arguments.buffers[Arguments::second]) + instance * C::second_elements +
-                     Index(group) * (backward ? C::source_channels : C::columns);
-  Gather<C, C::tile_rows, !weight, C::first_vector, true> rows([&](int i) { return lines.row(first_row + i); });
-  Gather<C, C::tile_columns, backward, C::second_vector, false> columns(
-      [&](int i) { return lines.column(first_column + i); });
-  const auto fetch = [&](Index step) {
-    rows.fetch(first, [&](int i) { return lines.first_depth(step * C::tile_depth + i); });
-    columns.fetch(second, [&](int i) { return lines.second_depth(step * C::tile_depth + i); });
+  typename Rows::Piece rows[Rows::count] = {};
+  typename Columns::Piece columns[Columns::count] = {};
+  const auto load_into = []<class Piece>(Piece* pieces) {
+    return [=](int i, int, int, const void* from, bool exists) { pieces[i] = ptx::load_global<Piece>(from, exists); };
   };
 
   const int thread_row = ptx::thread_index() / Second::threads, thread_column = ptx::thread_index() % Second::threads;
-  const Index depth = weight ? Index(C::positions) : lines.tap_channels();
-  const Share<Index> steps(ceil_div<Index>(depth, C::tile_depth), split, C::splits);
   Sum sums[C::thread_rows][C::thread_columns] = {};
   // Round `step` fetches that step, multiplies the one before, and then writes. One barrier a round is enough, because
   // the stage that it writes was last read a round earlier.
 #pragma unroll 1
-  for (Index step = steps.first; step <= steps.end; ++step) {
-    if (step < steps.end) fetch(step);
-    if (step > steps.first) {
+  for (auto step = tile.steps.first; step <= tile.steps.end; ++step) {
+    if (step < tile.steps.end) tile.fetch_rows(step, load_into(rows)), tile.fetch_columns(step, load_into(columns));
+    if (step > tile.steps.first) {
       const u32 stage = ptx::shared_base() + (~step & 1) * stage_bytes;
 #pragma unroll
       for (int k = 0; k < C::tile_depth; ++k) {
@@ -103,35 +84,27 @@ JAXCONV_INLINE void simt_tile(const Arguments& arguments, u64 work) {
         }
       }
     }
-    if (step < steps.end) {
+    if (step < tile.steps.end) {
       const u32 stage = ptx::shared_base() + (step & 1) * stage_bytes;
-      First::write(stage, rows);
-      Second::write(stage + First::bytes, columns);
+      First::template write<Rows>(stage, rows);
+      Second::template write<Columns>(stage + First::bytes, columns);
     }
     ptx::sync_block();
   }
 
-  using Out = typename C::Out;
-  Out* result = static_cast<Out*>(arguments.buffers[C::splits > 1 ? Arguments::workspace : Arguments::result]) +
-                (instance * C::splits + split) * C::result_elements + Index(group) * C::columns;
 #pragma unroll
   for (int i = 0; i < C::thread_rows; ++i) {
-    Index row = first_row + First::place(thread_row, i);
-    row = weight ? (row < C::rows ? row : -1) : lines.window.target_pixel(row);
 #pragma unroll
     for (int j = 0; j < C::thread_columns; j += C::result_vector) {
-      const Index column = first_column + Second::place(thread_column, j);
-      ptx::store_global(result + (row * lines.target_pitch + column), convert_all<Out, C::result_vector>(sums[i] + j),
-                        row >= 0 && column < C::columns);
+      tile.store(First::place(thread_row, i), Second::place(thread_column, j),
+                 convert_all<typename C::Out, C::result_vector>(sums[i] + j));
     }
   }
 }
 
 template <class C>
 JAXCONV_INLINE void simt(const Arguments& arguments) {
-  for (i64 work = ptx::block_index(); work < i64(C::blocks) * arguments.instances; work += ptx::block_count()) {
-    simt_tile<C>(arguments, work);
-  }
+  for_gemm_tiles<C>(arguments, [](const GemmTile<C>& tile) { simt_tile(tile); });
 }
 
 }  // namespace jaxconv

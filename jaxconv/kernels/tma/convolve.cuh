@@ -132,15 +132,12 @@ struct ConvolveTile {
   }
 
   JAXCONV_INLINE void finish(Consumer<C>& consumer) const {
-    const int copy = instance * C::splits + split;
     if constexpr (C::scatters) {
-      auto* result =
-          static_cast<typename C::Out*>(arguments.buffers[C::splits > 1 ? Arguments::workspace : Arguments::result]);
-      consumer.scatter(result + i64(copy) * C::result_elements + group * C::columns + column, C::groups * C::columns,
+      consumer.scatter(sums_buffer<C>(arguments, instance, split) + group * C::columns + column, C::groups * C::columns,
                        C::columns - column, [&](int i) { return window.target_pixel(row + i); });
     } else {
       consumer.template store_boxes<C::patch_rows>([&](u32 from, int i, int j) {
-        ptx::tma_store(arguments.maps[result_map], from, {column + j, group, row + i, copy});
+        ptx::tma_store(arguments.maps[result_map], from, {column + j, group, row + i, instance * C::splits + split});
       });
     }
   }

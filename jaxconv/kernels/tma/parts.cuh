@@ -50,8 +50,8 @@ JAXCONV_INLINE void split_slab(u32 raw, u32 planes, u32 warp, u32 lane) {
         // operand's sign and is not zero by chance.
         float &low = values[i / 2].at[i % 2 * 2], &high = values[i / 2].at[i % 2 * 2 + 1];
         pairs.at[i] = part + 1 < C::parts ? ptx::pack_finite(low, high) : ptx::pack<bf16>(low, high);
-        low -= ptx::widen(bf16{u16(pairs.at[i])});
-        high -= ptx::widen(bf16{u16(pairs.at[i] >> 16)});
+        low -= ptx::unpack<bf16>(pairs.at[i], false);
+        high -= ptx::unpack<bf16>(pairs.at[i], true);
       }
       ptx::store_shared(planes + part * C::plane_bytes + place, pairs);
     }

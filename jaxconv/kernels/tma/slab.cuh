@@ -35,9 +35,6 @@ struct Slab {
   }
 };
 
-// Where a swizzle for rows of `row_bytes` puts the byte at this offset.
-JAXCONV_INLINE u32 swizzled(u32 offset, u32 row_bytes) { return offset ^ (offset / 128 % (row_bytes / 16) * 16); }
-
 // How much larger a stage is as TMA fills it than as wgmma reads it.
 template <class C>
 constexpr int raw_scale = C::parts > 1 ? 2 : 1;

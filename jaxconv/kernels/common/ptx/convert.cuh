@@ -5,10 +5,12 @@
 
 namespace jaxconv::ptx {
 
-JAXCONV_INLINE float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
-JAXCONV_INLINE float widen(f16 value) {
+// One of the two 16-bit values in a register.
+template <class T>
+JAXCONV_INLINE float unpack(u32 pair, bool high) {
+  if constexpr (is_same<T, bf16>) return __uint_as_float(high ? pair & 0xffff0000 : pair << 16);
   float wide;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(u16(high ? pair >> 16 : pair)));
   return wide;
 }
 

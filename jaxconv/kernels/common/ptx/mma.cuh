@@ -1,0 +1,54 @@
+// A warp's matrix instructions. In their terms, lane l has row l / 4 of each 8 rows, and the (l % 4)-th 4 bytes of each
+// 16 bytes of depth.
+#pragma once
+
+#include "common/types.cuh"
+
+namespace jaxconv::ptx {
+
+// Loads four 8 x 8 matrices of 16-bit values. Lane l names row l % 8 of matrix l / 8.
+template <bool transposed>
+JAXCONV_INLINE void load_matrices(u32 (&m)[4], u32 row) {
+  if constexpr (transposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(row));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(row));
+  }
+}
+
+// A register of T as `mma` should get it. A float is rounded to TF32, which `mma` would do by truncation.
+template <class T>
+JAXCONV_INLINE u32 mma_operand(u32 bits) {
+  if constexpr (is_same<T, float>) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  return bits;
+}
+
+// d (16 x 8) += a (16 x k) * b (k x 8), where k is 32 bytes of T. a's registers go down the rows first, and then along
+// the depth. d holds columns 2 * (l % 4) and the next, of the upper 8 rows and then of the lower.
+template <class T>
+JAXCONV_INLINE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#define JAXCONV_MMA(text)                                 \
+  asm volatile(text                                       \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#define JAXCONV_FORM(depth, type, operands) \
+  "mma.sync.aligned.m16n8" depth ".row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, " operands ", {%0, %1, %2, %3};"
+  if constexpr (__CUDA_ARCH__ < 800) {
+    static_assert(is_same<T, f16>);
+    JAXCONV_MMA(JAXCONV_FORM("k8", "f16", "{%4, %5}, {%8}") JAXCONV_FORM("k8", "f16", "{%6, %7}, {%9}"));
+  } else if constexpr (is_same<T, f16>) {
+    JAXCONV_MMA(JAXCONV_FORM("k16", "f16", "{%4, %5, %6, %7}, {%8, %9}"));
+  } else if constexpr (is_same<T, bf16>) {
+    JAXCONV_MMA(JAXCONV_FORM("k16", "bf16", "{%4, %5, %6, %7}, {%8, %9}"));
+  } else {
+    JAXCONV_MMA(JAXCONV_FORM("k8", "tf32", "{%4, %5, %6, %7}, {%8, %9}"));
+  }
+#undef JAXCONV_FORM
+#undef JAXCONV_MMA
+}
+
+}  // namespace jaxconv::ptx

@@ -1,0 +1,165 @@
+// All three passes of a depthwise layer, on FMAs and from registers.
+//
+// A thread has `vector` groups. It holds their taps and a small tile of one image, and streams the rows of the other
+// image past them, so that each value it loads serves many products:
+//
+//   pass             held         streamed   taps
+//   forward          sums of y    x          filter
+//   backward-data    sums of x    y          filter
+//   weight gradient  values of y  x          sums, kept over all of the thread's tiles
+//
+// A filter too large for registers is taken a chunk at a time: in turn, or by different blocks for the weight gradient.
+//
+// A block is `lanes` threads along the channels by `slots` along the tiles. Only the weight gradient uses shared
+// memory, to add up the slots: [32 sums][threads + 1].
+#pragma once
+
+#include "common/ptx/threads.cuh"
+#include "depthwise/window.cuh"
+
+namespace jaxconv {
+
+template <class C>
+struct Depthwise {
+  using Sum = typename C::Sum;
+  using Held = SlidingWindow<C, true>;
+  using Streamed = SlidingWindow<C, false>;
+  static constexpr bool weight = C::pass == Pass::backward_weight, backward = C::pass == Pass::backward_data;
+  static constexpr int last = C::rank - 1, features = C::vector * C::multiplier, tap_pitch = C::groups * C::multiplier;
+  static constexpr int last_taps = C::slides[last].chunk, tap_rows = C::chunk_taps / last_taps;
+
+  const Arguments& arguments;
+  u32 work = ptx::block_index();  // The members that follow take its digits in turn.
+  int first_group = take_digit(work, ceil_div(C::groups, C::lanes * C::vector)) * C::lanes * C::vector;
+  int own_chunk = take_digit(work, weight ? C::chunks : 1);
+  int block = take_digit(work, C::tile_blocks);
+  i64 instance = work;
+  int slot = ptx::thread_index() / C::lanes, group = first_group + ptx::thread_index() % C::lanes * C::vector;
+
+  Sum taps[tap_rows][last_taps][features] = {};
+
+  // The offset in an instance's filter of a chunk's tap.
+  static JAXCONV_INLINE i64 tap_offset(u32 chunk, u32 tap) {
+    i64 offset = 0, pitch = tap_pitch;
+    unroll_down<C::rank>([&](auto a) {
+      constexpr Slide slide = C::slides[a];
+      offset += take_digit(chunk, slide.taps / slide.chunk) * slide.chunk * pitch + take_digit(tap, slide.chunk) * pitch;
+      pitch *= slide.taps;
+    });
+    return offset;
+  }
+
+  JAXCONV_INLINE void load_taps(int chunk) {
+    using Piece = Vector<typename C::In, C::filter_piece>;
+    const auto* filter = static_cast<const typename C::In*>(arguments.buffers[Arguments::second]) +
+                         instance * C::chunks * C::chunk_taps * tap_pitch + group * C::multiplier + tap_offset(chunk, 0);
+#pragma unroll
+    for (int i = 0; i < C::chunk_taps * features; i += C::filter_piece) {
+      const int tap = i / features, feature = i % features;
+      const auto piece = convert_all<Sum, C::filter_piece>(ptx::load_global<Piece>(filter + tap_offset(0, tap) + feature).at);
+#pragma unroll
+      for (int e = 0; e < C::filter_piece; ++e) taps[tap / last_taps][tap % last_taps][feature + e] = piece.at[e];
+    }
+  }
+
+  // The held row that meets a streamed one through a row of taps, or -1.
+  static constexpr int partner_row(int row, int tap_row) {
+    int partner = 0, pitch = 1;
+    for (int a = last - 1; a >= 0; --a) {
+      const int place = C::slides[a].partner(C::pass, Streamed::place(row, a), tap_row % C::slides[a].chunk);
+      if (place < 0) return -1;
+      partner += place * pitch, pitch *= C::slides[a].held.count, tap_row /= C::slides[a].chunk;
+    }
+    return partner;
+  }
+
+  static JAXCONV_INLINE void multiply(typename Held::Row& held, const typename Streamed::Row& streamed,
+                                      Sum (&row_taps)[last_taps][features]) {
+    unroll<Streamed::length * features * last_taps>([&](auto i) {
+      constexpr int place = i / last_taps / features, feature = i / last_taps % features, tap = i % last_taps;
+      constexpr int partner = C::slides[last].partner(C::pass, place, tap), channel = feature / C::multiplier;
+      if constexpr (partner >= 0 && weight) {
+        row_taps[tap][feature] += streamed[place][channel] * held[partner][feature];
+      } else if constexpr (partner >= 0) {
+        held[partner][backward ? channel : feature] += streamed[place][backward ? feature : channel] * row_taps[tap][feature];
+      }
+    });
+  }
+
+  JAXCONV_INLINE void run_tile(u32 tile) {
+    Held held;
+    unroll_down<C::rank>([&](auto a) {
+      constexpr Slide slide = C::slides[a];
+      held.origin[a] = slide.held_origin(take_digit(tile, slide.tiles));
+    });
+    const i64 image = instance * C::batch + tile;
+    held.locate(image, group);
+    typename Held::Row values[Held::rows] = {};
+    if constexpr (weight) {
+      unroll<Held::rows>([&](auto row) { held.template load<row>(arguments.buffers[Arguments::second], values[row]); });
+    }
+#pragma unroll 1
+    for (int turn = 0; turn < (weight ? 1 : C::chunks); ++turn) {
+      Streamed streamed;
+      u32 chunk = own_chunk + turn;
+      unroll_down<C::rank>([&](auto a) {
+        constexpr Slide slide = C::slides[a];
+        streamed.origin[a] = slide.streamed_origin(C::pass, held.origin[a], take_digit(chunk, slide.taps / slide.chunk));
+      });
+      if (C::chunks > 1 && streamed.is_all_padding()) continue;
+      streamed.locate(image, group);
+      if constexpr (!weight && C::chunks > 1) load_taps(turn);
+      unroll<Streamed::rows>([&](auto row) {
+        typename Streamed::Row loaded;
+        streamed.template load<row>(arguments.buffers[Arguments::first], loaded);
+        unroll<tap_rows>([&](auto tap_row) {
+          constexpr int partner = partner_row(decltype(row)(), decltype(tap_row)());
+          if constexpr (partner >= 0) multiply(values[greater(partner, 0)], loaded, taps[tap_row]);
+        });
+      });
+    }
+    if constexpr (!weight) {
+      unroll<Held::rows>([&](auto row) { held.template store<row>(arguments.buffers[Arguments::result], values[row]); });
+    }
+  }
+
+  JAXCONV_INLINE void store_taps() const {
+    constexpr int count = C::chunk_taps * features;
+    const auto staged = [](u32 sum, u32 thread) { return ptx::shared_base() + (sum * (C::threads + 1) + thread) * u32(sizeof(Sum)); };
+    auto* result = sums_buffer<C>(arguments, instance, block) + tap_offset(own_chunk, 0);
+#pragma unroll
+    for (int first = 0; first < count; first += 32) {
+#pragma unroll
+      for (int i = first; i < lesser(first + 32, count); ++i) {
+        ptx::store_shared(staged(i - first, ptx::thread_index()), taps[i / features / last_taps][i / features % last_taps][i % features]);
+      }
+      ptx::sync_block();
+#pragma unroll 1
+      for (u32 item = ptx::thread_index(); item < u32(lesser(32, count - first) * C::lanes); item += C::threads) {
+        const u32 lane = item % C::lanes, i = first + item / C::lanes;
+        Sum sum = 0;
+#pragma unroll 8
+        for (u32 slot = 0; slot < C::slots; ++slot) sum += ptx::load_shared<Sum>(staged(i - first, slot * C::lanes + lane));
+        const int feature = first_group * C::multiplier + lane * features + i % features;
+        ptx::store_global(result + tap_offset(0, i / features) + feature, convert_all<typename C::Out, 1>(&sum), feature < tap_pitch);
+      }
+      ptx::sync_block();
+    }
+  }
+
+  JAXCONV_INLINE void run() {
+    if (slot < C::slots && group < C::groups) {
+      if constexpr (!weight && C::chunks == 1) load_taps(0);
+#pragma unroll 1
+      for (u32 tile = block * C::slots + slot; tile < C::tiles; tile += C::tile_blocks * C::slots) run_tile(tile);
+    }
+    if constexpr (weight) store_taps();
+  }
+};
+
+template <class C>
+JAXCONV_INLINE void depthwise(const Arguments& arguments) {
+  Depthwise<C>{arguments}.run();
+}
+
+}  // namespace jaxconv

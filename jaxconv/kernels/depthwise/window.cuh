@@ -1,0 +1,127 @@
+// A thread's window on x or on y. jaxconv/kernels/depthwise/slide.py fills in these records and describes them.
+#pragma once
+
+#include "common/epilogue.cuh"
+#include "common/geometry.cuh"
+#include "common/ptx/memory.cuh"
+
+namespace jaxconv {
+
+struct Side {
+  int extent, count, spacing, least, most;
+
+  constexpr bool is_always_inside(int place) const { return least + place * spacing >= 0 && most + place * spacing < extent; }
+  constexpr bool is_never_inside(int place) const { return most + place * spacing < 0 || least + place * spacing >= extent; }
+};
+
+struct Slide {
+  Side held, streamed;
+  int taps, chunk, tiles, stride, dilation, start, shift;
+
+  // The held place that meets a streamed one through this tap of the chunk, or -1.
+  constexpr int partner(Pass pass, int place, int tap) const {
+    const int scaled = pass == Pass::backward_data ? (place * stride + tap * dilation - shift) * stride : place - tap * dilation;
+    const bool meets = scaled >= 0 && scaled % stride == 0 && scaled / stride < held.count;
+    return meets && !streamed.is_never_inside(place) ? scaled / stride : -1;
+  }
+
+  constexpr int held_origin(u32 tile) const { return tile / held.spacing * held.count * held.spacing + tile % held.spacing; }
+  constexpr int streamed_origin(Pass pass, int origin, int chunk_index) const {
+    const int skipped = chunk_index * chunk * dilation * held.spacing;
+    return start + (pass == Pass::backward_data ? (origin - skipped) / stride : origin * stride + skipped);
+  }
+};
+
+// A window's rows run along the last axis, and are numbered through the other axes. A pixel of it is `width` channels.
+template <class C, bool held>
+struct SlidingWindow {
+  static constexpr int last = C::rank - 1;
+  static constexpr bool is_y = held != (C::pass == Pass::backward_data);
+  static constexpr int width = C::vector * (is_y ? C::multiplier : 1), pitch = C::groups * (is_y ? C::multiplier : 1);
+  static constexpr int piece = held ? C::held_piece : C::streamed_piece, lead = held ? 0 : C::lead;
+
+  static constexpr Side side(int a) { return held ? C::slides[a].held : C::slides[a].streamed; }
+  static constexpr int length = side(last).count, rows = [] {
+    int product = 1;
+    for (int a = 0; a < last; ++a) product *= side(a).count;
+    return product;
+  }();
+  static constexpr int place(int row, int axis) {
+    for (int a = last - 1; a > axis; --a) row /= side(a).count;
+    return row % side(axis).count;
+  }
+
+  using Row = typename C::Sum[length][width];
+
+  int origin[C::rank];
+  i64 offset;
+
+  // `image` counts the examples of all instances.
+  JAXCONV_INLINE void locate(i64 image, int group) {
+    offset = image;
+    unroll<C::rank>([&](auto a) { offset = offset * Constant<side(a).extent>() + origin[a]; });
+    offset = offset * pitch + group * (width / C::vector);
+  }
+
+  template <int a>
+  JAXCONV_INLINE bool is_inside(int place) const {
+    constexpr Side axis = side(a);
+    return axis.is_always_inside(place) | (!axis.is_never_inside(place) & (u32(origin[a] + place * axis.spacing) < u32(axis.extent)));
+  }
+
+  JAXCONV_INLINE bool is_all_padding() const {
+    bool outside = false;
+    unroll<C::rank>([&](auto a) {
+      constexpr Side axis = side(a);
+      outside |= origin[a] >= axis.extent || origin[a] + (axis.count - 1) * axis.spacing < 0;
+    });
+    return outside;
+  }
+
+  // Calls body(first element of the row, offset in the tensor, is inside) for each access. Where the window has all the
+  // channels, an access may take several pixels. Then the first starts `lead` pixels early, to be aligned.
+  template <int row, class Body>
+  JAXCONV_INLINE void for_pieces(Body&& body) const {
+    bool inside = true;
+    i64 start = 0;
+    unroll<last>([&](auto a) {
+      constexpr Side axis = side(a);
+      constexpr int at = place(row, a);
+      inside &= is_inside<a>(at);
+      start = start * axis.extent + at * axis.spacing;
+    });
+    constexpr Side axis = side(last);
+#pragma unroll
+    for (int element = 0; element < (lead + length) * width; element += piece) {
+      const int pixel = element / width - lead;
+      body(element - lead * width, offset + (start * axis.extent + pixel * axis.spacing) * pitch + element % width,
+           inside & is_inside<last>(pixel));
+    }
+  }
+
+  template <int row>
+  JAXCONV_INLINE void load(const void* tensor, Row& values) const {
+    using In = typename C::In;
+    for_pieces<row>([&](int first, i64 at, bool inside) {
+      const auto raw = ptx::load_global<Vector<In, piece>>(static_cast<const In*>(tensor) + at, inside);
+      const auto loaded = convert_all<typename C::Sum, piece>(raw.at);
+#pragma unroll
+      for (int i = first; i < first + piece; ++i) {
+        if (i >= 0 && i < length * width) values[i / width][i % width] = loaded.at[i - first];
+      }
+    });
+  }
+
+  template <int row>
+  JAXCONV_INLINE void store(void* tensor, const Row& values) const {
+    using Out = typename C::Out;
+    for_pieces<row>([&](int first, i64 at, bool inside) {
+      typename C::Sum sums[piece];
+#pragma unroll
+      for (int i = 0; i < piece; ++i) sums[i] = values[(first + i) / width][(first + i) % width];
+      ptx::store_global(static_cast<Out*>(tensor) + at, convert_all<Out, piece>(sums), inside);
+    });
+  }
+};
+
+}  // namespace jaxconv

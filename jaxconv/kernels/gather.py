@@ -1,0 +1,66 @@
+"""What the families on common/gather.cuh share: the widths of their loads, and their kernels' config."""
+
+from math import gcd, prod
+from typing import NamedTuple
+
+from jaxconv.kernels.geometry import Gemm, ceil_div
+from jaxconv.kernels.source import CType
+from jaxconv.kernels.split_sum import stored_dtype
+from jaxconv.problem import ITEMSIZE, Pass
+
+
+class GemmTile(NamedTuple):
+    gemm: Gemm
+    rows: int
+    columns: int
+    depth: int
+
+    @property
+    def count(self) -> int:
+        """The tiles in one instance."""
+        gemm = self.gemm
+        return gemm.problem.groups * gemm.phases * ceil_div(gemm.rows, self.rows) * ceil_div(gemm.columns, self.columns)
+
+    @property
+    def steps(self) -> int:
+        return ceil_div(self.gemm.depth, self.depth)
+
+    @property
+    def vectors(self) -> tuple[int, int]:
+        """The elements in one load of each operand: as many as its channels and the tile allow."""
+        gemm, most = self.gemm, 16 // ITEMSIZE[self.gemm.problem.dtype]
+        first = gcd(gemm.source_channels, self.rows if gemm.is_weight else self.depth, most)
+        return first, first if gemm.problem.kind is Pass.BACKWARD_DATA else gcd(gemm.columns, self.columns, most)
+
+    @property
+    def loads(self) -> float:
+        """In one step."""
+        first, second = self.vectors
+        return self.depth * (self.rows / first + self.columns / second)
+
+    def config(self, splits: int) -> dict[str, object]:
+        problem = self.gemm.problem
+        first, second = problem.kind.operands
+        return self.gemm.config() | {
+            "Out": CType[stored_dtype(problem, splits)],
+            "Index": index_type(self.gemm),
+            "rows": self.gemm.rows,
+            "first_elements": problem.elements(first),
+            "second_elements": problem.elements(second),
+            "tile_rows": self.rows,
+            "tile_columns": self.columns,
+            "tile_depth": self.depth,
+            "first_vector": self.vectors[0],
+            "second_vector": self.vectors[1],
+            "splits": splits,
+            "blocks": self.count * splits,
+        }
+
+
+def index_type(gemm: Gemm) -> CType:
+    """32 bits if they hold every offset in one instance, those of the padding and of the tiles' tails too."""
+    problem, tail = gemm.problem, 512
+    padded = prod(axis.size + abs(axis.low) + abs(axis.high) + axis.reach + axis.stride for axis in problem.axes)
+    pixels = (problem.batch + 1 + ceil_div(tail * problem.batch, gemm.positions)) * padded
+    widest = problem.groups * max(problem.channels, problem.features)
+    return CType.int32 if max(pixels * widest, 2 * problem.elements("w") + tail * widest) < 2**31 else CType.int64

@@ -1,0 +1,159 @@
+// An implicit GEMM on mma.sync, for all three passes. common/gather.cuh says what the operands are.
+//
+// A block computes tile_rows x tile_columns sums, and a warp warp_rows x warp_columns of them. cp.async fills a ring of
+// stages, and each warp loads the next 32 bytes of depth into registers while it multiplies the last.
+//
+// Shared memory: `stages` times a tile of the first operand and one of the second. Afterwards, the staged results.
+#pragma once
+
+#include "common/gather.cuh"
+#include "common/ptx/copy.cuh"
+#include "common/ptx/mma.cuh"
+
+namespace jaxconv {
+
+// One operand's tile in shared memory. Rows follow its contiguous dimension, cut into swizzled panels.
+template <class C, class Gather, int breadth>
+struct MmaTile {
+  using In = typename C::In;
+  static constexpr bool k_major = Gather::depth_contiguous;
+  static constexpr u32 itemsize = sizeof(In), bytes = breadth * C::tile_depth * itemsize;
+  static constexpr u32 inner_bytes = bytes / Gather::outers, row_bytes = lesser(inner_bytes & -inner_bytes, 128u);
+  // ldmatrix cannot transpose 32-bit values. Lanes read them one by one, from rows ordered to fall in different banks.
+  static constexpr bool by_element = !k_major && itemsize == 4;
+
+  // The offset of `within`, which is in the first 8 rows or the first 32 bytes, moved on by `row` and `byte`.
+  static JAXCONV_INLINE u32 offset(u32 row, u32 byte, u32 within) {
+    return (byte / row_bytes * Gather::outers + row) * row_bytes + (swizzled(within, row_bytes) ^ byte % row_bytes);
+  }
+
+  static JAXCONV_INLINE auto copier(u32 tile) {
+    return [=](int, u32 place, u32 depth, const void* from, bool exists) {
+      const u32 row = k_major ? place : depth, fine = by_element ? row % 4 * 2 + row / 4 % 2 : row % 8;
+      const u32 to = offset(row / 8 * 8, (k_major ? depth : place) * itemsize, fine * row_bytes);
+      ptx::copy_async<sizeof(typename Gather::Piece), C::rereads>(tile + to, from, exists);
+    };
+  }
+
+  // The k-th 32 bytes of depth of 16 places. mma takes the first operand's registers along the places first, and the
+  // second operand's along the depth.
+  template <bool places_first>
+  static JAXCONV_INLINE void load(u32 (&fragment)[4], u32 tile, u32 place, u32 k) {
+    const u32 lane = ptx::thread_index() % 32;
+    const auto far_place = [](u32 i) { return places_first ? i % 2 : i / 2; };
+    const auto far_depth = [](u32 i) { return places_first ? i / 2 : i % 2; };
+    if constexpr (by_element) {
+#pragma unroll
+      for (u32 i = 0; i < 4; ++i) {
+        const u32 within = (lane % 4 * 2 + far_depth(i)) * row_bytes + lane / 4 * 4;
+        fragment[i] = ptx::load_shared<u32>(tile + offset(8 * k, (place + 8 * far_place(i)) * 4, within));
+      }
+    } else {
+      const u32 down = k_major ? far_place(lane / 8) : far_depth(lane / 8);
+      const u32 across = k_major ? far_depth(lane / 8) : far_place(lane / 8);
+      const u32 within = (8 * down + lane % 8) * row_bytes + 16 * across;
+      ptx::load_matrices<!k_major>(fragment, tile + (k_major ? offset(place, 32 * k, within) : offset(16 * k, 2 * place, within)));
+    }
+#pragma unroll
+    for (u32& bits : fragment) bits = ptx::mma_operand<In>(bits);
+  }
+};
+
+template <class C>
+struct MmaWarp {
+  using Out = typename C::Out;
+  using First = MmaTile<C, typename GemmTile<C>::Rows, C::tile_rows>;
+  using Second = MmaTile<C, typename GemmTile<C>::Columns, C::tile_columns>;
+  static constexpr int down = C::warp_rows / 16, across = C::warp_columns / 16, column_warps = C::tile_columns / C::warp_columns;
+  static constexpr u32 stage_bytes = First::bytes + Second::bytes, staged_pitch = C::tile_columns + 8;
+  static_assert(greater<u32>(C::stages * stage_bytes, C::tile_rows * staged_pitch * sizeof(Out)) <= C::shared_bytes);
+
+  u32 warp = ptx::thread_index() % C::threads / 32, lane = ptx::thread_index() % 32, base = ptx::shared_base();
+  u32 row = warp / column_warps * C::warp_rows, column = warp % column_warps * C::warp_columns;
+  u32 a[2][down][4], b[2][across][4];
+  float sums[down][2 * across][4] = {};
+
+  JAXCONV_INLINE void load(u32 stage, int k) {
+#pragma unroll
+    for (int i = 0; i < down; ++i) First::template load<true>(a[k % 2][i], base + stage, row + 16 * i, k);
+#pragma unroll
+    for (int j = 0; j < across; ++j) {
+      Second::template load<false>(b[k % 2][j], base + stage + First::bytes, column + 16 * j, k);
+    }
+  }
+
+  // The order turns back at each row, so that neighbouring instructions always share an operand.
+  JAXCONV_INLINE void multiply(int k) {
+#pragma unroll
+    for (int n = 0; n < 2 * down * across; ++n) {
+      const int j = n / down, i = j % 2 ? down - 1 - n % down : n % down;
+      ptx::mma<typename C::In>(sums[i][j], a[k % 2][i], b[k % 2][j / 2][j % 2 * 2], b[k % 2][j / 2][j % 2 * 2 + 1]);
+    }
+  }
+
+  JAXCONV_INLINE void accumulate(const GemmTile<C>& tile) {
+    constexpr int slices = C::tile_depth * sizeof(typename C::In) / 32;
+    static_assert(slices % 2 == 0);
+#pragma unroll 1
+    for (int ahead = 0; ahead < C::stages - 1; ++ahead) {
+      tile.fetch_rows(tile.steps.first + ahead, First::copier(base + ahead * stage_bytes));
+      tile.fetch_columns(tile.steps.first + ahead, Second::copier(base + ahead * stage_bytes + First::bytes));
+      ptx::copy_commit();
+    }
+    ptx::copy_wait<C::stages - 2>();
+    ptx::sync_block();
+    u32 stage = 0, free_stage = (C::stages - 1) * stage_bytes;
+    load(stage, 0);
+#pragma unroll 1
+    for (auto step = tile.steps.first; step < tile.steps.end; ++step) {
+#pragma unroll
+      for (int k = 0; k < slices; ++k) {
+        // The last slice is in registers, so this barrier both publishes the next stage and frees the present one.
+        if (k == slices - 1) {
+          ptx::copy_commit();
+          ptx::copy_wait<C::stages - 2>();
+          ptx::sync_block();
+          free_stage = stage;
+          stage = stage == (C::stages - 1) * stage_bytes ? 0 : stage + stage_bytes;
+        }
+        load(stage, (k + 1) % slices);
+        if (k == 0) tile.fetch_rows(step + C::stages - 1, First::copier(base + free_stage));
+        if (k == slices / 4) tile.fetch_columns(step + C::stages - 1, Second::copier(base + free_stage + First::bytes));
+        multiply(k);
+      }
+    }
+    ptx::copy_wait<0>();
+    ptx::sync_block();
+  }
+
+  JAXCONV_INLINE void store(const GemmTile<C>& tile) const {
+    const auto staged = [&](u32 row, u32 column) { return base + (row * staged_pitch + column) * u32(sizeof(Out)); };
+#pragma unroll
+    for (int i = 0; i < 2 * down; ++i) {
+#pragma unroll
+      for (int j = 0; j < 2 * across; ++j) {
+        ptx::store_shared(staged(row + 8 * i + lane / 4, column + 8 * j + lane % 4 * 2),
+                          convert_all<Out, 2>(sums[i / 2][j] + i % 2 * 2));
+      }
+    }
+    ptx::sync_block();
+    constexpr u32 vectors = C::tile_columns / C::result_vector;
+#pragma unroll 4
+    for (u32 piece = 32 * warp + lane; piece < C::tile_rows * vectors; piece += C::threads) {
+      const u32 i = piece / vectors, j = piece % vectors * C::result_vector;
+      tile.store(i, j, ptx::load_shared<Vector<Out, C::result_vector>>(staged(i, j)));
+    }
+    ptx::sync_block();
+  }
+};
+
+template <class C>
+JAXCONV_INLINE void mma(const Arguments& arguments) {
+  for_gemm_tiles<C>(arguments, [](const GemmTile<C>& tile) {
+    MmaWarp<C> warp;
+    warp.accumulate(tile);
+    warp.store(tile);
+  });
+}
+
+}  // namespace jaxconv

@@ -1,0 +1,106 @@
+// The forward and backward-data passes of layers with few channels in a group, on mma.sync.
+//
+//   rows     the positions of a tile             from the patch, which is loaded once for all taps
+//   columns  phases x channels of the target     the filter stays in shared memory, as the registers that mma takes
+//   depth    window x channels of the source
+//
+// A warp takes 16 * warp_down positions by 8 * warp_across columns of one pack at a time. The filter's columns are
+// ordered so that each lane ends with runs of neighbouring channels, which it stores as they are.
+//
+// Shared memory: `stages` patches, the table of depths, and the filter as [pack, part, slice, warp_across, lane, 2].
+#pragma once
+
+#include "thin/patch.cuh"
+
+namespace jaxconv {
+
+template <class C>
+struct ThinConvolve : PatchBlock<C> {
+  using Block = PatchBlock<C>;
+  using Fragments = PatchFragments<C, C::warp_down, false>;
+  using In = typename C::In;
+  using Out = typename C::Out;
+  static constexpr int slices = ceil_div(C::depth, Block::slice_depth), table_length = slices * Block::slice_depth;
+  static constexpr int filter_words = C::packs * C::column_parts * slices * C::warp_across * 64;
+  static_assert(C::stages * C::stage_bytes + 4 * (table_length + filter_words) <= C::shared_bytes);
+
+  JAXCONV_INLINE u32 filter() const { return this->table + 4 * table_length; }
+
+  // The column of the i-th sum that the lanes at this place of a quad hold in a row.
+  static JAXCONV_INLINE u32 column_of(u32 part, u32 quad_place, u32 i) {
+    constexpr u32 run = greater(C::target_vector, 2);
+    return part * 8 * C::warp_across + (i / run * 4 + quad_place) * run + i % run;
+  }
+
+  JAXCONV_INLINE void load_filter() const {
+    constexpr int pair = 4 / sizeof(In);
+    const In* w = static_cast<const In*>(this->arguments.buffers[Arguments::second]) + this->instance * C::filter_elements;
+    share_out<C, filter_words>([&](u32 word) {
+      u32 rest = word;
+      const u32 half = take_digit(rest, 2), lane = take_digit(rest, 32), across = take_digit(rest, C::warp_across);
+      const u32 depth = take_digit(rest, slices) * Block::slice_depth + pair * (4 * half + lane % 4);
+      const u32 column = column_of(take_digit(rest, C::column_parts), lane / 8, 2 * across + lane / 4 % 2);
+      u32 bits = 0;
+#pragma unroll
+      for (int e = 0; e < pair; ++e) {
+        const auto offset = this->filter_offset(rest, depth + e, column);
+        bits |= pair == 1 ? ptx::load_global<u32>(w + offset, offset >= 0) : u32(ptx::load_global<u16>(w + offset, offset >= 0)) << 16 * e;
+      }
+      ptx::store_shared(filter() + 4 * word, ptx::mma_operand<In>(bits));
+    });
+  }
+
+  JAXCONV_INLINE void compute(u32 patch, const typename Block::Tile& tile, u32 item) const {
+    const u32 share = take_digit(item, C::packs * C::column_parts), pack = share / C::column_parts;
+    const u32 first_row = item * 16 * C::warp_down, lane = this->lane;
+    const Fragments rows(patch + pack * Block::pack_channels * Block::itemsize, first_row);
+    const u32 columns = filter() + (share * slices * C::warp_across * 32 + lane) * 8;
+    float sums[C::warp_down][C::warp_across][4] = {};
+#pragma unroll C::unrolled
+    for (int slice = 0; slice < slices; ++slice) {
+      u32 a[C::warp_down][4];
+      rows.load(a, 0, this->table, slice);
+#pragma unroll
+      for (int j = 0; j < C::warp_across; ++j) {
+        const auto b = ptx::load_shared<Vector<u32, 2>>(columns + (slice * C::warp_across + j) * 256);
+#pragma unroll
+        for (int i = 0; i < C::warp_down; ++i) ptx::mma<In>(sums[i][j], a[i], b.at[0], b.at[1]);
+      }
+    }
+
+    Out* result = sums_buffer<C>(this->arguments, this->instance, 0) + (this->first_pack + pack) * Block::pack_columns;
+#pragma unroll
+    for (int i = 0; i < 2 * C::warp_down; ++i) {
+      const auto position = tile.position(first_row + 8 * i + lane / 4);
+#pragma unroll
+      for (int first = 0; first < 2 * C::warp_across; first += C::target_vector) {
+        u32 column = column_of(share % C::column_parts, lane % 4, first);
+        const int channel = this->first_column + take_digit(column, C::slice);
+        auto phase = Block::Place::phase(column);
+        phase.exists &= channel < Block::pack_columns;
+        float values[C::target_vector];
+#pragma unroll
+        for (int e = 0; e < C::target_vector; ++e) values[e] = sums[i / 2][(first + e) / 2][i % 2 * 2 + (first + e) % 2];
+        ptx::store_global(result + position.offset + (phase.offset + channel), convert_all<Out, C::target_vector>(values),
+                          position.exists_with(phase));
+      }
+    }
+  }
+
+  JAXCONV_INLINE void run() const {
+    constexpr u32 items = C::packs * C::column_parts * ceil_div(C::positions, 16 * C::warp_down);
+    this->for_tiles([&](u32 stage, const auto& tile) { this->load_patch(stage, Arguments::first, tile); },
+                    [&] { Fragments::template write_table<table_length>(this->table), load_filter(); },
+                    [&](u32 stage, const auto& tile) {
+#pragma unroll 1
+                      for (u32 item = this->warp; item < items; item += C::threads / 32) compute(stage, tile, item);
+                    });
+  }
+};
+
+template <class C>
+JAXCONV_INLINE void thin_convolve(const Arguments& arguments) {
+  ThinConvolve<C>{{arguments}}.run();
+}
+
+}  // namespace jaxconv

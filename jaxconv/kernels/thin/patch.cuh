@@ -1,0 +1,233 @@
+// What the two kernels of the thin family share: a tile's patch of the source in shared memory, the fragments that are
+// built from it, and the filter as a matrix. jaxconv/kernels/thin/patch.py fills in the config and describes it.
+#pragma once
+
+#include "common/epilogue.cuh"
+#include "common/geometry.cuh"
+#include "common/ptx/copy.cuh"
+#include "common/ptx/mma.cuh"
+#include "common/ptx/threads.cuh"
+
+namespace jaxconv {
+
+struct PatchAxis {
+  int source, target, step, window, distance, start, phases, taps, stride, dilation, low;
+  int tile, tiles, extent, pitch;
+};
+
+// Calls body(i) for this thread's share of `count` items. All rounds but the last need no test, so their loads overlap.
+template <class C, int count, class Body>
+JAXCONV_INLINE void share_out(Body&& body) {
+  const u32 thread = ptx::thread_index() % C::threads;
+#pragma unroll 8
+  for (int round = 0; round < count / C::threads; ++round) body(thread + round * C::threads);
+  if (int(thread) < count % C::threads) body(thread + count / C::threads * C::threads);
+}
+
+// A block's part of the problem: some packs of groups, or a slice of one pack's columns, and every so many tiles.
+template <class C>
+struct PatchBlock {
+  using In = typename C::In;
+  using Index = typename C::Index;
+  static constexpr int axes = C::rank + 1, last = C::rank, itemsize = sizeof(In), slice_depth = 32 / itemsize;
+  static constexpr int pack_channels = C::pack * C::source_channels, pack_columns = C::pack * C::columns;
+
+  const Arguments& arguments;
+  u32 work = ptx::block_index();  // The members that follow take its digits in turn.
+  int first_column = take_digit(work, ceil_div(pack_columns, C::slice)) * C::slice;
+  int first_pack = take_digit(work, C::groups / C::pack / C::packs) * C::packs;
+  int block = take_digit(work, C::tile_blocks);
+  i64 instance = work;
+  u32 warp = ptx::warp_uniform(ptx::thread_index() / 32), lane = ptx::thread_index() % 32;
+  u32 stages = ptx::shared_base(), table = stages + C::stages * C::stage_bytes;
+
+  // What a position or a phase adds to a pixel of the target.
+  struct Place {
+    bool exists;
+    Index offset = 0;
+    int at[axes];
+
+    template <class Coordinate>
+    JAXCONV_INLINE Place(bool exists, Coordinate&& coordinate) : exists(exists) {
+      Index pitch = C::groups * C::columns;
+      unroll_down<axes>([&](auto a) {
+        constexpr PatchAxis axis = C::axes[a];
+        at[a] = coordinate(a, axis);
+        offset += at[a] * pitch, pitch *= axis.target;
+        if constexpr (axis.phases == 1 && axis.tile * axis.tiles > axis.target) this->exists &= at[a] < axis.target;
+      });
+    }
+
+    static JAXCONV_INLINE Place phase(u32 index) {
+      return Place(index < C::phases, [&](auto, PatchAxis axis) { return take_digit(index, axis.phases); });
+    }
+
+    JAXCONV_INLINE bool exists_with(const Place& other) const {
+      bool inside = exists && other.exists;
+      unroll<axes>([&](auto a) {
+        constexpr PatchAxis axis = C::axes[a];
+        if constexpr (axis.phases > 1 && i64(axis.tile) * axis.tiles * axis.phases > axis.target) {
+          inside &= other.at[a] < axis.target - at[a];
+        }
+      });
+      return inside;
+    }
+  };
+
+  struct Tile {
+    int origin[axes];
+
+    JAXCONV_INLINE explicit Tile(u32 index) {
+      unroll_down<axes>([&](auto a) { origin[a] = take_digit(index, Constant<C::axes[a].tiles>()) * Constant<C::axes[a].tile>(); });
+    }
+
+    JAXCONV_INLINE Place position(u32 index) const {
+      return Place(index < C::positions, [&](auto a, PatchAxis axis) { return (origin[a] + take_digit(index, axis.tile)) * axis.phases; });
+    }
+  };
+
+  // An element of the patch lies at the sum of these two offsets. Indices past the end repeat the last, so that the
+  // zeros which they meet multiply nothing from outside the window.
+  static JAXCONV_INLINE u32 position_offset(u32 position) {
+    u32 offset = C::lead;
+    position = lesser<u32>(position, C::positions - 1);
+    unroll_down<axes>([&](auto a) {
+      constexpr PatchAxis axis = C::axes[a];
+      offset += take_digit(position, axis.tile) * axis.step * axis.pitch;
+    });
+    return offset * itemsize;
+  }
+  template <int run>
+  static JAXCONV_INLINE u32 depth_offset(u32 depth) {
+    depth = lesser<u32>(depth, C::depth - run);
+    u32 offset = take_digit(depth, pack_channels);
+    unroll_down<axes>([&](auto a) {
+      constexpr PatchAxis axis = C::axes[a];
+      offset += take_digit(depth, axis.window) * axis.distance * axis.pitch;
+    });
+    return offset * itemsize;
+  }
+
+  // Where an element of a pack's matrix is in the instance's filter, or -1 if it is a structural zero.
+  JAXCONV_INLINE Index filter_offset(int pack, u32 depth, u32 column) const {
+    bool exists = depth < C::depth && column < C::phases * C::slice;
+    const u32 source = take_digit(depth, pack_channels), target = first_column + take_digit(column, C::slice);
+    exists &= source / C::source_channels == target / C::columns;
+    constexpr int features = C::backward ? C::source_channels : C::columns;
+    const u32 channel = C::backward ? target % C::columns : source % C::source_channels;
+    Index pitch = C::groups * features;
+    Index offset = channel * pitch + (first_pack + pack) * (C::pack * features) + (C::backward ? source : target);
+    pitch *= C::backward ? C::columns : C::source_channels;
+    unroll_down<axes>([&](auto a) {
+      constexpr PatchAxis axis = C::axes[a];
+      u32 tap = take_digit(depth, axis.window);
+      if constexpr (C::backward) {
+        const u32 reach = take_digit(column, axis.phases) + axis.low - (axis.start + int(tap) * axis.distance) * axis.stride;
+        tap = reach / axis.dilation;
+        exists &= reach % axis.dilation == 0 && tap < axis.taps;
+      }
+      offset += Index(tap) * pitch;
+      pitch *= axis.taps;
+    });
+    return exists ? offset : -1;
+  }
+
+  // A line of the patch is a pixel's channels or, if `merged`, a whole row.
+  JAXCONV_INLINE void load_patch(u32 to, int buffer, const Tile& tile) const {
+    constexpr int vectors = C::line / C::source_vector, channels = C::groups * C::source_channels;
+    const In* source = static_cast<const In*>(arguments.buffers[buffer]) + instance * C::source_elements + first_pack * pack_channels;
+    share_out<C, C::lines * vectors>([&](u32 piece) {
+      u32 place = take_digit(piece, vectors) * C::source_vector;
+      Index offset = place, pitch = channels;
+      bool inside = true;
+      unroll_down<axes>([&](auto a) {
+        constexpr PatchAxis axis = C::axes[a];
+        const int first = tile.origin[a] * axis.step + axis.start;
+        if constexpr (C::merged && a == last) {
+          offset += Index(first) * channels - C::lead;
+          inside = offset >= 0 && offset < Index(axis.source) * channels;
+        } else {
+          const int at = take_digit(piece, axis.extent);
+          inside &= u32(first + at) < u32(axis.source);
+          offset += (first + at) * pitch, place += at * axis.pitch;
+        }
+        pitch *= axis.source;
+      });
+      ptx::copy_async<C::source_vector * itemsize>(to + place * itemsize, source + offset, inside);
+    });
+  }
+
+  // Calls load(stage, tile) and later compute(stage, tile) for each of the block's tiles. `start` runs while the first
+  // loads are under way, and a barrier follows it.
+  template <class Load, class Start, class Compute>
+  JAXCONV_INLINE void for_tiles(Load&& load, Start&& start, Compute&& compute) const {
+    constexpr int ahead = C::stages - 1;
+    const int count = ceil_div(C::tiles - block, C::tile_blocks);
+    const auto stage = [&](u32 turn) { return stages + turn % C::stages * C::stage_bytes; };
+#pragma unroll 1
+    for (int turn = -ahead; turn < count; ++turn) {
+      // This barrier frees the stage of the last turn and, with more than one stage, publishes that of this turn.
+      if constexpr (ahead > 0) ptx::copy_wait<greater(ahead - 1, 0)>();
+      ptx::sync_block();
+      if (turn + ahead < count) load(stage(turn + ahead), Tile(block + (turn + ahead) * C::tile_blocks));
+      ptx::copy_commit();
+      if (turn == -ahead) start();
+      if constexpr (ahead == 0) ptx::copy_wait<0>(), ptx::sync_block();
+      if (turn >= 0) compute(stage(turn), Tile(block + turn * C::tile_blocks));
+    }
+  }
+};
+
+// `count` fragments of mma's first operand, one below the other. Their rows are positions and their depth the window's
+// elements, or the other way round if `transposed`. A table in shared memory has the offset of each place of the depth.
+template <class C, int count, bool transposed>
+struct PatchFragments {
+  using Block = PatchBlock<C>;
+  using In = typename C::In;
+  // ldmatrix needs 16 aligned bytes of channels, and cannot transpose 32-bit values.
+  static constexpr bool matrices = Block::pack_channels * sizeof(In) % 16 == 0 && !(transposed && sizeof(In) == 4);
+  static constexpr int run = matrices ? 16 / sizeof(In) : 1;
+
+  u32 rows[count][2], lane = ptx::thread_index() % 32;
+
+  template <int length>
+  static JAXCONV_INLINE void write_table(u32 table) {
+    share_out<C, length>([&](u32 i) {
+      ptx::store_shared(table + 4 * i, transposed ? Block::position_offset(i) : Block::template depth_offset<run>(i));
+    });
+  }
+
+  JAXCONV_INLINE PatchFragments(u32 start, u32 first_row) {
+#pragma unroll
+    for (int i = 0; i < 2 * count; ++i) {
+      const u32 row = first_row + i / 2 * 16 + (!matrices ? i % 2 * 8 + lane / 4 : transposed ? lane & 8 : lane % 16);
+      rows[i / 2][i % 2] = start + (transposed ? Block::template depth_offset<run>(row) : Block::position_offset(row));
+    }
+  }
+
+  JAXCONV_INLINE void load(u32 (&fragments)[count][4], u32 patch, u32 table, u32 slice) const {
+    table += 4 * Block::slice_depth * slice;
+    if constexpr (matrices) {
+      patch += ptx::load_shared<u32>(table + 4 * (lane / 16 * run + (transposed ? lane % 8 : 0)));
+#pragma unroll
+      for (int i = 0; i < count; ++i) ptx::load_matrices<transposed>(fragments[i], patch + rows[i][0]);
+    } else {
+      constexpr int pair = 4 / sizeof(In);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const auto depths = ptx::load_shared<Vector<u32, pair>>(table + 4 * pair * (4 * half + lane % 4));
+#pragma unroll
+        for (int i = 0; i < 2 * count; ++i) {
+          const u32 row = patch + rows[i / 2][i % 2];
+          fragments[i / 2][2 * half + i % 2] =
+              pair == 1 ? ptx::load_shared<u32>(row + depths.at[0])
+                        : ptx::load_shared<u16>(row + depths.at[0]) | u32(ptx::load_shared<u16>(row + depths.at[pair - 1])) << 16;
+        }
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * count; ++i) fragments[i / 4][i % 4] = ptx::mma_operand<In>(fragments[i / 4][i % 4]);
+  }
+};
+
+}  // namespace jaxconv

@@ -1,0 +1,188 @@
+"""A tile of positions, and the patch of the source that their windows cover.
+
+The batch is one more axis, so that a tile may take several small images. In backward-data all phases of the stride
+share one window and become columns, with zeros in the filter where a phase has no tap. Narrow groups are packed side
+by side, with zeros between them.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from math import gcd, prod
+from typing import NamedTuple
+
+from jaxconv.kernels.gather import index_type
+from jaxconv.kernels.geometry import Gemm, Walk, ceil_div, even_extents, round_up
+from jaxconv.kernels.source import CType
+from jaxconv.problem import ITEMSIZE, Pass
+
+
+class Window(NamedTuple):
+    """Along one axis, position i reads the source at i * step + start + j * distance, for each j below `count`."""
+
+    walk: Walk
+    count: int
+    distance: int
+    start: int
+
+    @staticmethod
+    def of(walk: Walk) -> "Window":
+        lowest, highest = walk.span
+        distance = 1 if walk.tap_step < 0 and walk.stride > 1 else walk.dilation
+        return Window(walk, (highest - lowest) // distance + 1, distance, lowest)
+
+    def extent(self, tile: int) -> int:
+        return (tile - 1) * self.walk.step + (self.count - 1) * self.distance + 1
+
+
+@dataclass(frozen=True)
+class Patch:
+    """A block takes `packs` packs of `pack` groups. `gemm` is the forward or backward-data pass whose windows it has."""
+
+    gemm: Gemm
+    pack: int
+    packs: int
+    tile: tuple[int, ...] = ()
+
+    @cached_property
+    def windows(self) -> list[Window]:
+        batch = self.gemm.problem.batch
+        return [Window.of(walk) for walk in (Walk(batch, batch, batch, 1, 1, 1, 1, 1, 1, 1, 0, 0), *self.gemm.walks)]
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZE[self.gemm.problem.dtype]
+
+    @property
+    def pack_channels(self) -> int:
+        return self.pack * self.gemm.source_channels
+
+    @property
+    def pack_columns(self) -> int:
+        return self.pack * self.gemm.columns
+
+    @cached_property
+    def depth(self) -> int:
+        return self.pack_channels * prod(window.count for window in self.windows)
+
+    @cached_property
+    def positions(self) -> int:
+        return prod(self.tile)
+
+    @cached_property
+    def tiles(self) -> int:
+        return prod(ceil_div(window.walk.positions, tile) for window, tile in zip(self.windows, self.tile, strict=True))
+
+    @cached_property
+    def extents(self) -> list[int]:
+        return [window.extent(tile) for window, tile in zip(self.windows, self.tile, strict=True)]
+
+    @property
+    def channels(self) -> int:
+        return self.packs * self.pack_channels
+
+    @cached_property
+    def merged(self) -> bool:
+        """Whether whole rows are copied as they lie, because pixels are too narrow to be copied one by one."""
+        return self.packs * self.pack == self.gemm.problem.groups and self.channels * self.itemsize % 16 != 0
+
+    @cached_property
+    def vector(self) -> int:
+        """The elements in one copy. The tiles of a row must agree on their alignment."""
+        walk, tile = self.windows[-1].walk, self.tile[-1]
+        pixels = gcd(walk.source, tile * walk.step * (tile < walk.positions)) if self.merged else 1
+        return gcd(pixels * self.channels, 16 // self.itemsize)
+
+    @property
+    def lead(self) -> int:
+        """The elements that a merged row starts early, to be aligned."""
+        return self.windows[-1].start * self.channels % self.vector
+
+    @cached_property
+    def line(self) -> int:
+        return round_up(self.lead + self.extents[-1] * self.channels, self.vector) if self.merged else self.channels
+
+    @cached_property
+    def lines(self) -> int:
+        return prod(self.extents[:-1] if self.merged else self.extents)
+
+    @cached_property
+    def pitches(self) -> list[int]:
+        """In elements. An odd number of 16 bytes from pixel to pixel keeps ldmatrix free of bank conflicts."""
+        pixel = self.channels + 16 // self.itemsize * (self.channels * self.itemsize % 32 == 0)
+        row = self.line if self.merged else pixel * self.extents[-1]
+        return [*(row * prod(self.extents[a + 1 : -1]) for a in range(len(self.tile) - 1)), pixel]
+
+    @cached_property
+    def bytes(self) -> int:
+        return round_up(self.pitches[0] * self.extents[0] * self.itemsize, 16)
+
+    def with_tiles(self, volumes: tuple[int, ...]) -> Iterator["Patch"]:
+        """For each volume, the tile of at most so many positions that loads and computes the least in vain."""
+        options = [even_extents(window.walk.positions, [2**i for i in range(11)]) for window in self.windows]
+        best: dict[int, tuple[float, tuple[int, ...]]] = {}
+        for inner in product(*options[1:]):
+            size = prod(inner)
+            whole = all(tile == each[-1] for tile, each in zip(inner, options[1:], strict=True))
+            for volume in (volume for volume in volumes if size <= volume):
+                tile = (min(volume // size, options[0][-1]) if whole else 1, *inner)
+                extents = [window.extent(count) for window, count in zip(self.windows, tile, strict=True)]
+                loaded = prod(extents[:-1]) * (extents[-1] * self.channels * self.itemsize + 64)
+                computed = (round_up(prod(tile), 32) + volume / 4) * self.packs * (self.depth + self.pack_columns) / 2
+                tiles = prod(ceil_div(w.walk.positions, count) for w, count in zip(self.windows, tile, strict=True))
+                best[volume] = min(best.get(volume, (float("inf"), ())), (tiles * (loaded + computed), tile))
+        return (replace(self, tile=tile) for tile in sorted({tile for _, tile in best.values()}))
+
+    def config(self) -> dict[str, object]:
+        gemm, problem = self.gemm, self.gemm.problem
+        source, target = "yx" if problem.kind is Pass.BACKWARD_DATA else "xy"
+        axes = [
+            PatchAxis(
+                *(w.source, w.target, w.step, count, distance, start, w.phases, w.taps, w.stride, w.dilation, w.low),
+                *(tile, ceil_div(w.positions, tile), extent, pitch),
+            )
+            for (w, count, distance, start), tile, extent, pitch in zip(self.windows, self.tile, self.extents, self.pitches, strict=True)
+        ]
+        tail = prod(window.walk.positions + tile for window, tile in zip(self.windows, self.tile, strict=True))
+        roomy = Gemm.of(replace(problem, batch=problem.batch * ceil_div(tail, gemm.positions)))
+        return {
+            "In": CType[problem.dtype],
+            "Index": index_type(roomy),
+            "backward": source == "y",
+            "rank": len(gemm.walks),
+            "axes": tuple(axes),
+            "groups": problem.groups,
+            "source_channels": gemm.source_channels,
+            "columns": gemm.columns,
+            "phases": gemm.phases,
+            "source_elements": problem.elements(source),
+            "target_elements": problem.elements(target),
+            "filter_elements": problem.elements("w"),
+            "source_vector": self.vector,
+            "patch_bytes": self.bytes,
+        } | {name: getattr(self, name) for name in _MEMBERS}
+
+
+_MEMBERS = ("pack", "packs", "depth", "positions", "tiles", "merged", "lead", "line", "lines")
+
+
+@dataclass(frozen=True)
+class PatchAxis:
+    """A `Window`, its `Walk`, and the patch's extent and pitch along them, as thin/patch.cuh takes them."""
+
+    source: int
+    target: int
+    step: int
+    window: int
+    distance: int
+    start: int
+    phases: int
+    taps: int
+    stride: int
+    dilation: int
+    low: int
+    tile: int
+    tiles: int
+    extent: int
+    pitch: int

@@ -1,0 +1,97 @@
+"""How the warps of a block share a patch, and what follows from that."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd
+
+from jaxconv.gpu import Gpu
+from jaxconv.kernels.geometry import ceil_div, round_up
+from jaxconv.kernels.thin.patch import Patch
+from jaxconv.problem import ITEMSIZE, Pass, Problem
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A block takes `slice` channels of a pack's target. The kernels' headers describe the rest."""
+
+    problem: Problem
+    patch: Patch
+    slice: int
+    warp_down: int
+    warp_across: int
+    stages: int
+    warps: int
+    teams: int = 1
+    tile_blocks: int = 1
+
+    @property
+    def is_weight(self) -> bool:
+        return self.problem.kind is Pass.BACKWARD_WEIGHT
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @cached_property
+    def row_parts(self) -> int:
+        return ceil_div(self.patch.depth if self.is_weight else self.patch.positions, 16 * self.warp_down)
+
+    @cached_property
+    def column_parts(self) -> int:
+        return ceil_div(self.patch.gemm.phases * self.slice, 8 * self.warp_across)
+
+    @cached_property
+    def slices(self) -> int:
+        """Each is 32 bytes of the depth."""
+        depth = self.patch.positions if self.is_weight else self.patch.depth
+        return round_up(ceil_div(depth * self.patch.itemsize, 32), self.teams)
+
+    @property
+    def unrolled(self) -> int:
+        """Enough slices for the loads of one to overlap the products of another."""
+        return max(1, min(self.slices // self.teams, 64 // (self.warp_down * self.warp_across), 9))
+
+    @cached_property
+    def target_vector(self) -> int:
+        """The elements in one access to the target. With all of its channels, that may cross phases of the last axis."""
+        gemm, last = self.patch.gemm, self.patch.gemm.walks[-1]
+        if self.is_weight:
+            return gcd(self.slice, self.patch.pack_columns, 16 // self.patch.itemsize)
+        pixels = gcd(last.phases, last.target) if self.slice == gemm.problem.groups * gemm.columns else 1
+        run = pixels * gcd(self.slice, self.patch.pack_columns)
+        return gcd(run, 2 * self.warp_across, 16 // ITEMSIZE[self.problem.out_dtype])
+
+    @cached_property
+    def target_pitch(self) -> int:
+        """An odd number of eights keeps the loads of both widths free of bank conflicts."""
+        return 8 * (self.patch.packs * self.column_parts * self.warp_across | 1)
+
+    @cached_property
+    def stage_bytes(self) -> int:
+        return self.patch.bytes + self.is_weight * 32 * self.slices * self.target_pitch
+
+    @cached_property
+    def filter_bytes(self) -> int:
+        return 0 if self.is_weight else self.patch.packs * self.column_parts * self.slices * self.warp_across * 256
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        return self.stages * self.stage_bytes + 128 // self.patch.itemsize * self.slices + self.filter_bytes
+
+    @property
+    def other_blocks(self) -> int:
+        """An instance's blocks for each one along the tiles."""
+        patch = self.patch
+        return ceil_div(patch.pack_columns, self.slice) * self.problem.groups // (patch.pack * patch.packs)
+
+    @property
+    def splits(self) -> int:
+        return self.tile_blocks * self.teams if self.is_weight else 1
+
+    @property
+    def registers(self) -> int:
+        """An estimate."""
+        return 4 * self.warp_down * self.warp_across + 12 * self.warp_down + 2 * self.warp_across + 56
+
+    def blocks_an_sm(self, gpu: Gpu) -> int:
+        return gpu.resident_blocks(self.threads, self.registers, self.shared_bytes)
