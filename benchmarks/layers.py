@@ -6,12 +6,12 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from math import prod
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,9 +25,9 @@ from benchmarks.timing import device_times_us
 from benchmarks.workloads import Workload
 from jaxconv import planner
 from jaxconv.api import options
-from jaxconv.gpu import floor_us
+from jaxconv.gpu import TARGETS, Gpu, floor_us
 from jaxconv.plan import Plan
-from jaxconv.problem import Pass
+from jaxconv.problem import Pass, Problem
 from jaxconv.runtime import device, nvrtc
 from tests import separable
 
@@ -50,19 +50,35 @@ class Trial:
     workload: Workload
     kind: Pass
     floor_us: float = 0.0
+    flops: int = 0
     contenders: list[Contender] = field(default_factory=list)
 
 
-def lower(workload: Workload, kind: Pass, *, every_candidate: bool, with_lax: bool) -> Trial:
+class Choice(NamedTuple):
+    """Which plans run. `limits` plans as for another architecture, but with this GPU's SMs."""
+
+    every_candidate: bool = False
+    family: str | None = None
+    limits: str | None = None
+
+    def plans(self, problem: Problem, gpu: Gpu) -> list[Plan]:
+        gpu = replace(TARGETS[self.limits], sms=gpu.sms) if self.limits else gpu
+        plans = [plan for plan in planner.candidates(problem, gpu) if self.family in (None, plan.family)]
+        if not plans:
+            raise SystemExit(f"--family {self.family} does not serve {problem}")
+        return plans if self.every_candidate else plans[:1]
+
+
+def lower(workload: Workload, kind: Pass, choice: Choice, *, with_lax: bool) -> Trial:
     trial, operands = Trial(workload, kind), [workload.abstract(tensor) for tensor in kind.operands]
     plans: list[Plan] = []
 
     def lower_with(convolve: Callable[..., jax.Array]) -> Any:
         return jax.jit(workload.function(kind, convolve)).trace(*operands).lower(lowering_platforms=("cuda",))
 
-    def choose(index: int, problem: Any, gpu: Any) -> Plan:
-        plans[:] = plans or planner.candidates(problem, gpu)[: None if every_candidate else 1]
-        trial.floor_us = floor_us(problem)
+    def choose(index: int, problem: Problem, gpu: Gpu) -> Plan:
+        plans[:] = plans or choice.plans(problem, gpu)
+        trial.floor_us, trial.flops = floor_us(problem), problem.flops
         return plans[index]
 
     while len(trial.contenders) < max(1, len(plans)):
@@ -137,27 +153,27 @@ def record(trial: Trial) -> dict[str, Any]:
     ]
     last = trial.contenders[-1]
     names = {"family": trial.workload.family, "name": trial.workload.name, "pass": trial.kind.value}
-    times = {"floor_us": round(trial.floor_us, 1), "lax_us": None if last.plan else round(last.time_us, 1)}
+    times = {"flops": trial.flops, "floor_us": round(trial.floor_us, 2), "lax_us": None if last.plan else round(last.time_us, 1)}
     return names | times | plans[0] | ({"candidates": plans} if len(plans) > 1 else {})
 
 
 def tables(records: Sequence[dict[str, Any]]) -> str:
-    def ratios(rows: Sequence[dict[str, Any]], us: Callable[[dict[str, Any]], float]) -> list[float | None]:
-        speed_up = geometric_mean(row["lax_us"] / us(row) for row in rows) if rows[0]["lax_us"] else None
-        return [speed_up, geometric_mean(us(row) / row["floor_us"] for row in rows)]
+    def ratios(rows: Sequence[dict[str, Any]]) -> list[float | None]:
+        speed_up = geometric_mean(row["lax_us"] / row["us"] for row in rows) if rows[0]["lax_us"] else None
+        return [speed_up, geometric_mean(row["us"] / row["floor_us"] for row in rows)]
 
     passes = [
-        [row["name"], row["pass"], plan["kernels"], plan["tile"], plan["us"], row["lax_us"]]
-        + ratios([row | plan], lambda row: row["us"])
-        + ["" if plan["right"] else "WRONG"]
-        for row in records
-        for plan in row.get("candidates", [row])
+        [
+            *(row[key] for key in ("name", "pass", "kernels", "tile", "us")),
+            *(row["flops"] / row["us"] / 1e6, row["lax_us"], *ratios([row]), "" if row["right"] else "WRONG"),
+        ]
+        for row in (record | plan for record in records for plan in record.get("candidates", [{}]))
     ]
     groups = {family: [row for row in records if row["family"] == family] for family in (r["family"] for r in records)}
     families = [
-        [name, len(rows), *ratios(rows, lambda row: row["us"])] for name, rows in (groups | {"all": records}).items()
+        [name, len(rows), *ratios(rows)] for name, rows in (groups | {"all": records}).items()
     ]
-    pass_headers = ("layer", "pass", "kernels", "tile", "us", "lax us", "speed-up", "x floor", "")
+    pass_headers = ("layer", "pass", "kernels", "tile", "us", "TFLOP/s", "lax us", "speed-up", "x floor", "")
     return "\n\n".join(
         tabulate(rows, headers, tablefmt="github", floatfmt=".2f")
         for rows, headers in ((passes, pass_headers), (families, ("family", "passes", "speed-up", "x floor")))
@@ -180,6 +196,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("patterns", nargs="*", help="run the layers whose family/name matches one of these regexes")
     parser.add_argument("--no-lax", action="store_true", help="leave lax out, which takes minutes to compile")
     parser.add_argument("--candidates", action="store_true", help="time every candidate plan, not only the cheapest")
+    parser.add_argument("--family", choices=planner.FAMILIES, help="use only this family's kernels")
+    parser.add_argument("--limits", choices=TARGETS, help="plan within the instructions and memory of this architecture")
+    parser.add_argument("--held-out", action="store_true", help="add held_out.csv: layers that nothing was tuned on")
     parser.add_argument("--repeats", type=int, default=9, help="calls of each contender (default 9)")
     parser.add_argument("--json", type=Path, default=Path("build/benchmark.json"), help="where to write the results")
     arguments = parser.parse_args(argv)
@@ -187,7 +206,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         pattern = re.compile("|".join(arguments.patterns))
     except re.error as error:
         parser.error(f"patterns must be regular expressions, got {arguments.patterns}: {error}")
-    chosen = [workload for workload in workloads.read() if pattern.search(f"{workload.family}/{workload.name}")]
+    chosen = [workload for workload in workloads.read(arguments.held_out) if pattern.search(f"{workload.family}/{workload.name}")]
     if not chosen:
         parser.error(f"no family/name in workloads.csv matches {arguments.patterns}")
     if arguments.repeats < 1:
@@ -197,7 +216,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
 
     trials = [
-        lower(workload, kind, every_candidate=arguments.candidates, with_lax=not arguments.no_lax)
+        lower(workload, kind, Choice(arguments.candidates, arguments.family, arguments.limits), with_lax=not arguments.no_lax)
         for workload in tqdm(chosen, "planning")
         for kind in Pass
     ]

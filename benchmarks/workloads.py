@@ -1,4 +1,4 @@
-"""Reads workloads.csv.
+"""Reads workloads.csv, the suite, and held_out.csv, layers of published models that no kernel or cost was tuned on.
 
 `tf32` is float32 at default precision, and `f32` at the highest. `2:0/1:1` gives low:high padding for each axis. Layout
 `last` is NHWC with HWIO, and `first` is NCHW with OIHW. `both:16` maps every pass over 16 inputs and 16 filters.
@@ -54,9 +54,9 @@ class Workload:
         return jax.vmap(passes[kind], [0 if tensor in self.mapped else None for tensor in kind.operands])
 
 
-def read() -> list[Workload]:
-    with Path(__file__).with_name("workloads.csv").open(newline="") as file:
-        return [_workload(row) for row in csv.DictReader(file)]
+def read(held_out: bool = False) -> list[Workload]:
+    paths = [Path(__file__).with_name(name) for name in ("workloads.csv", "held_out.csv")[: 1 + held_out]]
+    return [_workload(row) for path in paths for row in csv.DictReader(path.read_text().splitlines())]
 
 
 def _workload(row: dict[str, str]) -> Workload:

@@ -28,7 +28,11 @@ class Gpu:
     def check_mma(self, problem: Problem) -> None:
         """Raises UnservedError unless mma.sync can multiply the problem's operands."""
         types = ("float16", "bfloat16", "float32") if self.capability >= 80 else ("float16",)
-        if problem.dtype not in types or problem.out_dtype == "float64" or (problem.dtype == "float32" and problem.exact):
+        if (
+            problem.dtype not in types
+            or problem.out_dtype == "float64"
+            or (problem.dtype == "float32" and problem.exact)
+        ):
             raise UnservedError(f"mma.sync on {self.architecture} cannot multiply {problem.dtype} at this precision")
 
 
@@ -52,14 +56,7 @@ TARGETS = {
 }
 H100 = TARGETS["sm_90a"]
 
-# What an H100 sustains. Costs on every GPU use these rates, since only their ratios decide anything.
-BYTES_PER_US = 3.0e6
-CYCLES_PER_US = 1750.0
-
-
-def kernel_us(cycles: float, memory_bytes: float) -> float:
-    """The time of a launch whose SMs are busy for so many cycles. That overlaps with memory traffic, but not fully."""
-    return 3 + ((cycles / CYCLES_PER_US) ** 4 + (memory_bytes / BYTES_PER_US) ** 4) ** 0.25
+BYTES_PER_US = 3.0e6  # What an H100's memory sustains.
 
 
 def floor_us(problem: Problem) -> float:

@@ -37,6 +37,14 @@ def cheapest(problem: Problem, gpu: Gpu) -> Plan:
     return candidates(problem, gpu)[0]
 
 
+def check_worthwhile(problem: Problem, gpu: Gpu) -> None:
+    """Raises UnservedError where lax is known to be faster."""
+    is_plain = problem.instances == problem.groups == 1 and len(problem.axes) <= 2
+    is_wide = min(problem.channels, problem.features) >= 128 and all(axis.stride == 1 for axis in problem.axes)
+    if 100 <= gpu.capability < 120 and is_plain and is_wide and problem.dtype != "float64":
+        raise UnservedError(f"cuDNN runs wide dense layers on {gpu.architecture}'s newer tensor cores, and we do not")
+
+
 def _with_patches_merged(problem: Problem) -> Problem:
     """Windows that tile the last axis are pixels of more channels. The tensors' bytes are the same."""
     *outer, last = problem.axes

@@ -13,6 +13,7 @@ from jax.interpreters import mlir
 import jaxconv
 from jaxconv import planner
 from jaxconv.api import options
+from jaxconv.gpu import TARGETS
 from jaxconv.kernels.source import kernel_source
 from jaxconv.ops import primitives
 from jaxconv.plan import Launch
@@ -40,16 +41,18 @@ candidates = cache(planner.candidates)
 class Pick:
     """Stands in for the planner: it takes each problem's candidate `index`, or its last, with the outputs poisoned.
 
-    With `sms` it plans for a GPU that small, so that pipelines wrap around in small problems.
+    With `sms` it plans for a GPU that small, so that pipelines wrap around in small problems. With `target` it plans as
+    for that architecture, though the plan still runs on Hopper.
     """
 
     index: int = 0
     sms: int | None = None
     family: str | None = None
+    target: str = "sm_90a"
     offered: dict = field(default_factory=dict)
 
     def __call__(self, problem, gpu):
-        gpu = replace(gpu, sms=self.sms or gpu.sms)
+        gpu = replace(gpu if self.target == "sm_90a" else TARGETS[self.target], sms=self.sms or gpu.sms)
         plans = [plan for plan in candidates(problem, gpu) if self.family in (None, plan.family)]
         plans = self.offered[problem] = plans or candidates(problem, gpu)[:1]
         plan = plans[min(self.index, len(plans) - 1)]
@@ -160,24 +163,24 @@ class Expectation:
                 assert within.all(), f"{name} {label}: {np.count_nonzero(~within)} of {within.size} values are wrong"
 
 
-def offered(function, inputs, sms=None, family=None):
+def offered(function, inputs, **settings):
     """The candidates for each problem in `function`."""
-    pick = Pick(0, sms, family)
+    pick = Pick(**settings)
     with options.changed(target="sm_90a", choose=pick):
         jaxconv.explain(function, *inputs)
     return pick.offered
 
 
-def every_candidate(backend, function, inputs, sms=3, family=None):
+def every_candidate(backend, function, inputs, sms=3, **settings):
     """One program that runs `function` on each problem's first candidate, then on its second, and so on.
 
     Returns it with the plans of each of those runs. In one program, all the kernels compile side by side.
     """
-    plans = offered(function, inputs, sms, family)
+    plans = offered(function, inputs, sms=sms, **settings)
     count = max(map(len, plans.values()), default=1)
 
     def on_candidate(index, arguments):
-        with running_on(backend, Pick(index, sms, family)):
+        with running_on(backend, Pick(index, sms, **settings)):
             return function(*arguments)
 
     with running_on(backend, Pick()):
@@ -190,11 +193,11 @@ def describe(plans):
     return "; ".join(f"{problem.kind} on {plan.family} {plan.tile}" for problem, plan in plans.items())
 
 
-def check_layer(backend, layer, dtype="bfloat16", *, maps=(), count=2, sms=3, family=None, kinds=tuple(Pass)):
+def check_layer(backend, layer, dtype="bfloat16", *, maps=(), count=2, kinds=tuple(Pass), **settings):
     """Checks every candidate on integers, which must match exactly, and on normal values. Returns the plans."""
     with jax.enable_x64("float64" in (dtype, layer.given.get("preferred_element_type"))):
         drawn = [draw(layer, dtype, integers=integers, maps=maps, count=count) for integers in (True, False)]
-        program, runs = every_candidate(backend, passes(layer, maps=maps, kinds=kinds), drawn[0], sms, family)
+        program, runs = every_candidate(backend, passes(layer, maps=maps, kinds=kinds), drawn[0], **settings)
         for inputs in drawn:
             expectation = Expectation(layer, inputs, maps)
             for results, plans in zip(program(*inputs), runs, strict=True):

@@ -10,15 +10,15 @@ def test_overlapping_intervals_count_once():
     assert timing.union_length([(5, 9), (0, 2), (1, 3), (6, 7)]) == 7
 
 
-@pytest.mark.parametrize("workload", workloads.read(), ids=lambda workload: workload.name)
+@pytest.mark.parametrize("workload", workloads.read(held_out=True), ids=lambda workload: workload.name)
 def test_every_pass_lowers_to_one_of_our_kernels(workload):
     for kind in Pass:
-        (contender,) = layers.lower(workload, kind, every_candidate=False, with_lax=False).contenders
+        (contender,) = layers.lower(workload, kind, layers.Choice(), with_lax=False).contenders
         assert contender.lowered.as_text().count("custom_call @jaxconv_") == 1
 
 
 def test_the_tables_take_geometric_means():
-    row = {"family": "f", "name": "n", "pass": "forward", "kernels": "halo", "tile": "t", "right": True, "floor_us": 1}
+    row = {"family": "f", "name": "n", "pass": "forward", "kernels": "halo", "tile": "t", "right": True, "floor_us": 1, "flops": 1}
     text = layers.tables([row | {"us": 1, "lax_us": 2}, row | {"us": 4, "lax_us": 32, "right": False}])
     assert [cell.strip() for cell in text.splitlines()[-1].split("|")[1:-1]] == ["all", "2", "4.00", "2.00"]
     assert text.count("WRONG") == 1

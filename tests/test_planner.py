@@ -21,6 +21,10 @@ def problem(kind, batch, size, channels, features, taps=3, stride=1, groups=1, d
         ({"size": 20, "channels": 512, "features": 768, "stride": 2}, "im2col"),
         ({"size": 20, "channels": 512, "features": 768, "taps": 1}, "im2col"),
         ({"size": 100, "channels": 32, "features": 32}, "halo"),
+        ({"size": 20, "channels": 100, "features": 250}, "mma"),
+        ({"size": 100, "channels": 3, "features": 40, "taps": 5}, "thin"),
+        ({"size": 30, "channels": 8, "features": 8, "groups": 24}, "thin"),
+        ({"size": 30, "channels": 1, "features": 1, "groups": 200}, "depthwise"),
         ({"size": 20, "channels": 64, "features": 64, "dtype": "float64"}, "simt"),
     ],
 )
@@ -35,7 +39,7 @@ def test_every_candidate_fits_its_gpu(kind, target):
     for case in (problem(kind, 64, 30, 192, 320), problem(kind, 1, 7, 3, 5), problem(kind, 8, 50, 1, 1, 7, groups=96)):
         plans = planner.candidates(case, gpu)
         assert plans == sorted(plans, key=lambda plan: plan.cost_us) == planner.candidates(case, gpu)
-        assert all(0 < launch.shared_bytes + 1 <= gpu.shared_bytes + 1 for plan in plans for launch in plan.launches)
+        assert all(launch.shared_bytes <= gpu.shared_bytes for plan in plans for launch in plan.launches)
 
 
 def test_a_small_weight_gradient_is_split_to_fill_the_gpu():

@@ -81,7 +81,7 @@ def _row(equation: JaxprEqn) -> Row:
     if 0 in (problem.instances, problem.batch, problem.channels, problem.features):
         return Row(kind.value, _describe(problem), "lax", reason="a mapped axis is empty, so nothing is computed")
     try:
-        plan = convolution.options.choose(problem, device.target_gpu(convolution.options.target))
+        plan = convolution.options.plan(problem, device.target_gpu(convolution.options.target))
     except UnservedError as reason:
         return Row(kind.value, _describe(problem), "lax", reason=str(reason))
     workspace_bytes = problem.instances * plan.workspace_bytes

@@ -29,7 +29,7 @@ def options(*, strict: bool | None = None, target: str | None = None) -> Abstrac
 
     Args:
       strict: If true, a CUDA lowering uses jaxconv's kernels or raises NotImplementedError. By default, what no kernel
-        serves runs on lax.
+        serves runs on lax, and so does what lax is known to run faster.
       target: The GPU architecture to plan for, such as "sm_90a". By default it is that of the first GPU, or "sm_90a"
         on a machine without one.
     """

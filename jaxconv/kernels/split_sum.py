@@ -4,13 +4,13 @@ from dataclasses import replace
 from math import gcd
 
 from jaxconv.gpu import BYTES_PER_US, Gpu
+from jaxconv.kernels.cost import LAUNCH_US
 from jaxconv.kernels.geometry import ceil_div
 from jaxconv.kernels.source import CType, kernel_source
 from jaxconv.plan import Launch, Plan
 from jaxconv.problem import ITEMSIZE, Problem
 
 _THREADS = 256
-_LAUNCH_US = 2.0
 
 
 def sum_dtype(problem: Problem) -> str:
@@ -29,7 +29,7 @@ def split_counts(tiles: int, steps: int, slots: int, least_steps: int = 4) -> li
 
 
 def split_cost_us(problem: Problem, splits: int) -> float:
-    return 0.0 if splits == 1 else _LAUNCH_US + problem.instances * _workspace_bytes(problem, splits) / BYTES_PER_US
+    return 0.0 if splits == 1 else LAUNCH_US + problem.instances * _workspace_bytes(problem, splits) / BYTES_PER_US
 
 
 def with_split_sum(plan: Plan, problem: Problem, gpu: Gpu, splits: int) -> Plan:

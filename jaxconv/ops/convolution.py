@@ -35,6 +35,13 @@ class Options:
     target: str | None = None
     choose: Callable[[Problem, Gpu], Plan] = planner.cheapest
 
+    def plan(self, problem: Problem, gpu: Gpu) -> Plan:
+        """Raises UnservedError, with the reason, if the pass is not for our kernels."""
+        plan = self.choose(problem, gpu)
+        if not self.strict:
+            planner.check_worthwhile(problem, gpu)
+        return plan
+
 
 @dataclass(frozen=True)
 class Convolution:

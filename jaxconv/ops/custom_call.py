@@ -16,7 +16,7 @@ def run_cuda(problem: Problem, first: jax.Array, second: jax.Array, *, convoluti
     options = convolution.options
     gpu = device.target_gpu(options.target)
     try:
-        plan = options.choose(problem, gpu)
+        plan = options.plan(problem, gpu)
     except UnservedError as reason:
         if options.strict:
             raise NotImplementedError(

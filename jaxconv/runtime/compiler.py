@@ -21,5 +21,6 @@ def submit(source: str, architecture: str) -> Future[bytes]:
 
 
 def _compile(source: str, architecture: str) -> bytes:
+    architecture = nvrtc.nearest(architecture)
     key = repr((nvrtc.version(), nvrtc.OPTIONS, architecture, source))
     return disk_cache.cached(key, lambda: nvrtc.compile_cubin(source, architecture)[0])

@@ -26,21 +26,35 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
+def known_capabilities() -> list[int]:
+    version()
+    return bindings("nvrtc").nvrtcGetSupportedArchs()[1]
+
+
+def nearest(architecture: str) -> str:
+    """A GPU newer than NVRTC gets PTX for the last one before it, which its driver then compiles."""
+    capability = int(architecture.removeprefix("sm_").removesuffix("a"))
+    known = max(each for each in known_capabilities() if each <= capability)
+    return architecture if known == capability else f"compute_{known}"
+
+
 def compile_cubin(source: str, architecture: str, *more_options: str) -> tuple[bytes, str]:
-    """Returns the cubin and the compiler's log. NVRTC releases the GIL while it works."""
+    """Returns the cubin, or PTX for a virtual architecture, and the compiler's log. NVRTC releases the GIL."""
     major, minor = version()
     nvrtc = bindings("nvrtc")
     options = [option.encode() for option in (f"-arch={architecture}", *OPTIONS, *more_options)]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"jaxconv.cu", 0, [], [])
+
+    def get(part: str) -> bytes:
+        content = bytearray(getattr(nvrtc, f"nvrtcGet{part}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{part}")(program, content)
+        return bytes(content)
+
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        raw_log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-        nvrtc.nvrtcGetProgramLog(program, raw_log)
-        log = raw_log.decode().rstrip("\0")
+        log = get("ProgramLog").decode().rstrip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise RuntimeError(f"NVRTC {major}.{minor} cannot compile a jaxconv kernel for {architecture}:\n{log}")
-        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
-        nvrtc.nvrtcGetCUBIN(program, cubin)
-        return bytes(cubin), log
+        return get("PTX" if architecture.startswith("compute_") else "CUBIN"), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -194,10 +194,14 @@ void barrier_init(u32 address, u32 arrivals) {
 
 void barrier_arrive(u32 address, int rank, u32 expected_bytes) {
   require(rank < int(cluster->blocks.size()), "an arrival for a block outside the cluster");
-  Barrier& barrier = (rank < 0 ? *self().block : cluster->blocks[rank]).barrier(address);
-  require(barrier.missing > 0 && expected_bytes < 1 << 20, "an mbarrier got too many arrivals or bytes");
-  --barrier.missing, barrier.bytes += expected_bytes;
-  end_phase_if_done(barrier);
+  const auto arrive = [=, block = rank < 0 ? self().block : &cluster->blocks[rank]] {
+    Barrier& barrier = block->barrier(address);
+    require(barrier.missing > 0 && expected_bytes < 1 << 20, "an mbarrier got too many arrivals or bytes");
+    --barrier.missing, barrier.bytes += expected_bytes;
+    end_phase_if_done(barrier);
+  };
+  // An arrival from another block takes time, and a cluster barrier does not wait for it.
+  rank < 0 ? arrive() : cluster->loads.push_back(arrive);
 }
 
 void barrier_wait(u32 address, u32 parity) {

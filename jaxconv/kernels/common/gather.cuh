@@ -137,7 +137,7 @@ struct Gather {
       if constexpr (padded) {
         unroll<C::rank>([&](auto a) { exists &= lines[line].at[a] + depth.at[a] < u32(Constant<C::walks[a].source>()); });
       }
-      copy(i, place, depth_place, tensor + (lines[line].offset + depth.offset), exists);
+      copy(i, place, depth_place, tensor + depth.offset + lines[line].offset, exists);
     });
   }
 };

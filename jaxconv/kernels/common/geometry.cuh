@@ -39,6 +39,12 @@ struct Window {
     return product;
   }();
 
+  static constexpr bool is_dense = [] {
+    bool dense = count == 1;
+    for (const Walk& walk : C::walks) dense &= walk.positions == walk.target;
+    return dense;
+  }();
+
   Phase axes[C::rank];
 
   JAXCONV_INLINE explicit Window(u32 index) {
@@ -59,6 +65,7 @@ struct Window {
   template <class Index>
   JAXCONV_INLINE Index target_pixel(Index position) const {
     bool inside = position < C::positions;
+    if constexpr (is_dense) return inside ? position : -1;
     Index pixel = 0, pitch = 1;
     unroll_down<C::rank>([&](auto a) {
       constexpr Walk walk = C::walks[a];

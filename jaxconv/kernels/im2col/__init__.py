@@ -23,7 +23,8 @@ def tilings(gemm: Gemm) -> Iterator[Tiling]:
             yield from (Tiling(groups, width, width) for groups in arrangements(gemm.positions, gemm.columns))
             continue
         for groups in arrangements(gemm.problem.taps * round_up(gemm.source_channels, width), gemm.columns):
-            if groups.rows % width == 0:
+            # The producer has registers for the coordinates of only so many panels.
+            if groups.rows % width == 0 and groups.tile_rows // width <= 10:
                 # A step takes as many positions as leave room for four stages.
                 breadth, shallow = groups.tile_rows + groups.tile_columns, tma.weight_depths(gemm)[0]
                 depth = 2 * shallow if breadth <= 192 else shallow if breadth <= 448 else shallow // 2

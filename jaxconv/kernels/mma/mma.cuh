@@ -27,8 +27,10 @@ struct MmaTile {
     return (byte / row_bytes * Gather::outers + row) * row_bytes + (swizzled(within, row_bytes) ^ byte % row_bytes);
   }
 
-  static JAXCONV_INLINE auto copier(u32 tile) {
-    return [=](int, u32 place, u32 depth, const void* from, bool exists) {
+  // Starts one of `parts` equal parts of a tile's copies.
+  static JAXCONV_INLINE auto copier(u32 tile, int part = 0, int parts = 1) {
+    return [=](int i, u32 place, u32 depth, const void* from, bool exists) {
+      if (i * parts / Gather::count != part) return;
       const u32 row = k_major ? place : depth, fine = by_element ? row % 4 * 2 + row / 4 % 2 : row % 8;
       const u32 to = offset(row / 8 * 8, (k_major ? depth : place) * itemsize, fine * row_bytes);
       ptx::copy_async<sizeof(typename Gather::Piece), C::rereads>(tile + to, from, exists);
@@ -117,8 +119,8 @@ struct MmaWarp {
           stage = stage == (C::stages - 1) * stage_bytes ? 0 : stage + stage_bytes;
         }
         load(stage, (k + 1) % slices);
-        if (k == 0) tile.fetch_rows(step + C::stages - 1, First::copier(base + free_stage));
-        if (k == slices / 4) tile.fetch_columns(step + C::stages - 1, Second::copier(base + free_stage + First::bytes));
+        tile.fetch_rows(step + C::stages - 1, First::copier(base + free_stage, k, slices - 1));
+        tile.fetch_columns(step + C::stages - 1, Second::copier(base + free_stage + First::bytes, k, slices - 1));
         multiply(k);
       }
     }

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from math import gcd
 from typing import NamedTuple
 
-from jaxconv.gpu import Gpu, kernel_us
+from jaxconv.gpu import Gpu
+from jaxconv.kernels.cost import kernel_us
 from jaxconv.kernels.gather import GemmTile
 from jaxconv.kernels.geometry import Gemm, ceil_div, round_up
 from jaxconv.kernels.source import CType, kernel_source
@@ -45,7 +46,10 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
 
 def tilings(gemm: Gemm) -> Iterator[Tiling]:
     for rows, columns, thread_rows, thread_columns in _SHAPES:
-        tiling, sums = Tiling(GemmTile(gemm, rows, columns, 16), thread_rows, thread_columns), thread_rows * thread_columns
+        tiling, sums = (
+            Tiling(GemmTile(gemm, rows, columns, 16), thread_rows, thread_columns),
+            thread_rows * thread_columns,
+        )
         # Each gathered vector holds its coordinates in registers, so narrow vectors get a shallower tile.
         if rows * 16 > 4 * tiling.threads * tiling.tile.vectors[0] or sums == 64 or gemm.depth <= 8:
             tiling = tiling._replace(tile=tiling.tile._replace(depth=8))

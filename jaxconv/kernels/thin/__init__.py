@@ -58,9 +58,7 @@ def _patches(problem: Problem) -> Iterator[Patch]:
     pack = max(count for count in divisors if count == 1 or count * max(problem.channels, problem.features) <= 16)
     counts = [count for count in range(1, 17) if problem.groups // pack % count == 0]
     for packs in [count for count in counts if count == 1 or count * pack * gemm.source_channels <= 128][-2:]:
-        untiled = Patch(gemm, pack, packs)
-        if untiled.depth > 0:
-            yield from untiled.with_tiles((32, 64, 128, 256, 512, 1024))
+        yield from Patch(gemm, pack, packs).with_tiles((32, 64, 128, 256, 512, 1024))
 
 
 def _columns(patch: Patch, widest: int) -> Iterator[tuple[int, int]]:

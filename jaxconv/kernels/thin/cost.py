@@ -1,22 +1,60 @@
-"""Estimates the time of a thin kernel from the instructions, the shared-memory reads and the bytes of a tile."""
+"""Estimates the time of a thin kernel from the products, the shared-memory reads and the copies of a tile."""
 
-from jaxconv.gpu import Gpu, kernel_us
+from math import gcd
+
+from jaxconv.gpu import Gpu
+from jaxconv.kernels.cost import kernel_us, overlap, waves_cycles
 from jaxconv.kernels.geometry import ceil_div, round_up
 from jaxconv.kernels.split_sum import split_cost_us
 from jaxconv.kernels.thin.tiling import Tiling
 
+# Cycles, fitted to an H100.
+_MMA = 1.4
+_READ = 0.85  # Of 128 bytes of shared memory.
+_ELEMENT_READ = 1.4  # The same, element by element.
+_COPY = 0.086
+_TARGET_ACCESS = 0.18
+_WARP_TURN = 22
+_FILTER_BYTE = 0.34
+_BLOCK = 1600
+_BARRIER = 260
+_UNHIDDEN_LOAD = 500  # With one stage, and then for each byte of it.
+_UNHIDDEN_BYTE = 0.038
+_UNHIDDEN_COPY = 8.5  # Of 2 bytes, for each in a warp.
+
+_WARPS_TO_FILL = 2.8  # Fewer leave an SM waiting.
+_SEGMENT_BYTES = 13  # What it adds to a run of a pixel's bytes that other blocks take the rest.
+_BROKEN_SECTORS = 0.14  # More, if that run is no multiple of 32 bytes.
+_PATCH_TRAFFIC = 0.025  # The share of the patches' bytes that adds to the time of memory.
+
 
 def cost_us(tiling: Tiling, gpu: Gpu) -> float:
     problem, patch, resident = tiling.problem, tiling.patch, tiling.blocks_an_sm(gpu)
-    items = patch.packs * tiling.row_parts * tiling.column_parts
-    steps = tiling.slices * (items if tiling.is_weight else round_up(items, tiling.warps))
-    by_element = patch.pack_channels * patch.itemsize % 16 != 0
-    reads = tiling.warp_down * (16 // patch.itemsize if by_element else 4) + 2 * tiling.warp_across + 2
     copies = patch.lines * patch.line / patch.vector
     accesses = patch.positions * patch.packs * tiling.column_parts * 8 * tiling.warp_across / tiling.target_vector
-    tile = steps * max(1.6 * tiling.warp_down * tiling.warp_across, reads) + (copies + accesses) / 6
-    start = tiling.filter_bytes / 4 + 2000
-    rounds, blocks = ceil_div(patch.tiles, tiling.tile_blocks), problem.instances * tiling.other_blocks * tiling.tile_blocks
-    alone = start + rounds * (tile * max(1, 8 / tiling.warps) + (1500 if tiling.stages == 1 else 300))
-    cycles = max(ceil_div(blocks, gpu.sms) * (start / 2 + rounds * tile), ceil_div(blocks, gpu.sms * resident) * alone)
-    return kernel_us(cycles, problem.least_bytes) + split_cost_us(problem, tiling.splits)
+    tile = _product_cycles(tiling, resident) + copies * _COPY + accesses * _TARGET_ACCESS + tiling.warps * _WARP_TURN
+    waits = _BARRIER + (tiling.stages == 1) * (_UNHIDDEN_LOAD + tiling.stage_bytes * _UNHIDDEN_BYTE)
+    waits = waits + (patch.vector * patch.itemsize == 2) * copies / tiling.warps * _UNHIDDEN_COPY
+    rounds, others = ceil_div(patch.tiles, tiling.tile_blocks), problem.instances * tiling.other_blocks
+    busy = tiling.filter_bytes * _FILTER_BYTE + rounds * tile
+    alone = _BLOCK + busy * _WARPS_TO_FILL / tiling.warps + rounds * waits
+    cycles = waves_cycles(gpu, others * tiling.tile_blocks, resident, busy, alone)
+
+    segment = patch.packs * tiling.slice * patch.itemsize
+    waste = (tiling.other_blocks > 1) * (_SEGMENT_BYTES / segment + _BROKEN_SECTORS * (segment % 32 > 0))
+    loaded = others * patch.tiles * patch.lines * patch.line * patch.itemsize
+    memory_bytes = problem.least_bytes * (1 + waste) + loaded * _PATCH_TRAFFIC
+    return kernel_us(cycles, memory_bytes) + split_cost_us(problem, tiling.splits)
+
+
+def _product_cycles(tiling: Tiling, resident: int) -> float:
+    patch = tiling.patch
+    items = patch.packs * tiling.row_parts * tiling.column_parts
+    slices = tiling.slices * (items if tiling.is_weight else round_up(items, tiling.warps))
+    if patch.pack_channels * patch.itemsize % 16 or (tiling.is_weight and patch.itemsize == 4):
+        fragment = 16 // patch.itemsize * _ELEMENT_READ
+    else:
+        fragment = 4 * gcd(patch.pitches[-1] * patch.itemsize * patch.windows[-1].walk.step // 16, 8) * _READ
+    uneven = round_up(tiling.warps * resident, 4) / (tiling.warps * resident)  # An SM has four tensor cores.
+    reads = tiling.warp_down * fragment + (2 * tiling.warp_across + 2) * _READ
+    return slices * overlap(2, tiling.warp_down * tiling.warp_across * uneven * _MMA, reads)

@@ -16,10 +16,10 @@ struct PatchAxis {
 };
 
 // Calls body(i) for this thread's share of `count` items. All rounds but the last need no test, so their loads overlap.
-template <class C, int count, class Body>
+template <class C, int count, int overlap = 8, class Body>
 JAXCONV_INLINE void share_out(Body&& body) {
   const u32 thread = ptx::thread_index() % C::threads;
-#pragma unroll 8
+#pragma unroll overlap
   for (int round = 0; round < count / C::threads; ++round) body(thread + round * C::threads);
   if (int(thread) < count % C::threads) body(thread + count / C::threads * C::threads);
 }
@@ -136,7 +136,8 @@ struct PatchBlock {
   JAXCONV_INLINE void load_patch(u32 to, int buffer, const Tile& tile) const {
     constexpr int vectors = C::line / C::source_vector, channels = C::groups * C::source_channels;
     const In* source = static_cast<const In*>(arguments.buffers[buffer]) + instance * C::source_elements + first_pack * pack_channels;
-    share_out<C, C::lines * vectors>([&](u32 piece) {
+    // Copies of 2 bytes go through registers, and wait for memory once for all that overlap.
+    share_out<C, C::lines * vectors, C::source_vector * itemsize == 2 ? 24 : 8>([&](u32 piece) {
       u32 place = take_digit(piece, vectors) * C::source_vector;
       Index offset = place, pitch = channels;
       bool inside = true;

@@ -38,7 +38,7 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class Patch:
-    """A block takes `packs` packs of `pack` groups. `gemm` is the forward or backward-data pass whose windows it has."""
+    """A block takes `packs` packs of `pack` groups. Its windows are those of `gemm`, never a weight gradient."""
 
     gemm: Gemm
     pack: int
@@ -142,7 +142,9 @@ class Patch:
                 *(w.source, w.target, w.step, count, distance, start, w.phases, w.taps, w.stride, w.dilation, w.low),
                 *(tile, ceil_div(w.positions, tile), extent, pitch),
             )
-            for (w, count, distance, start), tile, extent, pitch in zip(self.windows, self.tile, self.extents, self.pitches, strict=True)
+            for (w, count, distance, start), tile, extent, pitch in zip(
+                self.windows, self.tile, self.extents, self.pitches, strict=True
+            )
         ]
         tail = prod(window.walk.positions + tile for window, tile in zip(self.windows, self.tile, strict=True))
         roomy = Gemm.of(replace(problem, batch=problem.batch * ceil_div(tail, gemm.positions)))

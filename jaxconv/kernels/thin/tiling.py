@@ -53,7 +53,7 @@ class Tiling:
 
     @cached_property
     def target_vector(self) -> int:
-        """The elements in one access to the target. With all of its channels, that may cross phases of the last axis."""
+        """The elements in one access to the target. With all its channels, that may cross the last axis's phases."""
         gemm, last = self.patch.gemm, self.patch.gemm.walks[-1]
         if self.is_weight:
             return gcd(self.slice, self.patch.pack_columns, 16 // self.patch.itemsize)
@@ -91,7 +91,7 @@ class Tiling:
     @property
     def registers(self) -> int:
         """An estimate."""
-        return 4 * self.warp_down * self.warp_across + 12 * self.warp_down + 2 * self.warp_across + 56
+        return 4 * self.warp_down * self.warp_across + 12 * self.warp_down + 2 * self.warp_across + 64
 
     def blocks_an_sm(self, gpu: Gpu) -> int:
         return gpu.resident_blocks(self.threads, self.registers, self.shared_bytes)

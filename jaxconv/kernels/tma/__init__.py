@@ -3,11 +3,12 @@
 A family lists its tilings. This package prices them and builds the plans.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from math import prod
 
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.geometry import Gemm, ceil_div
+from jaxconv.kernels.shortlist import shortlist
 from jaxconv.kernels.source import CType, kernel_source
 from jaxconv.kernels.split_sum import split_counts, with_split_sum
 from jaxconv.kernels.tma.cost import cost_us
@@ -40,16 +41,12 @@ def weight_depths(gemm: Gemm) -> tuple[int, int]:
 
 def plans(family: str, gemm: Gemm, gpu: Gpu, tilings: Iterable[Tiling]) -> Iterator[Plan]:
     """The cheapest plans, no two of them alike in both their warpgroups and their way of getting the operands."""
-    best: dict[object, tuple[float, Layout]] = {}
-    for layout in layouts(gemm, gpu, tilings):
-        cost, tiling = cost_us(layout), layout.tiling
-        kind = (tiling.groups.swapped, tiling.groups.teams, tiling.cluster, tiling.resident)
-        if kind not in best or cost < best[kind][0]:
-            best[kind] = cost, layout
-    if not best:
-        raise UnservedError("no tiling fits in shared memory")
-    for cost, layout in sorted(best.values(), key=lambda priced: priced[0])[:SHORTLIST]:
-        yield build(family, layout, cost)
+
+    def kind(tiling: Tiling) -> Hashable:
+        return tiling.groups.swapped, tiling.groups.teams, tiling.cluster, tiling.resident
+
+    priced = ((cost_us(layout), kind(layout.tiling), layout) for layout in layouts(gemm, gpu, tilings))
+    return (build(family, layout, cost_us(layout)) for layout in shortlist(priced, SHORTLIST))
 
 
 def layouts(gemm: Gemm, gpu: Gpu, tilings: Iterable[Tiling]) -> Iterator[Layout]:

@@ -23,48 +23,62 @@ JAXCONV_INLINE void for_products(Body&& body) {
   }
 }
 
-// A warp takes 1 KiB of the raw slab at a time, and a lane 8 values of it.
-template <class C, Slab slab>
+// Writes each part of 8 values to its plane.
+template <class C>
+JAXCONV_INLINE void store_parts(u32 to, Vector<float, 4> (&values)[2]) {
+#pragma unroll
+  for (int part = 0; part < C::parts; ++part) {
+    Vector<u32, 4> pairs;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      // Only the last part may be infinite. It meets only the first part of the other operand, which has that
+      // operand's sign and is not zero by chance.
+      float &low = values[i / 2].at[i % 2 * 2], &high = values[i / 2].at[i % 2 * 2 + 1];
+      pairs.at[i] = part + 1 < C::parts ? ptx::pack_finite(low, high) : ptx::pack<bf16>(low, high);
+      low -= ptx::unpack<bf16>(pairs.at[i], false);
+      high -= ptx::unpack<bf16>(pairs.at[i], true);
+    }
+    ptx::store_shared(to + part * C::plane_bytes, pairs);
+  }
+}
+
+// A warp takes pieces of 1 KiB of the raw slab, and a lane 8 values of each. It reads `ahead` pieces early, because
+// wgmma keeps shared memory so busy that a read takes long.
+template <class C, Slab slab, int ahead>
 JAXCONV_INLINE void split_slab(u32 raw, u32 planes, u32 warp, u32 lane) {
   constexpr u32 raw_row_bytes = lesser(2 * slab.row_bytes, 128), across = raw_row_bytes / 32;
   constexpr u32 pieces = ceil_div(2 * slab.loaded_bytes(), 1024u), panel_pieces = slab.rows / 8;
+  constexpr int rounds = ceil_div<int>(pieces, splitting_warps);
   // With wide rows, pairing row r with r ^ 5 keeps a quarter of a warp off its own banks, both reading and writing.
   const u32 row = across == 4 ? lane / 8 ^ lane / 4 % 2 * 5 : lane / across;
   const u32 from = swizzled(row * raw_row_bytes + lane % across * 32, raw_row_bytes);
   const u32 to = swizzled(row * slab.row_bytes + lane % across * 16, slab.row_bytes);
-#pragma unroll 2
-  for (u32 piece = warp; piece < pieces; piece += splitting_warps) {
-    using Floats = Vector<float, 4>;
-    Floats values[2] = {ptx::load_shared<Floats>(raw + 1024 * piece + from),
-                        ptx::load_shared<Floats>(raw + 1024 * piece + (from ^ 16))};
-    const u32 panel = piece / panel_pieces;  // Two raw panels lie side by side in a plane's 128-byte rows.
-    const u32 place = slab.row_bytes < 128
-                          ? 512 * piece + to
-                          : 1024 * (panel / 2 * panel_pieces + piece % panel_pieces) + (to ^ panel % 2 * 64);
+  using Floats = Vector<float, 4>;
+  Floats values[ahead + 1][2] = {};
+  const auto exists = [&](int round) { return round + 1 < rounds || warp + round * splitting_warps < pieces; };
 #pragma unroll
-    for (int part = 0; part < C::parts; ++part) {
-      Vector<u32, 4> pairs;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        // Only the last part may be infinite. It meets only the first part of the other operand, which has that
-        // operand's sign and is not zero by chance.
-        float &low = values[i / 2].at[i % 2 * 2], &high = values[i / 2].at[i % 2 * 2 + 1];
-        pairs.at[i] = part + 1 < C::parts ? ptx::pack_finite(low, high) : ptx::pack<bf16>(low, high);
-        low -= ptx::unpack<bf16>(pairs.at[i], false);
-        high -= ptx::unpack<bf16>(pairs.at[i], true);
-      }
-      ptx::store_shared(planes + part * C::plane_bytes + place, pairs);
+  for (int round = -ahead; round < rounds; ++round) {
+    if (const int next = round + ahead; next < rounds && exists(next)) {
+      const u32 piece = raw + 1024 * (warp + next * splitting_warps);
+      values[next % (ahead + 1)][0] = ptx::load_shared<Floats>(piece + from);
+      values[next % (ahead + 1)][1] = ptx::load_shared<Floats>(piece + (from ^ 16));
+    }
+    if (round >= 0 && exists(round)) {
+      // Two raw panels lie side by side in a plane's 128-byte rows.
+      const u32 piece = warp + round * splitting_warps, panel = piece / panel_pieces;
+      const u32 wide = 1024 * (panel / 2 * panel_pieces + piece % panel_pieces) + (to ^ panel % 2 * 64);
+      store_parts<C>(planes + (slab.row_bytes < 128 ? 512 * piece + to : wide), values[round % (ahead + 1)]);
     }
   }
 }
 
-template <class C>
+template <class C, int ahead>
 JAXCONV_INLINE void split_stage(u32 raw, u32 planes, u32 warp, u32 lane) {
   constexpr u32 row_bytes = C::row_slab.bytes(), column_bytes = C::column_slab.bytes();
-  split_slab<C, C::row_slab>(raw, planes, warp, lane);
+  split_slab<C, C::row_slab, ahead>(raw, planes, warp, lane);
 #pragma unroll 1
   for (u32 offset = row_bytes; offset < C::plane_bytes; offset += column_bytes) {
-    split_slab<C, C::column_slab>(raw + 2 * offset, planes + offset, warp, lane);
+    split_slab<C, C::column_slab, ahead>(raw + 2 * offset, planes + offset, warp, lane);
   }
   ptx::fence_async_proxy();
 }

@@ -85,6 +85,12 @@ struct Pipeline {
         tile.load(loaded.buffer(), loaded.full());
       }
     }
+    // The block must stay until the other's last arrivals have landed on its barriers. They can queue behind stores for
+    // longer than a cluster barrier takes.
+    if constexpr (cluster > 1) {
+#pragma unroll 1
+      for (int stage = 0; stage < C::stages; ++stage, loaded.advance()) loaded.wait_until_empty();
+    }
   }
 
   template <class Tile>
@@ -95,7 +101,7 @@ struct Pipeline {
       for (int steps = Tile(arguments, index, rank).steps; steps > 0; --steps, loaded.advance(), split.advance()) {
         loaded.wait_until_full();
         split.wait_until_empty();
-        split_stage<C>(loaded.buffer(), split.buffer(), warp, lane);
+        split_stage<C, (producer_registers - 24) / 16>(loaded.buffer(), split.buffer(), warp, lane);
         ptx::sync_warp();
         loaded.release(loaded.empty(), lane);
         if (lane == 0) ptx::barrier_arrive(split.full());
@@ -177,11 +183,6 @@ struct Pipeline {
       } else {
         consume<Tile>(loaded, warp);
       }
-    }
-    // A block must stay while the other may still arrive on its barriers.
-    if constexpr (cluster > 1) {
-      ptx::sync_warp();
-      ptx::sync_cluster();
     }
   }
 };

@@ -1,0 +1,21 @@
+"""What the families' cost models share. Times are an H100's on every GPU, since only their ratios decide anything."""
+
+from jaxconv.gpu import BYTES_PER_US, Gpu
+from jaxconv.kernels.geometry import ceil_div
+
+CYCLES_PER_US = 1750.0
+LAUNCH_US = 2.4
+
+
+def overlap(power: float, *times: float) -> float:
+    """The time of things that run side by side: from their sum at power 1 towards their maximum."""
+    return sum(time**power for time in times) ** (1 / power)
+
+
+def waves_cycles(gpu: Gpu, blocks: int, resident: int, busy: float, alone: float) -> float:
+    """A block keeps its SM `busy`, and with its waits would take `alone`. `resident` blocks hide each other's waits."""
+    return overlap(2, ceil_div(blocks, gpu.sms) * busy, ceil_div(blocks, gpu.sms * resident) * alone)
+
+
+def kernel_us(cycles: float, memory_bytes: float) -> float:
+    return LAUNCH_US + overlap(3, cycles / CYCLES_PER_US, memory_bytes / BYTES_PER_US)

@@ -1,0 +1,102 @@
+"""A thread's tile and a block's shape, and what follows from them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd, prod
+
+from jaxconv.gpu import Gpu
+from jaxconv.kernels.depthwise.slide import Slide
+from jaxconv.kernels.geometry import ceil_div
+from jaxconv.kernels.split_sum import sum_dtype
+from jaxconv.problem import ITEMSIZE, Pass, Problem
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """`products` counts those of one feature, for one tile and one chunk of taps."""
+
+    problem: Problem
+    slides: tuple[Slide, ...]
+    products: int
+    vector: int
+    lanes: int = 1
+    threads: int = 128
+    tile_blocks: int = 1
+
+    @property
+    def is_weight(self) -> bool:
+        return self.problem.kind is Pass.BACKWARD_WEIGHT
+
+    @property
+    def features(self) -> int:
+        return self.vector * self.problem.features
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """The channels in a pixel of the held window, and of the streamed one."""
+        return (self.vector, self.features) if self.problem.kind is Pass.BACKWARD_DATA else (self.features, self.vector)
+
+    @cached_property
+    def chunk_taps(self) -> int:
+        return prod(each.chunk for each in self.slides)
+
+    @property
+    def chunks(self) -> int:
+        return self.problem.taps // self.chunk_taps
+
+    @cached_property
+    def pixels(self) -> tuple[int, int]:
+        return prod(each.held.count for each in self.slides), prod(len(each.streamed.touched) for each in self.slides)
+
+    @cached_property
+    def tiles(self) -> int:
+        return self.problem.batch * prod(each.tiles for each in self.slides)
+
+    @property
+    def slots(self) -> int:
+        return self.threads // self.lanes
+
+    @property
+    def other_blocks(self) -> int:
+        """An instance's blocks for each one along the tiles."""
+        return ceil_div(self.problem.groups, self.lanes * self.vector) * (self.chunks if self.is_weight else 1)
+
+    @property
+    def splits(self) -> int:
+        return self.tile_blocks if self.is_weight else 1
+
+    @cached_property
+    def pieces(self) -> tuple[int, int]:
+        """The elements in one access to each window. With all the channels in a thread, it may take several pixels."""
+        last, most = self.slides[-1], 16 // ITEMSIZE[self.problem.dtype]
+        held, streamed = self.widths
+        if self.vector < self.problem.groups or last.held.spacing > 1:
+            return gcd(held, most), gcd(streamed, most)
+        moves = (last.held.count * (last.tiles > 1), last.chunk * last.dilation * (last.chunk < last.taps))
+        if self.problem.kind is Pass.BACKWARD_DATA:
+            steps = (moves[0] // last.stride, moves[1] // last.stride)
+        else:
+            steps = (moves[0] * last.stride, moves[1])
+        runs = (gcd(last.held.extent, last.held.count), gcd(last.streamed.extent, *steps))
+        first, second = (
+            gcd(width * run if most % width == 0 else width, most) for width, run in zip(self.widths, runs, strict=True)
+        )
+        return first, second
+
+    @cached_property
+    def registers(self) -> int:
+        """An estimate: the taps, the held tile, and enough of the streamed rows to hide their loads."""
+        held, streamed = self.widths
+        kept = (
+            self.chunk_taps * self.features + self.pixels[0] * held + min(self.slides[-1].streamed.count, 16) * streamed
+        )
+        return kept * ITEMSIZE[sum_dtype(self.problem)] // 4 + 32
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.is_weight * 32 * (self.threads + 1) * ITEMSIZE[sum_dtype(self.problem)]
+
+    def blocks_an_sm(self, gpu: Gpu) -> int:
+        return gpu.resident_blocks(self.threads, min(255, self.registers + 24), self.shared_bytes)
+
+

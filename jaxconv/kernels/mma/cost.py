@@ -1,0 +1,35 @@
+"""Estimates the time of an mma kernel from the products, the shared-memory reads and the copies of a step."""
+
+from jaxconv.gpu import Gpu
+from jaxconv.kernels.cost import kernel_us, overlap, waves_cycles
+from jaxconv.kernels.geometry import ceil_div
+from jaxconv.kernels.mma.tiling import Tiling
+from jaxconv.kernels.split_sum import split_cost_us, stored_dtype
+from jaxconv.problem import ITEMSIZE
+
+# Cycles, fitted to an H100.
+_MMA = 1.6
+_READ = 0.66  # Of 128 bytes of shared memory.
+_ROUNDING = 0.42  # More, if they are TF32.
+_COPY = 0.051
+_RESULT_BYTE = 0.15
+_BLOCK = 1300
+_BARRIER = 530
+_UNHIDDEN_LOAD = 440  # With two stages, or with copies that go through registers.
+
+_WARPS_TO_FILL = 1.7  # Fewer leave an SM waiting.
+
+
+def cost_us(tiling: Tiling, gpu: Gpu) -> float:
+    tile, problem = tiling.tile, tiling.tile.gemm.problem
+    itemsize, warps = ITEMSIZE[problem.dtype], tiling.threads // 32
+    slices = tile.depth * itemsize // 32
+    reads = slices * warps * (tiling.warp_rows + tiling.warp_columns) / 4
+    step = overlap(3, slices * tile.rows * tile.columns / 128 * _MMA, (reads + tiling.step_bytes / 128) * _READ)
+    step = step + tile.loads * _COPY + (itemsize == 4) * reads * _ROUNDING
+    is_hidden = tiling.stages > 2 and min(tile.vectors) * itemsize > 2
+    steps, result_bytes = ceil_div(tile.steps, tiling.splits), ITEMSIZE[stored_dtype(problem, tiling.splits)]
+    busy = steps * step + tile.rows * tile.columns * result_bytes * _RESULT_BYTE
+    alone = _BLOCK + busy * _WARPS_TO_FILL / warps + steps * (_BARRIER + (not is_hidden) * _UNHIDDEN_LOAD)
+    cycles = waves_cycles(gpu, problem.instances * tile.count * tiling.splits, tiling.blocks_an_sm(gpu), busy, alone)
+    return kernel_us(cycles, problem.least_bytes) + split_cost_us(problem, tiling.splits)

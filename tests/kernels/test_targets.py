@@ -1,0 +1,53 @@
+"""The plans for GPUs other than Hopper."""
+
+from dataclasses import replace
+
+import pytest
+
+import jaxconv
+from jaxconv import planner
+from jaxconv.gpu import TARGETS
+from jaxconv.runtime import compiler, nvrtc
+from tests.harness import abstract_inputs, check_layer, layer, offered, passes
+from tests.layers import LAYERS
+
+OTHERS = [target for target in TARGETS if target != "sm_90a"]
+WIDE = layer(64, (28, 28), 256, 256, (3, 3))
+
+
+@pytest.mark.parametrize("name", ["wide", "head", "depthwise_strided", "thin_tf32"])
+@pytest.mark.parametrize("target", OTHERS)
+def test_the_plans_run(backend, target, name, monkeypatch):
+    """An older architecture's own instructions run on Hopper as PTX, just as those of the newest do on a later GPU."""
+    if backend == "gpu" and TARGETS[target].capability < 90:
+        monkeypatch.setattr(nvrtc, "known_capabilities", lambda: [TARGETS[target].capability])
+        monkeypatch.setattr(compiler, "_cubins", {})
+    case, settings = LAYERS[name]
+    assert check_layer(backend, case, **settings, target=target, sms=2)
+
+
+@pytest.mark.parametrize("target", OTHERS)
+def test_wide_layers_get_tensor_cores(target):
+    with jaxconv.options(target=target, strict=True):
+        assert [row.family for row in jaxconv.explain(passes(WIDE), *abstract_inputs(WIDE, "float16"))] == ["mma"] * 3
+
+
+def test_turing_has_no_bfloat16_tensor_cores():
+    with jaxconv.options(target="sm_75"):
+        assert {row.family for row in jaxconv.explain(passes(WIDE), *abstract_inputs(WIDE, "bfloat16"))} == {"simt"}
+
+
+def test_sm_100_leaves_wide_dense_layers_to_lax():
+    narrow = layer(64, (28, 28), 256, 256, (3, 3), groups=32)
+    with jaxconv.options(target="sm_100"):
+        wide, grouped = (jaxconv.explain(passes(each), *abstract_inputs(each, "bfloat16")) for each in (WIDE, narrow))
+    assert all(row.family == "lax" and "newer tensor cores" in row.reason for row in wide)
+    assert {row.family for row in grouped} == {"thin"}
+
+
+def test_an_unknown_newer_gpu_gets_ptx():
+    gpu = replace(TARGETS["sm_120"], capability=190)
+    for problem in offered(passes(WIDE), abstract_inputs(WIDE, "bfloat16")):
+        ptx = compiler.submit(planner.cheapest(problem, gpu).launches[0].source, gpu.architecture).result()
+        assert f".target sm_{max(nvrtc.known_capabilities())}".encode() in ptx
+        assert b"mma.sync" in ptx
