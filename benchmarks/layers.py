@@ -153,7 +153,11 @@ def record(trial: Trial) -> dict[str, Any]:
     ]
     last = trial.contenders[-1]
     names = {"family": trial.workload.family, "name": trial.workload.name, "pass": trial.kind.value}
-    times = {"flops": trial.flops, "floor_us": round(trial.floor_us, 2), "lax_us": None if last.plan else round(last.time_us, 1)}
+    times = {
+        "flops": trial.flops,
+        "floor_us": round(trial.floor_us, 2),
+        "lax_us": None if last.plan else round(last.time_us, 1),
+    }
     return names | times | plans[0] | ({"candidates": plans} if len(plans) > 1 else {})
 
 
@@ -170,9 +174,7 @@ def tables(records: Sequence[dict[str, Any]]) -> str:
         for row in (record | plan for record in records for plan in record.get("candidates", [{}]))
     ]
     groups = {family: [row for row in records if row["family"] == family] for family in (r["family"] for r in records)}
-    families = [
-        [name, len(rows), *ratios(rows)] for name, rows in (groups | {"all": records}).items()
-    ]
+    families = [[name, len(rows), *ratios(rows)] for name, rows in (groups | {"all": records}).items()]
     pass_headers = ("layer", "pass", "kernels", "tile", "us", "TFLOP/s", "lax us", "speed-up", "x floor", "")
     return "\n\n".join(
         tabulate(rows, headers, tablefmt="github", floatfmt=".2f")
@@ -197,7 +199,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--no-lax", action="store_true", help="leave lax out, which takes minutes to compile")
     parser.add_argument("--candidates", action="store_true", help="time every candidate plan, not only the cheapest")
     parser.add_argument("--family", choices=planner.FAMILIES, help="use only this family's kernels")
-    parser.add_argument("--limits", choices=TARGETS, help="plan within the instructions and memory of this architecture")
+    parser.add_argument(
+        "--limits", choices=TARGETS, help="plan within the instructions and memory of this architecture"
+    )
     parser.add_argument("--held-out", action="store_true", help="add held_out.csv: layers that nothing was tuned on")
     parser.add_argument("--repeats", type=int, default=9, help="calls of each contender (default 9)")
     parser.add_argument("--json", type=Path, default=Path("build/benchmark.json"), help="where to write the results")
@@ -206,7 +210,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         pattern = re.compile("|".join(arguments.patterns))
     except re.error as error:
         parser.error(f"patterns must be regular expressions, got {arguments.patterns}: {error}")
-    chosen = [workload for workload in workloads.read(arguments.held_out) if pattern.search(f"{workload.family}/{workload.name}")]
+    chosen = [
+        workload
+        for workload in workloads.read(arguments.held_out)
+        if pattern.search(f"{workload.family}/{workload.name}")
+    ]
     if not chosen:
         parser.error(f"no family/name in workloads.csv matches {arguments.patterns}")
     if arguments.repeats < 1:
@@ -216,7 +224,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
 
     trials = [
-        lower(workload, kind, Choice(arguments.candidates, arguments.family, arguments.limits), with_lax=not arguments.no_lax)
+        lower(
+            workload,
+            kind,
+            Choice(arguments.candidates, arguments.family, arguments.limits),
+            with_lax=not arguments.no_lax,
+        )
         for workload in tqdm(chosen, "planning")
         for kind in Pass
     ]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from jaxconv.gpu import OLDEST_CAPABILITY, Gpu
-from jaxconv.kernels import depthwise, halo, im2col, mma, simt, thin
+from jaxconv.kernels import depthwise, halo, im2col, mma, simt, thin, toeplitz
 from jaxconv.plan import Plan, UnservedError
 from jaxconv.problem import ITEMSIZE, MAX_EXTENT, Axis, Problem
 
@@ -16,6 +16,7 @@ FAMILIES: dict[str, Callable[[Problem, Gpu], Iterator[Plan]]] = {
     "halo": halo.candidates,
     "thin": thin.candidates,
     "depthwise": depthwise.candidates,
+    "toeplitz": toeplitz.candidates,
     "mma": mma.candidates,
     "simt": simt.candidates,
 }

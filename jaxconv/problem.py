@@ -55,6 +55,11 @@ class Axis:
     def out(self) -> int:
         return (self.size + self.low + self.high - self.reach - 1) // self.stride + 1
 
+    @property
+    def transposed_padding(self) -> tuple[int, int]:
+        """Backward-data is a convolution of y, spread out by the stride and padded by this, with the taps reversed."""
+        return self.reach - self.low, self.size + self.low - (self.out - 1) * self.stride - 1
+
 
 @dataclass(frozen=True)
 class Problem:

@@ -29,7 +29,11 @@ LAYERS = {
     "narrow_groups": (layer(3, (9, 10), 64, 64, (3, 3), groups=16), {}),
     "strided_groups": (layer(2, (11, 12), 72, 72, (3, 3), groups=3, window_strides=(2, 2)), {"maps": BOTH}),
     "depthwise_strided": (layer(2, (23, 30), 24, 24, (5, 3), groups=24, window_strides=(2, 3)), {"dtype": "float16"}),
-    "depthwise_large": (layer(2, (12, 20), 4, 4, (15, 13), groups=4), {}),
+    "depthwise_large": (layer(2, (12, 20), 8, 8, (15, 13), groups=8), {}),
+    "depthwise_wide": (
+        layer(2, (37, 75), 16, 16, (3, 18), groups=16, padding=[(2, -1), (5, 9)]),
+        {"dtype": "float16", "maps": BOTH},
+    ),
     "depthwise_causal": (layer(2, (90,), 54, 54, (4,), groups=54, padding=[(9, 0)], rhs_dilation=(3,)), {"maps": BOTH}),
     "stencil": (layer(2, (19, 64), 1, 1, (5, 7)), {"dtype": "float32"}),
     "instances": (layer(2, (9, 7), 64, 32, (3, 3)), {"maps": BOTH, "count": 3}),

@@ -18,7 +18,16 @@ def test_every_pass_lowers_to_one_of_our_kernels(workload):
 
 
 def test_the_tables_take_geometric_means():
-    row = {"family": "f", "name": "n", "pass": "forward", "kernels": "halo", "tile": "t", "right": True, "floor_us": 1, "flops": 1}
+    row = {
+        "family": "f",
+        "name": "n",
+        "pass": "forward",
+        "kernels": "halo",
+        "tile": "t",
+        "right": True,
+        "floor_us": 1,
+        "flops": 1,
+    }
     text = layers.tables([row | {"us": 1, "lax_us": 2}, row | {"us": 4, "lax_us": 32, "right": False}])
     assert [cell.strip() for cell in text.splitlines()[-1].split("|")[1:-1]] == ["all", "2", "4.00", "2.00"]
     assert text.count("WRONG") == 1
@@ -36,4 +45,6 @@ def test_one_layer_end_to_end(tmp_path):
     layers.main(["resnet50_7_expand", "--candidates", "--repeats=2", f"--json={tmp_path}/results.json"])
     records = json.loads((tmp_path / "results.json").read_text())["passes"]
     assert [record["pass"] for record in records] == list(Pass)
-    assert all(record["lax_us"] > 0 and plan["right"] and plan["us"] > 0 for record in records for plan in record["candidates"])
+    assert all(
+        record["lax_us"] > 0 and plan["right"] and plan["us"] > 0 for record in records for plan in record["candidates"]
+    )

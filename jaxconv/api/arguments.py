@@ -63,7 +63,7 @@ def _spatial_rank(lhs: Any, rhs: Any) -> int:
     return len(lhs.shape) - 2
 
 
-def _integer(name: str, value: Any, allowed: str, whole: Any = None) -> int:
+def _integer(name: str, value: Any, allowed: str, whole: Any = None) -> Any:
     try:
         return value if jax.export.is_symbolic_dim(value) else operator.index(value)
     except TypeError:

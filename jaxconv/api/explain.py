@@ -57,7 +57,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     arrays = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, array_types)}
 
     def call(traced: dict[int, Any]) -> list[jax.Array]:
-        args, kwargs = tree.unflatten(traced.get(index, leaf) for index, leaf in enumerate(leaves))
+        args, kwargs = jax.tree.unflatten(tree, [traced.get(index, leaf) for index, leaf in enumerate(leaves)])
         return [leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(leaf, jax.Array)]
 
     jaxpr = jax.make_jaxpr(call)(arrays).jaxpr

@@ -24,7 +24,7 @@ def convolve(lhs: jax.Array, rhs: jax.Array, call: Call, *, forward_mode: bool) 
     bare = forward_mode or mapped or not jnp.issubdtype(lhs.dtype, jnp.inexact)
     run = partial(_channels_last, call=call, bare=bare)
     if call.out.sharding.mesh.explicit_axes:
-        run = jax.sharding.auto_axes(run, out_sharding=call.out.sharding)  # type: ignore[assignment]
+        run = jax.sharding.auto_axes(run, out_sharding=call.out.sharding)
     return run(*(_vary(jnp.asarray(operand), call) for operand in (lhs, rhs)))
 
 

@@ -16,7 +16,7 @@ class GemmTile(NamedTuple):
     depth: int
 
     @property
-    def count(self) -> int:
+    def tiles(self) -> int:
         """The tiles in one instance."""
         gemm = self.gemm
         return gemm.problem.groups * gemm.phases * ceil_div(gemm.rows, self.rows) * ceil_div(gemm.columns, self.columns)
@@ -40,7 +40,7 @@ class GemmTile(NamedTuple):
 
     def config(self, splits: int) -> dict[str, object]:
         problem = self.gemm.problem
-        first, second = problem.kind.operands
+        first, second = tuple(problem.kind.operands)
         return self.gemm.config() | {
             "Out": CType[stored_dtype(problem, splits)],
             "Index": index_type(self.gemm),
@@ -53,7 +53,7 @@ class GemmTile(NamedTuple):
             "first_vector": self.vectors[0],
             "second_vector": self.vectors[1],
             "splits": splits,
-            "blocks": self.count * splits,
+            "blocks": self.tiles * splits,
         }
 
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxconv.gpu import Gpu
 from jaxconv.ops.convolution import Convolution
 from jaxconv.ops.folding import swap_filter
+from jaxconv.ops.integers import run_integers
 from jaxconv.ops.lax_passes import run_lax
 from jaxconv.plan import Plan, UnservedError
 from jaxconv.problem import Problem
@@ -22,6 +23,8 @@ def run_cuda(problem: Problem, first: jax.Array, second: jax.Array, *, convoluti
             raise NotImplementedError(
                 f"jaxconv has no kernel for this {problem.kind} pass: {reason}. Without strict=True it runs on lax."
             ) from None
+        if jnp.issubdtype(problem.dtype, jnp.integer):
+            return run_integers(problem, first, second)
         return run_lax(problem, first, second, precision=convolution.precision)
     return call_plan(problem, plan, gpu, first, second)
 

@@ -28,9 +28,7 @@ def _forward(problem: Problem, precision: Any, x: jax.Array, w: jax.Array) -> ja
 
 def _backward_data(problem: Problem, precision: Any, y: jax.Array, w: jax.Array) -> jax.Array:
     steps = [(1, axis.stride, axis.dilation) for axis in problem.axes]
-    padding = [
-        (axis.reach - axis.low, axis.size + axis.low - (axis.out - 1) * axis.stride - 1) for axis in problem.axes
-    ]
+    padding = [axis.transposed_padding for axis in problem.axes]
     reversed_w = lax.rev(swap_filter(w, problem.groups), range(len(problem.axes)))
     return _convolve(problem, precision, y, reversed_w, steps, padding, feature_group_count=problem.groups)
 

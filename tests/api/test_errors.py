@@ -14,7 +14,9 @@ def array(*shape, dtype="float32"):
 
 def trace(function, lhs=None, rhs=None, **changes):
     arguments = {"window_strides": (1, 1), "padding": "VALID"} | changes
-    return jax.jit(lambda lhs, rhs: function(lhs, rhs, **arguments)).trace(lhs or array(2, 6, 8, 8), rhs or array(4, 6, 3, 3))
+    return jax.jit(lambda lhs, rhs: function(lhs, rhs, **arguments)).trace(
+        lhs or array(2, 6, 8, 8), rhs or array(4, 6, 3, 3)
+    )
 
 
 @pytest.mark.parametrize(
@@ -22,12 +24,18 @@ def trace(function, lhs=None, rhs=None, **changes):
     [
         ({"rhs": array(4, 5, 3, 3)}, r"lhs feature dimension.*rhs input feature dimension.*5"),
         ({"rhs": array(4, 6, 3)}, r"lhs and rhs .*\(4, 6, 3\)"),
-        ({"rhs": array(4, 6, 3, 3, dtype="bfloat16")}, "lhs and rhs must have the same dtype, got float32 and bfloat16"),
+        (
+            {"rhs": array(4, 6, 3, 3, dtype="bfloat16")},
+            "lhs and rhs must have the same dtype, got float32 and bfloat16",
+        ),
         ({"feature_group_count": 4}, "feature_group_count.*4"),
         ({"feature_group_count": 3, "rhs": array(4, 2, 3, 3)}, "feature_group_count.*4"),
         ({"feature_group_count": 0}, "feature_group_count.*0"),
         ({"batch_group_count": 4}, "batch_group_count.*4"),
-        ({"batch_group_count": 2, "feature_group_count": 2, "rhs": array(4, 3, 3, 3)}, "batch_group_count and feature_"),
+        (
+            {"batch_group_count": 2, "feature_group_count": 2, "rhs": array(4, 3, 3, 3)},
+            "batch_group_count and feature_",
+        ),
         ({"window_strides": (0, 1)}, r"window_strides must be .*positive.*\(0, 1\)"),
         ({"window_strides": (1,)}, r"window_strides must be a sequence of 2 .*\(1,\)"),
         ({"window_strides": 2}, "window_strides must be a sequence.*2"),

@@ -19,7 +19,9 @@ CALLS = {
     "four_spatial_axes": Layer((1, 2, 3, 3, 3, 3), (2, 2, 2, 1, 2, 2)),
     "same_lower": layer(2, (8, 7), 3, 4, (4, 2), padding="SAME_LOWER", window_strides=(2, 3)),
     "both_dilations": layer(2, (5,), 3, 4, (3,), padding=[(3, 1)], lhs_dilation=(3,), rhs_dilation=(2,)),
-    "dilated_and_strided": layer(2, (5, 4), 2, 3, (3, 2), padding=[(1, 2), (0, 0)], lhs_dilation=(2, 3), window_strides=(3, 2)),
+    "dilated_and_strided": layer(
+        2, (5, 4), 2, 3, (3, 2), padding=[(1, 2), (0, 0)], lhs_dilation=(2, 3), window_strides=(3, 2)
+    ),
     "feature_groups": layer(2, (6, 5), 6, 9, (3, 3), groups=3),
     "transposed_groups": layer(2, (6,), 4, 6, (3,), groups=2, padding=[(2, 2)], lhs_dilation=(2,)),
     "batch_groups": layer(6, (6, 5), 2, 9, (3, 3), batch_group_count=3),
@@ -102,7 +104,9 @@ def test_types(dtype, preferred):
 
 def test_complex_gradients():
     case = layer(2, (6,), 3, 4, (3,))
-    inputs = [each * scale for each, scale in zip(draw(case, "complex64", integers=True), (1 + 2j, 2 - 1j, 3j), strict=True)]
+    inputs = [
+        each * scale for each, scale in zip(draw(case, "complex64", integers=True), (1 + 2j, 2 - 1j, 3j), strict=True)
+    ]
     assert_same(passes(case)(*inputs), passes(case, lax.conv_general_dilated)(*inputs))
 
 

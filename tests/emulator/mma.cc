@@ -17,7 +17,9 @@ void copy_async(u32 to, const void* from, u32 bytes, bool exists) {
 void copy_commit() { ++self().copy_groups; }
 
 void copy_wait(int pending) {
-  std::erase_if(self().copies, [&](const Pending& copy) { return copy.group + pending < self().copy_groups && (copy.finish(), true); });
+  std::erase_if(self().copies, [&](const Pending& copy) {
+    return copy.group + pending < self().copy_groups && (copy.finish(), true);
+  });
 }
 
 // A lane's inputs and its results have places of their own, because it may come again before another has left.

@@ -130,7 +130,8 @@ JAXCONV_INLINE void probe_mma(const Arguments& arguments) {
   using In = typename C::In;
   const Probe<C> probe{arguments};
   for (u32 at = probe.thread * C::piece; at < C::bytes; at += C::threads * C::piece) {
-    ptx::copy_async<C::piece, C::transposed>(probe.base + at, static_cast<char*>(arguments.buffers[0]) + at, at / C::piece % 5);
+    ptx::copy_async<C::piece, C::transposed>(probe.base + at, static_cast<char*>(arguments.buffers[0]) + at,
+                                             at / C::piece % 5);
   }
   ptx::copy_commit();
   ptx::copy_commit();

@@ -20,6 +20,7 @@ SHAPES = [
     (ALIGNED, ALIGNED, [1, 1, 1, 2]),
     (ODD, ODD, [1, 1, 2, 3]),
     ([1], [1, 1, 2, 3], [8, 1, 2, 7, 24, 54, 66]),
+    ([1], [1], [8, 16, 40]),
     ([3, 1, 2, 4, 8], ALIGNED, [1]),
     (ALIGNED, [3, 1, 2, 4, 8], [1]),
     ([4, 2, 8, 12, 24], [4, 2, 8, 16], [4, 5, 8, 9]),
@@ -45,7 +46,9 @@ def calls(draw):
     def per_axis(strategy):
         return tuple(draw(strategy) for _ in range(rank))
 
-    taps = per_axis(st.sampled_from([3, 1, 2, 4, 3, 5, 7, 11][: (8, 7, 4)[rank - 1]]))
+    taps = per_axis(st.sampled_from([3, 1, 2, 4, 3, 5, 7, 11][: (8, 8, 4)[rank - 1]]))
+    if rank == 2 and channels == features == 1 and draw(st.booleans()):
+        taps = (taps[0], draw(st.sampled_from([9, 13, 16, 31])))
     strides, lhs_dilation, rhs_dilation = (
         per_axis(st.sampled_from([2, 1, 3, 4, 9][: 6 - rank])) if draw(mostly(False, st.just(True), odds)) else None
         for odds in (2, 5, 4)

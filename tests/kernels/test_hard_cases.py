@@ -20,7 +20,11 @@ from tests.oracle import Layer
 def read():
     for number, line in enumerate(Path(__file__).with_name("hard_cases.jsonl").read_text().splitlines(), 1):
         fields = json.loads(line)
-        lhs_shape, rhs_shape, dtype = tuple(fields.pop("lhs_shape")), tuple(fields.pop("rhs_shape")), fields.pop("dtype")
+        lhs_shape, rhs_shape, dtype = (
+            tuple(fields.pop("lhs_shape")),
+            tuple(fields.pop("rhs_shape")),
+            fields.pop("dtype"),
+        )
         fields |= {"window_strides": fields.pop("strides"), "dimension_numbers": tuple(fields["dimension_numbers"])}
         yield f"line{number}", Layer(lhs_shape, rhs_shape, fields), dtype
 

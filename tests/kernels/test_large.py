@@ -15,9 +15,9 @@ from tests.harness import Expectation, Pick, draw, families_serving, layer, one_
 HUGE = {
     "many_images": layer(70_000, (32, 31), 32, 32, (3, 3)),
     "one_image": layer(1, (12_000, 11_300), 16, 16, (2, 2)),
-    "depthwise": layer(70_000, (23, 22), 64, 64, (3, 3), groups=64),
+    "depthwise": layer(70_000, (23, 22), 64, 64, (2, 9), groups=64),
 }
-TINY = [layer(1, (4, 5), 8, 8, (2, 2)), layer(1, (4, 5), 4, 4, (2, 2), groups=4)]
+TINY = [layer(1, (4, 5), 8, 8, (2, 2)), layer(1, (4, 5), 8, 8, (2, 9), groups=8)]
 
 
 def served(cases, family):

@@ -9,7 +9,7 @@ from tests.harness import describe, draw, every_candidate, mapped_oracle, passes
 from tests.layers import LAYERS
 
 NAMES = ["3x3", "pointwise", "strided", "causal_3d", "grouped", "depthwise", "odd_channels", "instances"]
-NAMES += ["tf32", "exact_instances", "stem", "narrow_groups", "depthwise_strided", "stencil"]
+NAMES += ["tf32", "exact_instances", "stem", "narrow_groups", "depthwise_strided", "stencil", "depthwise_large"]
 
 
 def allowed(problem, plan, tensor, required):
@@ -19,6 +19,8 @@ def allowed(problem, plan, tensor, required):
         return required | required.any(tuple(range(-2 - rank, -2)), keepdims=True)  # Other taps.
     if tensor == "w":
         return required | required.any(tuple(range(-2 - rank, -1)), keepdims=True)  # Pixels where it meets padding.
+    if plan.family == "toeplitz":
+        return required | required.any(-2, keepdims=True)  # The rest of the row.
     if plan.family == "thin" and problem.groups > 1 and max(problem.channels, problem.features) <= 8:
         required = required | required.any(-1, keepdims=True)  # Other groups.
     if plan.family == "thin" and problem.kind is Pass.BACKWARD_DATA:

@@ -71,13 +71,21 @@ def test_a_wide_result_keeps_its_gradients_on_tensor_cores():
 
 @pytest.mark.parametrize(
     ("shape", "dtype", "reason"),
-    [((1, 1, 3), "int8", "not int8"), ((1, 1, 3), "complex64", "not complex64"), ((1,) * 6, "float32", "3 spatial axes")],
+    [
+        ((1, 1, 3), "int8", "not int8"),
+        ((1, 1, 3), "complex64", "not complex64"),
+        ((1,) * 6, "float32", "3 spatial axes"),
+    ],
 )
 def test_strict_mode_raises_where_lax_would_run(shape, dtype, reason):
     operand = jax.ShapeDtypeStruct(shape, dtype)
     function = jax.jit(lambda x: jaxconv.conv_general_dilated(x, x, (1,) * (len(shape) - 2), "VALID"))
-    assert set(calls(lowered(function, operand))) == {""}
-    with jaxconv.options(strict=True), jaxconv.options(target="sm_90a"), pytest.raises(NotImplementedError, match=reason):
+    assert "@jaxconv" not in lowered(function, operand)
+    with (
+        jaxconv.options(strict=True),
+        jaxconv.options(target="sm_90a"),
+        pytest.raises(NotImplementedError, match=reason),
+    ):
         lowered(function, operand)
 
 
@@ -94,4 +102,6 @@ def test_default_matmul_precision_is_read_at_the_call():
     x, w = (jax.ShapeDtypeStruct(like.shape, jnp.float32) for like in (X, W))
     with jax.default_matmul_precision("highest"):
         by_context = jaxconv.explain(convolve, x, w)
-    assert by_context == jaxconv.explain(partial(convolve, precision="highest"), x, w) != jaxconv.explain(convolve, x, w)
+    assert (
+        by_context == jaxconv.explain(partial(convolve, precision="highest"), x, w) != jaxconv.explain(convolve, x, w)
+    )

@@ -28,5 +28,10 @@ def test_a_sharded_batch(axis_type):
 def test_shard_map():
     mesh, inputs = placed(AxisType.Auto)
     out_specs = {"forward": SPECS[2], "backward_data": SPECS[0], "backward_weight": SPECS[1]}
-    mapped = jax.shard_map(lambda *shards: {str(k): v for k, v in passes(CASE)(*shards).items()}, mesh=mesh, in_specs=SPECS, out_specs=out_specs)
+    mapped = jax.shard_map(
+        lambda *shards: {str(k): v for k, v in passes(CASE)(*shards).items()},
+        mesh=mesh,
+        in_specs=SPECS,
+        out_specs=out_specs,
+    )
     Expectation(CASE, INPUTS).check(jax.jit(mapped)(*inputs))

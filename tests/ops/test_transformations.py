@@ -44,7 +44,9 @@ REVERSE = {
     "cond": lambda f: jax.grad(lambda w: lax.cond(w.sum() < 99, loss(f), lambda x, w: 0.0, X, w))(W),
     "vmap_lhs": lambda f: jax.vmap(f, (2, None), 1)(stacked(X, 2), W),
     "vmap_rhs": lambda f: jax.vmap(f, (None, 1))(X, stacked(W, 1)),
-    "vmap_nested": lambda f: jax.vmap(jax.vmap(jax.vmap(f, (0, None)), (None, 0)))(stacked(stacked(X)), stacked(stacked(W))),
+    "vmap_nested": lambda f: jax.vmap(jax.vmap(jax.vmap(f, (0, None)), (None, 0)))(
+        stacked(stacked(X)), stacked(stacked(W))
+    ),
     "vmap_empty": lambda f: jax.vmap(f)(stacked(X)[:0], stacked(W)[:0]),
     "per_example_gradients": lambda f: jax.vmap(jax.grad(loss(f), (0, 1)), (0, None))(stacked(X), W),
     "grad_of_vmap": lambda f: jax.grad(loss(jax.vmap(f, (None, 0))), (0, 1))(X, stacked(W)),

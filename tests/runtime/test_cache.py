@@ -48,7 +48,9 @@ def test_the_key_holds_all_that_changes_a_cubin(folder, monkeypatch):
     assert len(list(folder.iterdir())) == 5
 
 
-@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:20], lambda b: b[:-1], lambda b: b[:99] + b"?" + b[100:]])
+@pytest.mark.parametrize(
+    "damage", [lambda b: b"", lambda b: b[:20], lambda b: b[:-1], lambda b: b[:99] + b"?" + b[100:]]
+)
 def test_a_damaged_entry_is_made_again(folder, cubin, damage):
     compiled()
     (entry,) = folder.iterdir()
@@ -80,7 +82,9 @@ def test_eight_processes_fill_one_cache(folder, cubin):
         "print(hashlib.sha256(compiler.submit(sys.stdin.read(), 'sm_90a').result()).hexdigest())"
     )
     with ThreadPoolExecutor(8) as threads:
-        printed = threads.map(lambda _: subprocess.check_output([sys.executable, "-c", script], input=SOURCE.encode()), range(8))
+        printed = threads.map(
+            lambda _: subprocess.check_output([sys.executable, "-c", script], input=SOURCE.encode()), range(8)
+        )
         assert {each.decode().strip() for each in printed} == {sha256(cubin).hexdigest()}
     assert len(list(folder.iterdir())) == 1
     assert compiled() == cubin

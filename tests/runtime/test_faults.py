@@ -40,7 +40,10 @@ def test_an_old_driver():
 
 @pytest.mark.emulated
 def test_a_program_for_another_gpu():
-    with emulated("capability", 80), pytest.raises(Exception, match=r"for sm_90, but the GPU is sm_80\. Lower it again"):
+    with (
+        emulated("capability", 80),
+        pytest.raises(Exception, match=r"for sm_90, but the GPU is sm_80\. Lower it again"),
+    ):
         run("emulated")
 
 

@@ -98,14 +98,16 @@ struct Gather {
     while (count > 8 && count * outers > C::threads) count /= 2;
     return count;
   }();
-  static constexpr int down = C::threads / across, inner_rounds = vectors / across, outer_rounds = ceil_div(outers, down);
+  static constexpr int down = C::threads / across, inner_rounds = vectors / across,
+                       outer_rounds = ceil_div(outers, down);
   static constexpr int count = inner_rounds * outer_rounds;
   static_assert(C::threads % across == 0);
 
   const typename C::In* tensor;
   Line<C> lines[depth_contiguous ? outer_rounds : inner_rounds];
 
-  // Calls body(index, index in `lines`, place along the breadth, place along the depth) for each of the thread's pieces.
+  // Calls body(index, index in `lines`, place along the breadth, place along the depth) for each of the thread's
+  // pieces.
   template <class Body>
   static JAXCONV_INLINE void each(Body&& body) {
     const u32 thread = ptx::thread_index() % C::threads;
@@ -123,7 +125,8 @@ struct Gather {
     each([&](int, int line, int place, int) {
       lines[line] = line_of(place);
       // A line that does not exist is moved far into the padding, which saves its flag a register.
-      if constexpr (padded) lines[line].at[0] = lines[line].exists ? lines[line].at[0] : 1u << 31, lines[line].exists = true;
+      if constexpr (padded)
+        lines[line].at[0] = lines[line].exists ? lines[line].at[0] : 1u << 31, lines[line].exists = true;
     });
   }
 
@@ -135,9 +138,12 @@ struct Gather {
       const Line<C> depth = depth_of(depth_place);
       bool exists = lines[line].exists && depth.exists;
       if constexpr (padded) {
-        unroll<C::rank>([&](auto a) { exists &= lines[line].at[a] + depth.at[a] < u32(Constant<C::walks[a].source>()); });
+        unroll<C::rank>(
+            [&](auto a) { exists &= lines[line].at[a] + depth.at[a] < u32(Constant<C::walks[a].source>()); });
       }
-      copy(i, place, depth_place, tensor + depth.offset + lines[line].offset, exists);
+      // Without padding, the lines' offsets differ by constants, which the second form lets the compiler see.
+      const auto offset = lines[line].offset;
+      copy(i, place, depth_place, padded ? tensor + (depth.offset + offset) : tensor + depth.offset + offset, exists);
     });
   }
 };
@@ -162,7 +168,8 @@ struct GemmTile {
   int split = work / row_tiles % C::splits;
   i64 instance = work / row_tiles / C::splits;
 
-  Share<Index> steps{ceil_div<Index>(weight ? Index(C::positions) : lines.tap_channels(), C::tile_depth), split, C::splits};
+  Share<Index> steps{ceil_div<Index>(weight ? Index(C::positions) : lines.tap_channels(), C::tile_depth), split,
+                     C::splits};
   Rows rows{operand(Arguments::first, C::first_elements) + group * C::source_channels,
             [&](int i) { return lines.row(first_row + i); }};
   Columns columns{operand(Arguments::second, C::second_elements) + group * (backward ? C::source_channels : C::columns),

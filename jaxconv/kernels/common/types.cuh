@@ -63,15 +63,12 @@ struct Constant {
   constexpr operator int() const { return value; }
 };
 
-// Calls body(0) to body(count - 1), each with an index that is a constant expression. For hundreds of rounds, this also
-// compiles several times faster than an unrolled loop.
-template <int count, int first = 0, class Body>
+// Calls body(0) to body(count - 1), each with an index that is a constant expression.
+template <int count, class Body>
 JAXCONV_INLINE void unroll(Body&& body) {
-  if constexpr (count > 1) {
-    unroll<count / 2, first>(body);
-    unroll<count - count / 2, first + count / 2>(body);
-  } else if constexpr (count == 1) {
-    body(Constant<first>());
+  if constexpr (count > 0) {
+    unroll<count - 1>(body);
+    body(Constant<count - 1>());
   }
 }
 

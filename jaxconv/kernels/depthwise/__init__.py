@@ -12,13 +12,14 @@ from jaxconv.kernels.depthwise.tiling import Tiling
 from jaxconv.kernels.geometry import ceil_div, even_extents
 from jaxconv.kernels.shortlist import shortlist
 from jaxconv.kernels.source import CType, kernel_source
-from jaxconv.kernels.split_sum import split_cost_us as split_cost_us, stored_dtype, sum_dtype, with_split_sum
+from jaxconv.kernels.split_sum import split_cost_us as split_cost_us
+from jaxconv.kernels.split_sum import stored_dtype, sum_dtype, with_split_sum
 from jaxconv.plan import MAX_GRID, Launch, Plan, UnservedError
 from jaxconv.problem import ITEMSIZE, Pass, Problem
 
 _MOST_MULTIPLIER = 8
 _MOST_PRODUCTS = 4096  # They are all unrolled, and more would take seconds to compile.
-_MOST_ROWS = 48
+_MOST_ROWS = 15  # Streamed ones, beyond those of a single window.
 
 
 def candidates(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
@@ -34,14 +35,15 @@ def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
     for vector in (count for count in (1, 2, 4, 8) if min(widest, 4 // itemsize) <= count <= widest):
         for slides, products in _windows(problem, vector):
             tiling = Tiling(problem, slides, products, vector)
-            rows = prod(each.streamed.count for each in slides[:-1])
+            rows = prod(each.streamed.count for each in slides[:-1]) - prod(each.chunk for each in slides[:-1])
             if tiling.registers <= 240 and products * tiling.features <= _MOST_PRODUCTS and rows <= _MOST_ROWS:
                 yield from _with_blocks(tiling, gpu)
 
 
 def _windows(problem: Problem, vector: int) -> Iterator[tuple[tuple[Slide, ...], int]]:
     """Takes as many taps as registers hold, innermost axis first, with each shape of tile."""
-    room, options = 128 * 4 // ITEMSIZE[sum_dtype(problem)] // (vector * problem.features), []
+    room = 128 * 4 // ITEMSIZE[sum_dtype(problem)] // (vector * problem.features)
+    options: list[list[tuple[Slide, int]]] = []
     for axis in reversed(problem.axes):
         extent = axis.size if problem.kind is Pass.BACKWARD_DATA else axis.out
         multiple = axis.stride if problem.kind is Pass.BACKWARD_DATA else 1

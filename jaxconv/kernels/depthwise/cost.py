@@ -10,23 +10,23 @@ from jaxconv.kernels.split_sum import split_cost_us
 from jaxconv.problem import ITEMSIZE
 
 # Instructions, fitted to an H100.
-_WIDENING = 0.65
-_LOAD = 1.2
-_CHECK = 5.2  # More, for a load that may fall on padding.
-_HELD_ACCESS = 2.7
-_TURN = 43
-_TAP_LOAD = 3.7
-_TAP_SUM = 23
+_WIDENING = 0.81
+_LOAD = 0.87
+_CHECK = 5.3  # More, for a load that may fall on padding.
+_HELD_ACCESS = 2.1
+_TURN = 45
+_TAP_LOAD = 4.2
+_TAP_SUM = 27
 
 _ISSUE_CYCLES = 0.78
-_LONE_WARP_CYCLES = 1.1
-_LONG_CODE = 5.8e-05  # The slowdown for each instruction of the loop, as it outgrows the instruction caches.
-_LOAD_LATENCY = 510
-_SEGMENT_BYTES = 11  # What it adds to a run of a pixel's bytes that other blocks take the rest.
-_WINDOW_TRAFFIC = 0.081  # The share of the windows' bytes that adds to the time of memory.
+_LONE_WARP_CYCLES = 0.89
+_LONG_CODE = 9.2e-05  # The slowdown for each instruction of the loop, as it outgrows the instruction caches.
+_LOAD_LATENCY = 520
+_SEGMENT_BYTES = 6.8  # What it adds to a run of a pixel's bytes that other blocks take the rest.
+_WINDOW_TRAFFIC = 0.091  # The share of the windows' bytes that adds to the time of memory.
 # Stores reach memory further apart if a thread has a large tile, and if blocks drift apart over many tiles.
-_SCATTER_A_SUM = 0.001
-_SCATTER_OF_ROUNDS = 0.062
+_SCATTER_A_SUM = 0.0009
+_SCATTER_OF_ROUNDS = 0.059
 
 
 def cost_us(tiling: Tiling, gpu: Gpu) -> float:
@@ -36,12 +36,14 @@ def cost_us(tiling: Tiling, gpu: Gpu) -> float:
     checked = 1 - prod(1 - each.streamed.checked / max(1, len(each.streamed.touched)) for each in tiling.slides)
     turn = tiling.products * tiling.features + streamed / tiling.pieces[1] * (_LOAD + _CHECK * checked) + _TURN
     turn = turn + (streamed + held / 2) * (itemsize == 2) * _WIDENING + taps * (turns > 1) * _TAP_LOAD
-    tile = (turns * turn + held / tiling.pieces[0] * _HELD_ACCESS) * (1 + turn * _LONG_CODE)
+    # A chunk that sees only padding is skipped.
+    kept = prod(min(1, (each.streamed.extent + each.chunk) / each.taps) for each in tiling.slides)
+    tile = (kept * turns * turn + held / tiling.pieces[0] * _HELD_ACCESS) * (1 + turn * _LONG_CODE)
 
     rounds = ceil_div(tiling.tiles, tiling.slots * tiling.tile_blocks)
     thread = rounds * tile + taps * (_TAP_SUM if tiling.is_weight else _TAP_LOAD) + 100
     busy = thread * _ISSUE_CYCLES * tiling.threads / 128
-    alone = thread * _LONE_WARP_CYCLES + rounds * turns * _LOAD_LATENCY
+    alone = thread * _LONE_WARP_CYCLES + rounds * kept * turns * _LOAD_LATENCY
     blocks = problem.instances * tiling.other_blocks * tiling.tile_blocks
     cycles = waves_cycles(gpu, blocks, tiling.blocks_an_sm(gpu), busy, alone)
 

@@ -30,7 +30,7 @@ struct Depthwise {
 
   const Arguments& arguments;
   u32 work = ptx::block_index();  // The members that follow take its digits in turn.
-  int first_group = take_digit(work, ceil_div(C::groups, C::lanes * C::vector)) * C::lanes * C::vector;
+  int first_group = take_digit(work, ceil_div(C::groups, C::lanes* C::vector)) * C::lanes * C::vector;
   int own_chunk = take_digit(work, weight ? C::chunks : 1);
   int block = take_digit(work, C::tile_blocks);
   i64 instance = work;
@@ -43,7 +43,8 @@ struct Depthwise {
     i64 offset = 0, pitch = tap_pitch;
     unroll_down<C::rank>([&](auto a) {
       constexpr Slide slide = C::slides[a];
-      offset += take_digit(chunk, slide.taps / slide.chunk) * slide.chunk * pitch + take_digit(tap, slide.chunk) * pitch;
+      offset +=
+          take_digit(chunk, slide.taps / slide.chunk) * slide.chunk * pitch + take_digit(tap, slide.chunk) * pitch;
       pitch *= slide.taps;
     });
     return offset;
@@ -52,11 +53,13 @@ struct Depthwise {
   JAXCONV_INLINE void load_taps(int chunk) {
     using Piece = Vector<typename C::In, C::filter_piece>;
     const auto* filter = static_cast<const typename C::In*>(arguments.buffers[Arguments::second]) +
-                         instance * C::chunks * C::chunk_taps * tap_pitch + group * C::multiplier + tap_offset(chunk, 0);
+                         instance * C::chunks * C::chunk_taps * tap_pitch + group * C::multiplier +
+                         tap_offset(chunk, 0);
 #pragma unroll
     for (int i = 0; i < C::chunk_taps * features; i += C::filter_piece) {
       const int tap = i / features, feature = i % features;
-      const auto piece = convert_all<Sum, C::filter_piece>(ptx::load_global<Piece>(filter + tap_offset(0, tap) + feature).at);
+      const auto piece =
+          convert_all<Sum, C::filter_piece>(ptx::load_global<Piece>(filter + tap_offset(0, tap) + feature).at);
 #pragma unroll
       for (int e = 0; e < C::filter_piece; ++e) taps[tap / last_taps][tap % last_taps][feature + e] = piece.at[e];
     }
@@ -66,24 +69,33 @@ struct Depthwise {
   static constexpr int partner_row(int row, int tap_row) {
     int partner = 0, pitch = 1;
     for (int a = last - 1; a >= 0; --a) {
-      const int place = C::slides[a].partner(C::pass, Streamed::place(row, a), tap_row % C::slides[a].chunk);
+      const Slide& slide = C::slides[a];
+      int place = slide.held.count - 1;
+      while (place >= 0 && slide.partner(C::pass, place, tap_row % slide.chunk) != Streamed::place(row, a)) --place;
       if (place < 0) return -1;
-      partner += place * pitch, pitch *= C::slides[a].held.count, tap_row /= C::slides[a].chunk;
+      partner += place * pitch, pitch *= slide.held.count, tap_row /= slide.chunk;
     }
     return partner;
   }
 
   static JAXCONV_INLINE void multiply(typename Held::Row& held, const typename Streamed::Row& streamed,
                                       Sum (&row_taps)[last_taps][features]) {
-    unroll<Streamed::length * features * last_taps>([&](auto i) {
-      constexpr int place = i / last_taps / features, feature = i / last_taps % features, tap = i % last_taps;
-      constexpr int partner = C::slides[last].partner(C::pass, place, tap), channel = feature / C::multiplier;
-      if constexpr (partner >= 0 && weight) {
-        row_taps[tap][feature] += streamed[place][channel] * held[partner][feature];
-      } else if constexpr (partner >= 0) {
-        held[partner][backward ? channel : feature] += streamed[place][backward ? feature : channel] * row_taps[tap][feature];
+    constexpr Slide slide = C::slides[last];
+#pragma unroll
+    for (int i = 0; i < Held::length * last_taps; ++i) {
+      const int place = i / last_taps, tap = i % last_taps, partner = slide.partner(C::pass, place, tap);
+      if (partner < 0) continue;
+#pragma unroll
+      for (int feature = 0; feature < features; ++feature) {
+        const int channel = feature / C::multiplier;
+        if constexpr (weight) {
+          row_taps[tap][feature] += streamed[partner][channel] * held[place][feature];
+        } else {
+          held[place][backward ? channel : feature] +=
+              streamed[partner][backward ? feature : channel] * row_taps[tap][feature];
+        }
       }
-    });
+    }
   }
 
   JAXCONV_INLINE void run_tile(u32 tile) {
@@ -104,7 +116,8 @@ struct Depthwise {
       u32 chunk = own_chunk + turn;
       unroll_down<C::rank>([&](auto a) {
         constexpr Slide slide = C::slides[a];
-        streamed.origin[a] = slide.streamed_origin(C::pass, held.origin[a], take_digit(chunk, slide.taps / slide.chunk));
+        streamed.origin[a] =
+            slide.streamed_origin(C::pass, held.origin[a], take_digit(chunk, slide.taps / slide.chunk));
       });
       if (C::chunks > 1 && streamed.is_all_padding()) continue;
       streamed.locate(image, group);
@@ -119,19 +132,23 @@ struct Depthwise {
       });
     }
     if constexpr (!weight) {
-      unroll<Held::rows>([&](auto row) { held.template store<row>(arguments.buffers[Arguments::result], values[row]); });
+      unroll<Held::rows>(
+          [&](auto row) { held.template store<row>(arguments.buffers[Arguments::result], values[row]); });
     }
   }
 
   JAXCONV_INLINE void store_taps() const {
     constexpr int count = C::chunk_taps * features;
-    const auto staged = [](u32 sum, u32 thread) { return ptx::shared_base() + (sum * (C::threads + 1) + thread) * u32(sizeof(Sum)); };
+    const auto staged = [](u32 sum, u32 thread) {
+      return ptx::shared_base() + (sum * (C::threads + 1) + thread) * u32(sizeof(Sum));
+    };
     auto* result = sums_buffer<C>(arguments, instance, block) + tap_offset(own_chunk, 0);
 #pragma unroll
     for (int first = 0; first < count; first += 32) {
 #pragma unroll
       for (int i = first; i < lesser(first + 32, count); ++i) {
-        ptx::store_shared(staged(i - first, ptx::thread_index()), taps[i / features / last_taps][i / features % last_taps][i % features]);
+        ptx::store_shared(staged(i - first, ptx::thread_index()),
+                          taps[i / features / last_taps][i / features % last_taps][i % features]);
       }
       ptx::sync_block();
 #pragma unroll 1
@@ -139,9 +156,11 @@ struct Depthwise {
         const u32 lane = item % C::lanes, i = first + item / C::lanes;
         Sum sum = 0;
 #pragma unroll 8
-        for (u32 slot = 0; slot < C::slots; ++slot) sum += ptx::load_shared<Sum>(staged(i - first, slot * C::lanes + lane));
+        for (u32 slot = 0; slot < C::slots; ++slot)
+          sum += ptx::load_shared<Sum>(staged(i - first, slot * C::lanes + lane));
         const int feature = first_group * C::multiplier + lane * features + i % features;
-        ptx::store_global(result + tap_offset(0, i / features) + feature, convert_all<typename C::Out, 1>(&sum), feature < tap_pitch);
+        ptx::store_global(result + tap_offset(0, i / features) + feature, convert_all<typename C::Out, 1>(&sum),
+                          feature < tap_pitch);
       }
       ptx::sync_block();
     }

@@ -98,5 +98,3 @@ class Tiling:
 
     def blocks_an_sm(self, gpu: Gpu) -> int:
         return gpu.resident_blocks(self.threads, min(255, self.registers + 24), self.shared_bytes)
-
-

@@ -10,22 +10,28 @@ namespace jaxconv {
 struct Side {
   int extent, count, spacing, least, most;
 
-  constexpr bool is_always_inside(int place) const { return least + place * spacing >= 0 && most + place * spacing < extent; }
-  constexpr bool is_never_inside(int place) const { return most + place * spacing < 0 || least + place * spacing >= extent; }
+  constexpr bool is_always_inside(int place) const {
+    return least + place * spacing >= 0 && most + place * spacing < extent;
+  }
+  constexpr bool is_never_inside(int place) const {
+    return most + place * spacing < 0 || least + place * spacing >= extent;
+  }
 };
 
 struct Slide {
   Side held, streamed;
   int taps, chunk, tiles, stride, dilation, start, shift;
 
-  // The held place that meets a streamed one through this tap of the chunk, or -1.
+  // The streamed place that meets a held one through this tap of the chunk, or -1.
   constexpr int partner(Pass pass, int place, int tap) const {
-    const int scaled = pass == Pass::backward_data ? (place * stride + tap * dilation - shift) * stride : place - tap * dilation;
-    const bool meets = scaled >= 0 && scaled % stride == 0 && scaled / stride < held.count;
-    return meets && !streamed.is_never_inside(place) ? scaled / stride : -1;
+    const int scaled =
+        pass == Pass::backward_data ? place + shift - tap * dilation : (place * stride + tap * dilation) * stride;
+    return scaled >= 0 && scaled % stride == 0 && !streamed.is_never_inside(scaled / stride) ? scaled / stride : -1;
   }
 
-  constexpr int held_origin(u32 tile) const { return tile / held.spacing * held.count * held.spacing + tile % held.spacing; }
+  constexpr int held_origin(u32 tile) const {
+    return tile / held.spacing * held.count * held.spacing + tile % held.spacing;
+  }
   constexpr int streamed_origin(Pass pass, int origin, int chunk_index) const {
     const int skipped = chunk_index * chunk * dilation * held.spacing;
     return start + (pass == Pass::backward_data ? (origin - skipped) / stride : origin * stride + skipped);
@@ -66,7 +72,8 @@ struct SlidingWindow {
   template <int a>
   JAXCONV_INLINE bool is_inside(int place) const {
     constexpr Side axis = side(a);
-    return axis.is_always_inside(place) | (!axis.is_never_inside(place) & (u32(origin[a] + place * axis.spacing) < u32(axis.extent)));
+    return axis.is_always_inside(place) |
+           (!axis.is_never_inside(place) & (u32(origin[a] + place * axis.spacing) < u32(axis.extent)));
   }
 
   JAXCONV_INLINE bool is_all_padding() const {

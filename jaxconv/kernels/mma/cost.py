@@ -8,16 +8,18 @@ from jaxconv.kernels.split_sum import split_cost_us, stored_dtype
 from jaxconv.problem import ITEMSIZE
 
 # Cycles, fitted to an H100.
-_MMA = 1.6
-_READ = 0.66  # Of 128 bytes of shared memory.
+_MMA = 1.4
+_READ = 0.85  # Of 128 bytes of shared memory.
 _ROUNDING = 0.42  # More, if they are TF32.
-_COPY = 0.051
-_RESULT_BYTE = 0.15
-_BLOCK = 1300
-_BARRIER = 530
-_UNHIDDEN_LOAD = 440  # With two stages, or with copies that go through registers.
+_COPY = 0.098
+_PADDED_COPY = 0.024  # More, for the first operand, whose copies check the bounds.
+_SHORT_COPY = 0.25  # More, for one of 2 bytes, which goes through a register.
+_RESULT_BYTE = 0.13
+_BLOCK = 850
+_BARRIER = 350
+_UNHIDDEN_LOAD = 280  # With two stages, or with copies that go through registers.
 
-_WARPS_TO_FILL = 1.7  # Fewer leave an SM waiting.
+_LONE_WARP = 0.96  # The time that one warp takes for a block's work, over the time that it keeps the SM busy.
 
 
 def cost_us(tiling: Tiling, gpu: Gpu) -> float:
@@ -27,9 +29,12 @@ def cost_us(tiling: Tiling, gpu: Gpu) -> float:
     reads = slices * warps * (tiling.warp_rows + tiling.warp_columns) / 4
     step = overlap(3, slices * tile.rows * tile.columns / 128 * _MMA, (reads + tiling.step_bytes / 128) * _READ)
     step = step + tile.loads * _COPY + (itemsize == 4) * reads * _ROUNDING
+    step = step + tile.depth * tile.rows / tile.vectors[0] * (
+        _PADDED_COPY + (tile.vectors[0] * itemsize == 2) * _SHORT_COPY
+    )
     is_hidden = tiling.stages > 2 and min(tile.vectors) * itemsize > 2
     steps, result_bytes = ceil_div(tile.steps, tiling.splits), ITEMSIZE[stored_dtype(problem, tiling.splits)]
     busy = steps * step + tile.rows * tile.columns * result_bytes * _RESULT_BYTE
-    alone = _BLOCK + busy * _WARPS_TO_FILL / warps + steps * (_BARRIER + (not is_hidden) * _UNHIDDEN_LOAD)
-    cycles = waves_cycles(gpu, problem.instances * tile.count * tiling.splits, tiling.blocks_an_sm(gpu), busy, alone)
+    alone = _BLOCK + busy * _LONE_WARP / warps + steps * (_BARRIER + (not is_hidden) * _UNHIDDEN_LOAD)
+    cycles = waves_cycles(gpu, problem.instances * tile.tiles * tiling.splits, tiling.blocks_an_sm(gpu), busy, alone)
     return kernel_us(cycles, problem.least_bytes) + split_cost_us(problem, tiling.splits)

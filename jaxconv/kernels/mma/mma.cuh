@@ -27,10 +27,8 @@ struct MmaTile {
     return (byte / row_bytes * Gather::outers + row) * row_bytes + (swizzled(within, row_bytes) ^ byte % row_bytes);
   }
 
-  // Starts one of `parts` equal parts of a tile's copies.
-  static JAXCONV_INLINE auto copier(u32 tile, int part = 0, int parts = 1) {
-    return [=](int i, u32 place, u32 depth, const void* from, bool exists) {
-      if (i * parts / Gather::count != part) return;
+  static JAXCONV_INLINE auto copier(u32 tile) {
+    return [=](int, u32 place, u32 depth, const void* from, bool exists) {
       const u32 row = k_major ? place : depth, fine = by_element ? row % 4 * 2 + row / 4 % 2 : row % 8;
       const u32 to = offset(row / 8 * 8, (k_major ? depth : place) * itemsize, fine * row_bytes);
       ptx::copy_async<sizeof(typename Gather::Piece), C::rereads>(tile + to, from, exists);
@@ -54,7 +52,8 @@ struct MmaTile {
       const u32 down = k_major ? far_place(lane / 8) : far_depth(lane / 8);
       const u32 across = k_major ? far_depth(lane / 8) : far_place(lane / 8);
       const u32 within = (8 * down + lane % 8) * row_bytes + 16 * across;
-      ptx::load_matrices<!k_major>(fragment, tile + (k_major ? offset(place, 32 * k, within) : offset(16 * k, 2 * place, within)));
+      ptx::load_matrices<!k_major>(
+          fragment, tile + (k_major ? offset(place, 32 * k, within) : offset(16 * k, 2 * place, within)));
     }
 #pragma unroll
     for (u32& bits : fragment) bits = ptx::mma_operand<In>(bits);
@@ -66,9 +65,10 @@ struct MmaWarp {
   using Out = typename C::Out;
   using First = MmaTile<C, typename GemmTile<C>::Rows, C::tile_rows>;
   using Second = MmaTile<C, typename GemmTile<C>::Columns, C::tile_columns>;
-  static constexpr int down = C::warp_rows / 16, across = C::warp_columns / 16, column_warps = C::tile_columns / C::warp_columns;
+  static constexpr int down = C::warp_rows / 16, across = C::warp_columns / 16,
+                       column_warps = C::tile_columns / C::warp_columns;
   static constexpr u32 stage_bytes = First::bytes + Second::bytes, staged_pitch = C::tile_columns + 8;
-  static_assert(greater<u32>(C::stages * stage_bytes, C::tile_rows * staged_pitch * sizeof(Out)) <= C::shared_bytes);
+  static_assert(greater<u32>(C::stages* stage_bytes, C::tile_rows * staged_pitch * sizeof(Out)) <= C::shared_bytes);
 
   u32 warp = ptx::thread_index() % C::threads / 32, lane = ptx::thread_index() % 32, base = ptx::shared_base();
   u32 row = warp / column_warps * C::warp_rows, column = warp % column_warps * C::warp_columns;
@@ -119,8 +119,8 @@ struct MmaWarp {
           stage = stage == (C::stages - 1) * stage_bytes ? 0 : stage + stage_bytes;
         }
         load(stage, (k + 1) % slices);
-        tile.fetch_rows(step + C::stages - 1, First::copier(base + free_stage, k, slices - 1));
-        tile.fetch_columns(step + C::stages - 1, Second::copier(base + free_stage + First::bytes, k, slices - 1));
+        if (k == 0) tile.fetch_rows(step + C::stages - 1, First::copier(base + free_stage));
+        if (k == slices / 4) tile.fetch_columns(step + C::stages - 1, Second::copier(base + free_stage + First::bytes));
         multiply(k);
       }
     }

@@ -47,5 +47,3 @@ class Tiling(NamedTuple):
 
     def blocks_an_sm(self, gpu: Gpu) -> int:
         return gpu.resident_blocks(self.threads, min(255, self.registers(gpu) + 48), self.shared_bytes)
-
-

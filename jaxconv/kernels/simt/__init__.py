@@ -59,7 +59,7 @@ def tilings(gemm: Gemm) -> Iterator[Tiling]:
 
 
 def _with_splits(tiling: Tiling, gpu: Gpu) -> list[Tiling]:
-    tiles = tiling.tile.gemm.problem.instances * tiling.tile.count
+    tiles = tiling.tile.gemm.problem.instances * tiling.tile.tiles
     return [tiling._replace(splits=splits) for splits in split_counts(tiles, tiling.tile.steps, tiling.slots(gpu))]
 
 
@@ -69,7 +69,7 @@ def cost_us(tiling: Tiling, gpu: Gpu) -> float:
     products = tile.rows * tile.columns * tile.depth * ITEMSIZE[sum_dtype(problem)] // 4
     reads = 4 * tiling.threads * tile.depth * (ceil_div(tiling.thread_rows, 4) + ceil_div(tiling.thread_columns, 4))
     step = (products + reads + 40 * tile.loads) / 128
-    steps, blocks = ceil_div(tile.steps, tiling.splits) + 2, problem.instances * tile.count * tiling.splits
+    steps, blocks = ceil_div(tile.steps, tiling.splits) + 2, problem.instances * tile.tiles * tiling.splits
     cycles = steps * max(ceil_div(blocks, gpu.sms) * step, ceil_div(blocks, tiling.slots(gpu)) * 600)
     return kernel_us(cycles, problem.least_bytes) + split_cost_us(problem, tiling.splits)
 
@@ -88,6 +88,6 @@ def build(tiling: Tiling, gpu: Gpu) -> Plan:
     }
     name = f"jaxconv_simt_{problem.kind}"
     source = kernel_source("simt/simt.cuh", "simt", name, config)
-    launch = Launch(name, source, tile.count * tiling.splits, tiling.threads, shared_bytes)
+    launch = Launch(name, source, tile.tiles * tiling.splits, tiling.threads, shared_bytes)
     plan = Plan("simt", f"{tile.rows}x{tile.columns}x{tile.depth}", cost_us(tiling, gpu), (launch,))
     return with_split_sum(plan, problem, gpu, tiling.splits)

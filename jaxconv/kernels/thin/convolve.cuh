@@ -34,7 +34,8 @@ struct ThinConvolve : PatchBlock<C> {
 
   JAXCONV_INLINE void load_filter() const {
     constexpr int pair = 4 / sizeof(In);
-    const In* w = static_cast<const In*>(this->arguments.buffers[Arguments::second]) + this->instance * C::filter_elements;
+    const In* w =
+        static_cast<const In*>(this->arguments.buffers[Arguments::second]) + this->instance * C::filter_elements;
     share_out<C, filter_words>([&](u32 word) {
       u32 rest = word;
       const u32 half = take_digit(rest, 2), lane = take_digit(rest, 32), across = take_digit(rest, C::warp_across);
@@ -44,7 +45,8 @@ struct ThinConvolve : PatchBlock<C> {
 #pragma unroll
       for (int e = 0; e < pair; ++e) {
         const auto offset = this->filter_offset(rest, depth + e, column);
-        bits |= pair == 1 ? ptx::load_global<u32>(w + offset, offset >= 0) : u32(ptx::load_global<u16>(w + offset, offset >= 0)) << 16 * e;
+        bits |= pair == 1 ? ptx::load_global<u32>(w + offset, offset >= 0)
+                          : u32(ptx::load_global<u16>(w + offset, offset >= 0)) << 16 * e;
       }
       ptx::store_shared(filter() + 4 * word, ptx::mma_operand<In>(bits));
     });
@@ -80,9 +82,10 @@ struct ThinConvolve : PatchBlock<C> {
         phase.exists &= channel < Block::pack_columns;
         float values[C::target_vector];
 #pragma unroll
-        for (int e = 0; e < C::target_vector; ++e) values[e] = sums[i / 2][(first + e) / 2][i % 2 * 2 + (first + e) % 2];
-        ptx::store_global(result + position.offset + (phase.offset + channel), convert_all<Out, C::target_vector>(values),
-                          position.exists_with(phase));
+        for (int e = 0; e < C::target_vector; ++e)
+          values[e] = sums[i / 2][(first + e) / 2][i % 2 * 2 + (first + e) % 2];
+        ptx::store_global(result + position.offset + (phase.offset + channel),
+                          convert_all<Out, C::target_vector>(values), position.exists_with(phase));
       }
     }
   }

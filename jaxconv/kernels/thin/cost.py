@@ -10,22 +10,22 @@ from jaxconv.kernels.thin.tiling import Tiling
 
 # Cycles, fitted to an H100.
 _MMA = 1.4
-_READ = 0.85  # Of 128 bytes of shared memory.
-_ELEMENT_READ = 1.4  # The same, element by element.
-_COPY = 0.086
-_TARGET_ACCESS = 0.18
-_WARP_TURN = 22
-_FILTER_BYTE = 0.34
-_BLOCK = 1600
-_BARRIER = 260
-_UNHIDDEN_LOAD = 500  # With one stage, and then for each byte of it.
-_UNHIDDEN_BYTE = 0.038
-_UNHIDDEN_COPY = 8.5  # Of 2 bytes, for each in a warp.
+_READ = 0.89  # Of 128 bytes of shared memory.
+_ELEMENT_READ = 1.3  # The same, element by element.
+_COPY = 0.047
+_TARGET_ACCESS = 0.2
+_WARP_TURN = 18
+_FILTER_BYTE = 0.28
+_BLOCK = 1500
+_BARRIER = 290
+_UNHIDDEN_LOAD = 470  # With one stage, and then for each byte of it.
+_UNHIDDEN_BYTE = 0.036
+_UNHIDDEN_COPY = 7.8  # Of 2 bytes, for each in a warp.
 
-_WARPS_TO_FILL = 2.8  # Fewer leave an SM waiting.
-_SEGMENT_BYTES = 13  # What it adds to a run of a pixel's bytes that other blocks take the rest.
-_BROKEN_SECTORS = 0.14  # More, if that run is no multiple of 32 bytes.
-_PATCH_TRAFFIC = 0.025  # The share of the patches' bytes that adds to the time of memory.
+_LONE_WARP = 3.2  # The time that one warp takes for a block's work, over the time that it keeps the SM busy.
+_SEGMENT_BYTES = 12  # What it adds to a run of a pixel's bytes that other blocks take the rest.
+_BROKEN_SECTORS = 0.1  # More, if that run is no multiple of 32 bytes.
+_PATCH_TRAFFIC = 0.018  # The share of the patches' bytes that adds to the time of memory.
 
 
 def cost_us(tiling: Tiling, gpu: Gpu) -> float:
@@ -37,7 +37,7 @@ def cost_us(tiling: Tiling, gpu: Gpu) -> float:
     waits = waits + (patch.vector * patch.itemsize == 2) * copies / tiling.warps * _UNHIDDEN_COPY
     rounds, others = ceil_div(patch.tiles, tiling.tile_blocks), problem.instances * tiling.other_blocks
     busy = tiling.filter_bytes * _FILTER_BYTE + rounds * tile
-    alone = _BLOCK + busy * _WARPS_TO_FILL / tiling.warps + rounds * waits
+    alone = _BLOCK + busy * _LONE_WARP / tiling.warps + rounds * waits
     cycles = waves_cycles(gpu, others * tiling.tile_blocks, resident, busy, alone)
 
     segment = patch.packs * tiling.slice * patch.itemsize

@@ -78,11 +78,13 @@ struct PatchBlock {
     int origin[axes];
 
     JAXCONV_INLINE explicit Tile(u32 index) {
-      unroll_down<axes>([&](auto a) { origin[a] = take_digit(index, Constant<C::axes[a].tiles>()) * Constant<C::axes[a].tile>(); });
+      unroll_down<axes>(
+          [&](auto a) { origin[a] = take_digit(index, Constant<C::axes[a].tiles>()) * Constant<C::axes[a].tile>(); });
     }
 
     JAXCONV_INLINE Place position(u32 index) const {
-      return Place(index < C::positions, [&](auto a, PatchAxis axis) { return (origin[a] + take_digit(index, axis.tile)) * axis.phases; });
+      return Place(index < C::positions,
+                   [&](auto a, PatchAxis axis) { return (origin[a] + take_digit(index, axis.tile)) * axis.phases; });
     }
   };
 
@@ -122,7 +124,8 @@ struct PatchBlock {
       constexpr PatchAxis axis = C::axes[a];
       u32 tap = take_digit(depth, axis.window);
       if constexpr (C::backward) {
-        const u32 reach = take_digit(column, axis.phases) + axis.low - (axis.start + int(tap) * axis.distance) * axis.stride;
+        const u32 reach =
+            take_digit(column, axis.phases) + axis.low - (axis.start + int(tap) * axis.distance) * axis.stride;
         tap = reach / axis.dilation;
         exists &= reach % axis.dilation == 0 && tap < axis.taps;
       }
@@ -135,7 +138,8 @@ struct PatchBlock {
   // A line of the patch is a pixel's channels or, if `merged`, a whole row.
   JAXCONV_INLINE void load_patch(u32 to, int buffer, const Tile& tile) const {
     constexpr int vectors = C::line / C::source_vector, channels = C::groups * C::source_channels;
-    const In* source = static_cast<const In*>(arguments.buffers[buffer]) + instance * C::source_elements + first_pack * pack_channels;
+    const In* source =
+        static_cast<const In*>(arguments.buffers[buffer]) + instance * C::source_elements + first_pack * pack_channels;
     // Copies of 2 bytes go through registers, and wait for memory once for all that overlap.
     share_out<C, C::lines * vectors, C::source_vector * itemsize == 2 ? 24 : 8>([&](u32 piece) {
       u32 place = take_digit(piece, vectors) * C::source_vector;
@@ -220,9 +224,10 @@ struct PatchFragments {
 #pragma unroll
         for (int i = 0; i < 2 * count; ++i) {
           const u32 row = patch + rows[i / 2][i % 2];
-          fragments[i / 2][2 * half + i % 2] =
-              pair == 1 ? ptx::load_shared<u32>(row + depths.at[0])
-                        : ptx::load_shared<u16>(row + depths.at[0]) | u32(ptx::load_shared<u16>(row + depths.at[pair - 1])) << 16;
+          fragments[i / 2][2 * half + i % 2] = pair == 1
+                                                   ? ptx::load_shared<u32>(row + depths.at[0])
+                                                   : ptx::load_shared<u16>(row + depths.at[0]) |
+                                                         u32(ptx::load_shared<u16>(row + depths.at[pair - 1])) << 16;
         }
       }
     }

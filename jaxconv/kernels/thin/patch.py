@@ -19,10 +19,10 @@ from jaxconv.problem import ITEMSIZE, Pass
 
 
 class Window(NamedTuple):
-    """Along one axis, position i reads the source at i * step + start + j * distance, for each j below `count`."""
+    """Along one axis, position i reads the source at i * step + start + j * distance, for each j below `length`."""
 
     walk: Walk
-    count: int
+    length: int
     distance: int
     start: int
 
@@ -33,7 +33,7 @@ class Window(NamedTuple):
         return Window(walk, (highest - lowest) // distance + 1, distance, lowest)
 
     def extent(self, tile: int) -> int:
-        return (tile - 1) * self.walk.step + (self.count - 1) * self.distance + 1
+        return (tile - 1) * self.walk.step + (self.length - 1) * self.distance + 1
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Patch:
 
     @cached_property
     def depth(self) -> int:
-        return self.pack_channels * prod(window.count for window in self.windows)
+        return self.pack_channels * prod(window.length for window in self.windows)
 
     @cached_property
     def positions(self) -> int:
@@ -139,10 +139,10 @@ class Patch:
         source, target = "yx" if problem.kind is Pass.BACKWARD_DATA else "xy"
         axes = [
             PatchAxis(
-                *(w.source, w.target, w.step, count, distance, start, w.phases, w.taps, w.stride, w.dilation, w.low),
+                *(w.source, w.target, w.step, length, distance, start, w.phases, w.taps, w.stride, w.dilation, w.low),
                 *(tile, ceil_div(w.positions, tile), extent, pitch),
             )
-            for (w, count, distance, start), tile, extent, pitch in zip(
+            for (w, length, distance, start), tile, extent, pitch in zip(
                 self.windows, self.tile, self.extents, self.pitches, strict=True
             )
         ]

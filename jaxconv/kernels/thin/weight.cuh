@@ -28,8 +28,9 @@ struct ThinWeight : PatchBlock<C> {
 
   JAXCONV_INLINE void load_target(u32 to, const typename Block::Tile& tile) const {
     constexpr int vectors = staged_columns / C::target_vector;
-    const In* target = static_cast<const In*>(this->arguments.buffers[C::backward ? Arguments::first : Arguments::second]) +
-                       this->instance * C::target_elements + this->first_pack * Block::pack_columns + this->first_column;
+    const In* target =
+        static_cast<const In*>(this->arguments.buffers[C::backward ? Arguments::first : Arguments::second]) +
+        this->instance * C::target_elements + this->first_pack * Block::pack_columns + this->first_column;
     share_out<C, length * C::packs * vectors>([&](u32 piece) {
       const int column = take_digit(piece, vectors) * C::target_vector, pack = take_digit(piece, C::packs);
       const auto position = tile.position(piece);
@@ -74,7 +75,8 @@ struct ThinWeight : PatchBlock<C> {
         rows.load(a, stage, this->table, slice);
 #pragma unroll
         for (int j = 0; j < C::warp_across; ++j) {
-          if (j % 2 == 0) load_columns(b, columns + 32 * slice * C::target_pitch + 8 * j * itemsize, j + 1 == C::warp_across);
+          if (j % 2 == 0)
+            load_columns(b, columns + 32 * slice * C::target_pitch + 8 * j * itemsize, j + 1 == C::warp_across);
 #pragma unroll
           for (int i = 0; i < C::warp_down; ++i) ptx::mma<In>(sums[i][j], a[i], b[j % 2 * 2], b[j % 2 * 2 + 1]);
         }
@@ -89,7 +91,8 @@ struct ThinWeight : PatchBlock<C> {
       for (int j = 0; j < 2 * C::warp_across; j += C::result_vector) {
         const u32 column = first_column + j / 2 * 8 + this->lane % 4 * 2 + j % 2;
         const auto offset = this->filter_offset(pack, first_row + 8 * i + this->lane / 4, column);
-        ptx::store_global(result + offset, convert_all<typename C::Out, C::result_vector>(sums[i / 2][j / 2] + i % 2 * 2 + j % 2),
+        ptx::store_global(result + offset,
+                          convert_all<typename C::Out, C::result_vector>(sums[i / 2][j / 2] + i % 2 * 2 + j % 2),
                           offset >= 0);
       }
     }

@@ -9,21 +9,22 @@ from jaxconv.kernels.tma.layout import Layout, Slab
 from jaxconv.problem import ITEMSIZE
 
 # Cycles, fitted to an H100.
-_SHARED_BYTE = 0.0065
-_BOX_ROW = 1.8  # TMA takes about as long for a narrow row as for a wide one.
-_RAGGED_ROW = 2.9  # More, for a row that runs past the last channel.
-_SPLIT_BYTE = 0.034  # For each part.
-_LOAD_LATENCY = 2100
-_STEP = 14
-_FINISH = 130
-_RESULT_BYTE = 0.043
-_UNBUFFERED_BYTE = 0.03  # More, for results that wait for a staging buffer.
-_RESIDENT_BYTE = 0.015
+_SHARED_BYTE = 0.0062
+_BOX_ROW = 1.6  # TMA takes about as long for a narrow row as for a wide one.
+_RAGGED_ROW = 2.8  # More, for a row that runs past the last channel.
+_SPLIT_BYTE = 0.03  # For each part.
+_LOAD_LATENCY = 1900
+_STEP = 37
+_FINISH = 69
+_RESULT_BYTE = 0.032
+_UNBUFFERED_BYTE = 0.045  # More, for results that wait for a staging buffer.
+_RESIDENT_BYTE = 0.0092
 
-_MULTICAST_SHARE = 0.59  # Of a shared row's time.
-_CLUSTER_SLOWDOWN = 0.071  # Each block waits for the slower one.
-_IDLE_GAIN = 0.15  # The busy SMs run faster, by this power of the share that they are.
-_UNEVEN_PHASES = 1.1
+_MULTICAST_SHARE = 0.53  # Of a shared row's time.
+_SHALLOW_RING = 0.19  # The slowdown with one stage. More stages even out late loads.
+_CLUSTER_SLOWDOWN = 0.035  # Each block waits for the slower one.
+_IDLE_GAIN = 0.11  # The busy SMs run faster, by this power of the share that they are.
+_UNEVEN_PHASES = 0.89
 
 
 def cost_us(layout: Layout) -> float:
@@ -47,7 +48,7 @@ def cost_us(layout: Layout) -> float:
 def _step_cycles(layout: Layout) -> float:
     gemm, tiling, groups = layout.gemm, layout.tiling, layout.tiling.groups
     m, n = (groups.columns, groups.rows) if groups.swapped else (groups.rows, groups.columns)
-    wgmmas = groups.count // groups.teams * m // 64 * tiling.depth * layout.itemsize // 32
+    wgmmas = groups.warpgroups // groups.teams * m // 64 * tiling.depth * layout.itemsize // 32
     wgmmas *= (1 if gemm.is_weight else tiling.shifts) * layout.parts * (layout.parts + 1) // 2
 
     def box_rows(slab: Slab) -> float:
@@ -59,5 +60,9 @@ def _step_cycles(layout: Layout) -> float:
     loads = loads + layout.column_slabs * box_rows(layout.column_slab) * _BOX_ROW
     shared = (wgmmas * (2048 + 32 * n) + layout.loaded_bytes) * _SHARED_BYTE
     splitting = (layout.parts > 1) * layout.parts * layout.loaded_bytes * _SPLIT_BYTE
-    latency = _LOAD_LATENCY / (layout.stages + layout.split_stages - 1)
-    return overlap(8, wgmmas * n / 2, shared, loads, splitting, latency) + _STEP
+    stages = layout.stages + layout.split_stages
+    return (
+        overlap(8, wgmmas * n / 2, shared, loads, splitting, _LOAD_LATENCY / (stages - 1))
+        * (1 + _SHALLOW_RING / stages)
+        + _STEP
+    )

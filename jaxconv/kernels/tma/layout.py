@@ -143,11 +143,11 @@ class Layout:
     def _divide_shared_memory(self) -> None:
         groups = self.tiling.groups
         table_bytes = self.scatters * round_up(4 * groups.rows, 1024)
-        free = self.gpu.shared_bytes - self.resident_bytes - groups.count * table_bytes - _BARRIER_BYTES
+        free = self.gpu.shared_bytes - self.resident_bytes - groups.warpgroups * table_bytes - _BARRIER_BYTES
         self.split_stages = _SPLIT_STAGES * (self.parts > 1)
         free -= self.split_stages * self.parts * self.plane_bytes
         stage_bytes = self.raw_scale * self.plane_bytes
-        buffer_bytes = groups.count * self.patch_bytes
+        buffer_bytes = groups.warpgroups * self.patch_bytes
         least_buffers = max(2, self.patches * self.tiling.roomy)
         self.stages = min(_MOST_STAGES, (free - least_buffers * buffer_bytes) // stage_bytes)
         free -= self.stages * stage_bytes

@@ -41,7 +41,10 @@ struct Pipeline {
   static_assert(barriers_offset + 8 + Loaded::barrier_bytes + Split::barrier_bytes <= C::shared_bytes);
 
   // Registers a thread. Together they are what the launch gave the block.
-  static constexpr int consumer_registers = consumers == 3 ? 152 : Consumer<C>::sum_registers > 160 ? 232 : 216;
+  static constexpr int most_registers = splits_operands ? 224 : 232;
+  static constexpr int consumer_registers = consumers == 3                     ? 152
+                                            : Consumer<C>::sum_registers > 160 ? most_registers
+                                                                               : 216;
   static constexpr int producer_registers =
       65536 / C::threads / 8 * 8 * (consumers + 1) - consumers * consumer_registers;
   static_assert(C::threads == 128 * (consumers + 1));

@@ -23,7 +23,7 @@ class Warpgroups(NamedTuple):
     columns: int
 
     @property
-    def count(self) -> int:
+    def warpgroups(self) -> int:
         return self.teams * self.row_groups * self.column_groups
 
     @property
@@ -36,7 +36,7 @@ class Warpgroups(NamedTuple):
 
     def fit(self, copies: int = 1) -> bool:
         """Whether the registers hold so many copies of the sums."""
-        return copies * self.rows * self.columns <= 128 * MOST_SUMS[self.count]
+        return copies * self.rows * self.columns <= 128 * MOST_SUMS[self.warpgroups]
 
 
 class Tiling(NamedTuple):

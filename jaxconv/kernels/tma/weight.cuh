@@ -23,6 +23,9 @@ struct WeightTile {
   static constexpr int y_width = y.row_bytes / sizeof(typename C::In);
   static constexpr int chunks = ceil_div(C::source_channels, width), last_taps = C::walks[last].taps;
   static constexpr int last_groups = ceil_div(last_taps, x.shifts);
+  static constexpr int all_steps = ceil_div(C::positions, C::depth);
+  // Splits that take turns move through x together, so that L2 still has a pixel when a distant tap wants it.
+  static constexpr bool interleaves = C::panels > chunks;
 
   const Arguments& arguments;
   int rank, column, first_panel, group, split, instance, steps, position;
@@ -33,12 +36,12 @@ struct WeightTile {
     group = take_digit(index, C::groups);
     split = take_digit(index, C::splits);
     instance = index;
-    const Share<int> share(ceil_div(C::positions, C::depth), split, C::splits);
-    steps = share.end - share.first;
-    position = share.first * C::depth;
+    const Share<int> share(all_steps, split, C::splits);
+    steps = interleaves ? ceil_div(all_steps - split, C::splits) : share.end - share.first;
+    position = (interleaves ? split : share.first) * C::depth;
   }
 
-  JAXCONV_INLINE void advance() { position += C::depth; }
+  JAXCONV_INLINE void advance() { position += (interleaves ? C::splits : 1) * C::depth; }
 
   JAXCONV_INLINE void load(u32 stage, u32 barrier) const {
     for_own_boxes<C, x>(stage, rank, [&](u32 to, int own_panel, int first, int element) {

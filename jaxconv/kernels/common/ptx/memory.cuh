@@ -30,16 +30,16 @@ struct Words {
 
 // Calls issue(type, data operands, address operand, flag operand, data) for each access. With inline PTX, the assembler
 // folds the constant part of an address into the instruction.
-#define JAXCONV_ACCESS(qualifier, issue)                                                                            \
-  _Pragma("unroll") for (int byte = 0; byte < int(sizeof(T)); byte += 16) {                                         \
-    u32* const w = words.at + byte / 4;                                                                             \
-    if constexpr (sizeof(T) == 2) issue("b16", "%0", "%1", "%2", qualifier "h"(words.half));                        \
-    if constexpr (sizeof(T) == 4) issue("b32", "%0", "%1", "%2", qualifier "r"(w[0]));                              \
+#define JAXCONV_ACCESS(qualifier, issue)                                                                             \
+  _Pragma("unroll") for (int byte = 0; byte < int(sizeof(T)); byte += 16) {                                          \
+    u32* const w = words.at + byte / 4;                                                                              \
+    if constexpr (sizeof(T) == 2) issue("b16", "%0", "%1", "%2", qualifier "h"(words.half));                         \
+    if constexpr (sizeof(T) == 4) issue("b32", "%0", "%1", "%2", qualifier "r"(w[0]));                               \
     if constexpr (sizeof(T) == 8) issue("v2.b32", "{%0, %1}", "%2", "%3", qualifier "r"(w[0]), qualifier "r"(w[1])); \
-    if constexpr (sizeof(T) >= 16) {                                                                                \
+    if constexpr (sizeof(T) >= 16) {                                                                                 \
       issue("v4.b32", "{%0, %1, %2, %3}", "%4", "%5", qualifier "r"(w[0]), qualifier "r"(w[1]), qualifier "r"(w[2]), \
-            qualifier "r"(w[3]));                                                                                   \
-    }                                                                                                               \
+            qualifier "r"(w[3]));                                                                                    \
+    }                                                                                                                \
   }
 #define JAXCONV_IF(flag, instruction) "{ .reg .pred p; setp.ne.b32 p, " flag ", 0; @p " instruction "; }"
 
@@ -66,9 +66,9 @@ JAXCONV_INLINE void store_shared(u32 address, const T& value) {
 template <class T>
 JAXCONV_INLINE T load_global(const void* address, bool exists = true) {
   Words<T> words;
-#define JAXCONV_ISSUE(type, data, place, flag, ...)                  \
+#define JAXCONV_ISSUE(type, data, place, flag, ...)                   \
   asm(JAXCONV_IF(flag, "ld.global.nc." type " " data ", [" place "]") \
-      : __VA_ARGS__                                                  \
+      : __VA_ARGS__                                                   \
       : "l"(static_cast<const char*>(address) + byte), "r"(u32(exists)))
   JAXCONV_ACCESS("+", JAXCONV_ISSUE)
 #undef JAXCONV_ISSUE

@@ -1,0 +1,187 @@
+// Depthwise layers with large 2-D filters, on mma.sync. Every pass slides one small image, the kernel, over a patch:
+//
+//   pass             patch   kernel                result
+//   forward          x       the filter            a tile of y
+//   backward-data    y       the filter, flipped   a tile of x
+//   weight gradient  x       a tile of y           the taps, summed over the block's tiles
+//
+// For one row of the kernel that is a product: the patch, moved down by that row, times the banded matrix which has the
+// row in each column, one place further down each time. A block takes 8 channels, and each warp one of them.
+//
+// Shared memory, a plane for each channel: 8 x [patch_rows][patch_pitch], then 8 x [kernel_rows][kernel_pitch] with
+// 8 zeros ahead of each row. A finished tile is staged in place of the patch.
+#pragma once
+
+#include "common/epilogue.cuh"
+#include "common/geometry.cuh"
+#include "common/ptx/memory.cuh"
+#include "common/ptx/mma.cuh"
+#include "common/ptx/threads.cuh"
+
+namespace jaxconv {
+
+template <class C>
+struct Toeplitz {
+  using In = typename C::In;
+  using Pixel = Vector<u32, 4>;
+  static constexpr bool weight = C::pass == Pass::backward_weight, backward = C::pass == Pass::backward_data;
+  static constexpr int bands = C::kernel_pitch / 8 - 1;  // The eights of the patch that 8 columns of the result read.
+  static constexpr u32 patch_bytes = 2 * C::patch_rows * C::patch_pitch,
+                       kernel_bytes = 2 * C::kernel_rows * C::kernel_pitch;
+  static_assert(8 * (patch_bytes + kernel_bytes) <= C::shared_bytes && C::threads == 256);
+
+  const Arguments& arguments;
+  u32 work = ptx::block_index();  // The members that follow take its digits in turn.
+  int channel = take_digit(work, C::groups / 8) * 8;
+  int block = take_digit(work, C::tile_blocks);
+  i64 instance = work;
+  u32 thread = ptx::thread_index() % C::threads, warp = thread / 32, lane = thread % 32;
+  u32 patches = ptx::shared_base(), kernels = patches + 8 * patch_bytes;
+  float sums[C::down][C::across][4] = {};
+
+  // Fills planes of rows x pitch. pixel_of(row, column) is an element's pixel in the image, or -1 for a zero.
+  template <int rows, int pitch, class PixelOf>
+  JAXCONV_INLINE void load_planes(u32 planes, const In* image, PixelOf&& pixel_of) const {
+    constexpr u32 pairs = rows * pitch / 2, batch = 4;
+#pragma unroll 1
+    for (u32 first = thread; first < pairs; first += batch * C::threads) {
+      Pixel pixels[batch][2];
+#pragma unroll
+      for (u32 i = 0; i < 2 * batch; ++i) {
+        const u32 pair = first + i / 2 * C::threads;
+        const int pixel = pixel_of(pair / (pitch / 2), pair % (pitch / 2) * 2 + i % 2);
+        pixels[i / 2][i % 2] =
+            ptx::load_global<Pixel>(image + i64(pixel) * C::groups + channel, pair < pairs && pixel >= 0);
+      }
+#pragma unroll
+      for (u32 i = 0; i < 8 * batch; ++i) {
+        const u32 pair = first + i / 8 * C::threads, plane = i % 8;
+        const u32 both = halves(pixels[i / 8][0].at[plane / 2], pixels[i / 8][1].at[plane / 2], plane % 2);
+        if (pair < pairs) ptx::store_shared(planes + 4 * (plane * pairs + pair), both);
+      }
+    }
+  }
+
+  // The low halves of two registers, or their high ones.
+  static JAXCONV_INLINE u32 halves(u32 first, u32 second, bool high) {
+    return high ? first >> 16 | (second & 0xffff0000) : (first & 0xffff) | second << 16;
+  }
+
+  static JAXCONV_INLINE int pixel_in(u32 rows, u32 columns, u32 row, u32 column) {
+    return row < rows && column < columns ? int(row * columns + column) : -1;
+  }
+
+  JAXCONV_INLINE void multiply() {
+    const u32 patch = patches + warp * patch_bytes + 2 * (lane % 16 * C::patch_pitch + lane / 16 * 8);
+    const u32 kernel = kernels + warp * kernel_bytes + 2 * (8 + lane % 4 * 2 - lane / 4);
+#pragma unroll 2
+    for (u32 row = 0; row < C::kernel_rows; ++row) {
+      u32 b[bands + 2] = {};  // With a zero at either end, since mma takes two eights at a time.
+#pragma unroll
+      for (int band = 0; band < bands; ++band) {
+        const u32 at = kernel + 2 * (row * C::kernel_pitch + 8 * band);
+        b[band + 1] = halves(ptx::load_shared<u16>(at), ptx::load_shared<u16>(at + 2), false);
+      }
+#pragma unroll
+      for (int eight = 0; eight < C::across + bands - 1; eight += 2) {
+#pragma unroll
+        for (int i = 0; i < C::down; ++i) {
+          u32 a[4];
+          ptx::load_matrices<false>(a, patch + 2 * ((row + 16 * i) * C::patch_pitch + 8 * eight));
+#pragma unroll
+          for (int j = 0; j < C::across; ++j) {
+            const int band = eight - j + 1;
+            if (band >= 0 && band <= bands) ptx::mma<In>(sums[i][j], a, b[band], b[band + 1]);
+          }
+        }
+      }
+    }
+  }
+
+  // Calls body(row, column, two sums) for the sums of this lane, and clears them.
+  template <class Body>
+  JAXCONV_INLINE void take_sums(Body&& body) {
+#pragma unroll
+    for (int n = 0; n < 2 * C::down * C::across; ++n) {
+      const int i = n / C::across, j = n % C::across;
+      float* pair = sums[i / 2][j] + i % 2 * 2;
+      body(8 * i + lane / 4, 8 * j + lane % 4 * 2, pair);
+      pair[0] = pair[1] = 0;
+    }
+  }
+
+  JAXCONV_INLINE void store_tile(In* image, int top, int left) {
+    ptx::sync_warp();
+    take_sums([&](u32 row, u32 column, const float* pair) {
+      ptx::store_shared(patches + warp * patch_bytes + 2 * (row * C::patch_pitch + column), convert_all<In, 2>(pair));
+    });
+    ptx::sync_block();
+#pragma unroll 2
+    for (u32 pair = thread; pair < C::tile_rows * C::across * 4; pair += C::threads) {
+      const u32 row = pair / (C::across * 4), column = pair % (C::across * 4) * 2;
+      u32 planes[8];
+#pragma unroll
+      for (u32 i = 0; i < 8; ++i)
+        planes[i] = ptx::load_shared<u32>(patches + i * patch_bytes + 2 * (row * C::patch_pitch + column));
+#pragma unroll
+      for (u32 side = 0; side < 2; ++side) {
+        Pixel values;
+#pragma unroll
+        for (u32 i = 0; i < 4; ++i) values.at[i] = halves(planes[2 * i], planes[2 * i + 1], side);
+        const int pixel = pixel_in(C::target[0], C::target[1], top + row, left + column + side);
+        ptx::store_global(image + i64(pixel) * C::groups + channel, values, pixel >= 0);
+      }
+    }
+  }
+
+  JAXCONV_INLINE void run() {
+    constexpr int tap_rows = C::taps[0], tap_columns = C::taps[1], rows = C::target[0], columns = C::target[1];
+    constexpr i64 source_elements = i64(C::source[0]) * C::source[1] * C::groups,
+                  target_elements = i64(rows) * columns * C::groups;
+    const In *first = static_cast<const In*>(arguments.buffers[0]),
+             *second = static_cast<const In*>(arguments.buffers[1]);
+    if constexpr (!weight) {
+      load_planes<C::kernel_rows, C::kernel_pitch>(
+          kernels, second + instance * tap_rows * tap_columns * C::groups, [](int i, int j) {
+            return pixel_in(tap_rows, tap_columns, backward ? tap_rows - 1 - i : i,
+                            backward ? tap_columns + 7 - j : j - 8);
+          });
+    }
+#pragma unroll 1
+    for (u32 tile = block; tile < C::tiles; tile += C::tile_blocks) {
+      u32 example = tile;
+      const int left = take_digit(example, ceil_div(columns, C::tile_columns)) * C::tile_columns;
+      const int top = take_digit(example, ceil_div(rows, C::tile_rows)) * C::tile_rows;
+      const i64 image = instance * C::batch + example;
+      load_planes<C::patch_rows, C::patch_pitch>(patches, first + image * source_elements, [&](int i, int j) {
+        return pixel_in(C::source[0], C::source[1], top + i + C::start[0], left + j + C::start[1]);
+      });
+      if constexpr (weight) {
+        load_planes<C::kernel_rows, C::kernel_pitch>(kernels, second + image * target_elements, [&](int i, int j) {
+          return u32(j - 8) < C::tile_columns ? pixel_in(rows, columns, top + i, left + j - 8) : -1;
+        });
+      }
+      ptx::sync_block();
+      multiply();
+      if constexpr (!weight)
+        store_tile(static_cast<In*>(arguments.buffers[Arguments::result]) + image * target_elements, top, left);
+      ptx::sync_block();
+    }
+    if constexpr (weight) {
+      auto* result = sums_buffer<C>(arguments, instance, block) + channel + warp;
+      take_sums([&](u32 row, u32 column, const float* pair) {
+        for (u32 side = 0; side < 2; ++side) {
+          const int tap = pixel_in(tap_rows, tap_columns, row, column + side);
+          ptx::store_global(result + i64(tap) * C::groups, convert_all<typename C::Out, 1>(pair + side), tap >= 0);
+        }
+      });
+    }
+  }
+};
+
+template <class C>
+JAXCONV_INLINE void toeplitz(const Arguments& arguments) {
+  Toeplitz<C>{arguments}.run();
+}
+
+}  // namespace jaxconv
