@@ -31,17 +31,12 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
 
 def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
     itemsize = ITEMSIZE[problem.dtype]
-    most_registers = 192 if 100 <= gpu.capability < 120 else 240  # sm_100's compiler needs more room.
     widest = gcd(problem.groups, 16 // itemsize)
     for vector in (count for count in (1, 2, 4, 8) if min(widest, 4 // itemsize) <= count <= widest):
         for slides, products in _windows(problem, vector):
             tiling = Tiling(problem, slides, products, vector)
             rows = prod(each.streamed.count for each in slides[:-1]) - prod(each.chunk for each in slides[:-1])
-            if (
-                tiling.registers <= most_registers
-                and products * tiling.features <= _MOST_PRODUCTS
-                and rows <= _MOST_ROWS
-            ):
+            if tiling.registers <= 240 and products * tiling.features <= _MOST_PRODUCTS and rows <= _MOST_ROWS:
                 yield from _with_blocks(tiling, gpu)
 
 

@@ -20,7 +20,7 @@ _TAP_SUM = 27
 
 _ISSUE_CYCLES = 0.78
 _LONE_WARP_CYCLES = 0.89
-_LONG_CODE = 5.8e-05  # The slowdown for each instruction of the loop, as it outgrows the instruction caches.
+_LONG_CODE = 4.5e-05  # The slowdown for each instruction of the loop, as it outgrows the instruction caches.
 _LOAD_LATENCY = 520
 _SEGMENT_BYTES = 6.8  # What it adds to a run of a pixel's bytes that other blocks take the rest.
 _WINDOW_TRAFFIC = 0.091  # The share of the windows' bytes that adds to the time of memory.

@@ -146,7 +146,8 @@ struct Depthwise {
 #pragma unroll
     for (int first = 0; first < count; first += 32) {
 #pragma unroll
-      for (int i = first; i < lesser(first + 32, count); ++i) {
+      for (int i = first; i < first + 32; ++i) {
+        if (i >= count) continue;
         ptx::store_shared(staged(i - first, ptx::thread_index()),
                           taps[i / features / last_taps][i / features % last_taps][i % features]);
       }

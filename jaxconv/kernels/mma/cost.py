@@ -9,17 +9,22 @@ from jaxconv.problem import ITEMSIZE
 
 # Cycles, fitted to an H100.
 _MMA = 1.4
-_READ = 0.85  # Of 128 bytes of shared memory.
-_ROUNDING = 0.42  # More, if they are TF32.
-_COPY = 0.098
-_PADDED_COPY = 0.024  # More, for the first operand, whose copies check the bounds.
-_SHORT_COPY = 0.25  # More, for one of 2 bytes, which goes through a register.
-_RESULT_BYTE = 0.13
-_BLOCK = 850
-_BARRIER = 350
-_UNHIDDEN_LOAD = 280  # With two stages, or with copies that go through registers.
+_READ = 0.69  # Of 128 bytes of shared memory.
+_ROUNDING = 0.46  # More, if they are TF32.
+_COPY = 0.1
+_PADDED_COPY = 0.018  # More, for the first operand, whose copies check the bounds.
+_SHORT_COPY = 0.26  # More, for one of 2 bytes, which goes through a register.
+_RESULT_BYTE = 0.11
+_BLOCK = 770
+_BARRIER = 530
+_UNHIDDEN_LOAD = (
+    710  # With two stages, or with copies that go through registers. A weight gradient's miss L2, and wait twice.
+)
 
-_LONE_WARP = 0.96  # The time that one warp takes for a block's work, over the time that it keeps the SM busy.
+_LONE_WARP = 1  # The time that one warp takes for a block's work, over the time that it keeps the SM busy.
+# The shares of narrow copies' bytes that add to the time of memory.
+_KEPT_TRAFFIC = 0.32
+_LOST_TRAFFIC = 0.43
 
 
 def cost_us(tiling: Tiling, gpu: Gpu) -> float:
@@ -35,6 +40,14 @@ def cost_us(tiling: Tiling, gpu: Gpu) -> float:
     is_hidden = tiling.stages > 2 and min(tile.vectors) * itemsize > 2
     steps, result_bytes = ceil_div(tile.steps, tiling.splits), ITEMSIZE[stored_dtype(problem, tiling.splits)]
     busy = steps * step + tile.rows * tile.columns * result_bytes * _RESULT_BYTE
-    alone = _BLOCK + busy * _LONE_WARP / warps + steps * (_BARRIER + (not is_hidden) * _UNHIDDEN_LOAD)
-    cycles = waves_cycles(gpu, problem.instances * tile.tiles * tiling.splits, tiling.blocks_an_sm(gpu), busy, alone)
-    return kernel_us(cycles, problem.least_bytes) + split_cost_us(problem, tiling.splits)
+    alone = (
+        _BLOCK
+        + busy * _LONE_WARP / warps
+        + steps * (_BARRIER + (not is_hidden) * (1 + tile.gemm.is_weight) * _UNHIDDEN_LOAD)
+    )
+    blocks, resident = problem.instances * tile.tiles * tiling.splits, tiling.blocks_an_sm(gpu)
+    cycles = waves_cycles(gpu, blocks, resident, busy, alone)
+    # L1 is what shared memory leaves, and only with a third of it can it keep a line for the next tap.
+    has_room = 3 * resident * tiling.shared_bytes <= 2 * gpu.shared_bytes
+    reread = tiling.rereads * blocks * steps * tiling.step_bytes * (_KEPT_TRAFFIC if has_room else _LOST_TRAFFIC)
+    return kernel_us(cycles, problem.least_bytes + reread) + split_cost_us(problem, tiling.splits)

@@ -88,7 +88,7 @@ struct MmaWarp {
   JAXCONV_INLINE void multiply(int k) {
 #pragma unroll
     for (int n = 0; n < 2 * down * across; ++n) {
-      const int j = n / down, i = j % 2 ? down - 1 - n % down : n % down;
+      const int i = n / (2 * across), j = i % 2 ? 2 * across - 1 - n % (2 * across) : n % (2 * across);
       ptx::mma<typename C::In>(sums[i][j], a[k % 2][i], b[k % 2][j / 2][j % 2 * 2], b[k % 2][j / 2][j % 2 * 2 + 1]);
     }
   }
@@ -106,7 +106,7 @@ struct MmaWarp {
     ptx::sync_block();
     u32 stage = 0, free_stage = (C::stages - 1) * stage_bytes;
     load(stage, 0);
-#pragma unroll 1
+#pragma unroll 2
     for (auto step = tile.steps.first; step < tile.steps.end; ++step) {
 #pragma unroll
       for (int k = 0; k < slices; ++k) {

@@ -35,9 +35,10 @@ JAXCONV_INLINE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   asm volatile(text                                             \
                : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-#define JAXCONV_FORM(depth, type, operands)                                                                         \
-  "mma.sync.aligned.m16n8" depth ".row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, " operands ", {%0, %1, %2, " \
-                                                                                                  "%3};"
+#define JAXCONV_FORM(depth, type, operands)                                                       \
+  "mma.sync.aligned.m16n8" depth ".row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, " operands \
+  ", {%0, %1, %2, "                                                                               \
+  "%3};"
   if constexpr (__CUDA_ARCH__ < 800) {
     static_assert(is_same<T, f16>);
     JAXCONV_MMA(JAXCONV_FORM("k8", "f16", "{%4, %5}, {%8}") JAXCONV_FORM("k8", "f16", "{%6, %7}, {%9}"));
