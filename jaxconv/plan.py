@@ -57,14 +57,18 @@ class Launch:
 
 @dataclass(frozen=True)
 class Plan:
-    """`workspace_bytes` is for one instance. With `swaps_filter`, the kernels take w as [*taps, features, channels]."""
+    """`workspace_bytes` is for one instance.
+
+    With `swapped_shape`, the kernels want w viewed in that shape and then its last two axes swapped. It may differ from
+    the shape in the caller's problem, because the planner can merge an axis with the channels.
+    """
 
     family: str
     tile: str
     cost_us: float
     launches: tuple[Launch, ...]
     workspace_bytes: int = 0
-    swaps_filter: bool = False
+    swapped_shape: tuple[int, ...] = ()
 
 
 class UnservedError(Exception):

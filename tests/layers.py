@@ -39,6 +39,7 @@ LAYERS = {
     "instances": (layer(2, (9, 7), 64, 32, (3, 3)), {"maps": BOTH, "count": 3}),
     "wide_result": (layer(2, (14, 13), 32, 80, (2, 3), preferred_element_type="float32"), {}),
     "tf32": (layer(2, (14, 13), 36, 68, (3, 3)), {"dtype": "float32"}),
+    "tf32_patches": (layer(2, (6, 12), 16, 40, (2, 3), window_strides=(2, 3)), {"dtype": "float32"}),
     "exact_f32": (layer(2, (14, 13), 132, 132, (2, 1), precision="highest"), {"dtype": "float32"}),
     "exact_instances": (layer(2, (9, 8), 64, 36, (3, 3), precision="highest"), {"dtype": "float32", "maps": BOTH}),
     "f64": (layer(2, (5, 6, 7), 6, 20, (2, 3, 2), window_strides=(1, 2, 2)), {"dtype": "float64"}),

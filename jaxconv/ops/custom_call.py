@@ -35,8 +35,8 @@ def call_plan(problem: Problem, plan: Plan, gpu: Gpu, first: jax.Array, second: 
         # Lowering is serial, so it only starts the compilations. The handler's instantiate stage waits for them.
         for launch in plan.launches:
             compiler.submit(launch.source, gpu.architecture)
-    if plan.swaps_filter:
-        second = swap_filter(second, problem.groups)
+    if plan.swapped_shape:
+        second = swap_filter(second.reshape(problem.instances, *plan.swapped_shape), problem.groups)
     results = (
         jax.ShapeDtypeStruct((problem.instances, *problem.shape(problem.kind.result)), problem.out_dtype),
         jax.ShapeDtypeStruct((problem.instances, plan.workspace_bytes), jnp.uint8),

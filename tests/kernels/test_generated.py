@@ -10,8 +10,8 @@ from jaxconv.problem import Pass
 from tests.harness import check_layer
 from tests.oracle import Layer
 
-# Shards, and calls in each.
-EFFORT = {"emulated": (4, 10), "gpu": (32, 32)}
+# Shards, calls in each, and the first shard whose windows are tiled.
+EFFORT = {"emulated": (5, 10, 4), "gpu": (34, 32, 32)}
 
 ALIGNED = [32, 8, 16, 24, 40, 64, 72, 136]
 ODD = [5, 1, 2, 3, 4, 6, 7, 13, 17, 33, 65]
@@ -38,7 +38,8 @@ def mostly(usual, others, odds=3):
 
 
 @st.composite
-def calls(draw):
+def calls(draw, tiled):
+    """With `tiled` the windows lie end to end, which chance would seldom give, and which the planner treats apart."""
     rank = draw(st.sampled_from([2, 1, 2, 3]))
     channels, features, groups = (draw(st.sampled_from(choices)) for choices in draw(st.sampled_from(SHAPES)))
     dtype, arguments = draw(st.sampled_from(TYPES))
@@ -59,6 +60,10 @@ def calls(draw):
     # A negative padding may not take more than there is.
     pairs = st.tuples(*(st.tuples(*[st.integers(-min(size // 2, 2), 4)] * 2) for size in sizes))
     padding = draw(pairs if lhs_dilation else st.sampled_from(["SAME", "SAME_LOWER", "VALID"]) | pairs)
+
+    if tiled:
+        strides, lhs_dilation, rhs_dilation, padding, groups = taps, None, None, "VALID", 1
+        sizes = [count * (1 + more % 8) for count, more in zip(taps, spare, strict=True)]
 
     batch_groups, groups = (groups, 1) if draw(mostly(False, st.just(True), 9)) else (1, groups)
     lhs_shape = [draw(st.sampled_from([2, 1, 3, 5])) * batch_groups, channels * groups, *sizes]
@@ -90,7 +95,7 @@ def calls(draw):
 
 
 def shards():
-    for backend, (count, _) in EFFORT.items():
+    for backend, (count, *_) in EFFORT.items():
         yield from (pytest.param(backend, shard, marks=getattr(pytest.mark, backend)) for shard in range(count))
 
 
@@ -107,7 +112,7 @@ def test_generated_calls(where, shard):
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    @given(calls())
+    @given(calls(tiled=shard >= EFFORT[where][2]))
     def check(call):
         case, how = call
         shapes = (case.lhs_shape, case.rhs_shape)

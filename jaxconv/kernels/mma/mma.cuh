@@ -106,7 +106,7 @@ struct MmaWarp {
     ptx::sync_block();
     u32 stage = 0, free_stage = (C::stages - 1) * stage_bytes;
     load(stage, 0);
-#pragma unroll 2
+#pragma unroll 1
     for (auto step = tile.steps.first; step < tile.steps.end; ++step) {
 #pragma unroll
       for (int k = 0; k < slices; ++k) {

@@ -77,7 +77,10 @@ def _convolve_warps(problem: Problem, patch: Patch) -> Iterator[Tiling]:
             for warps in (4, 8):
                 tiling = Tiling(problem, patch, width, down, across, 1, warps)
                 items = patch.packs * tiling.row_parts * tiling.column_parts
-                if down * across <= _MOST_SUMS and (2 * items > warps or (down, warps) == (1, 4)):
+                # With phases, the place of each of a row's stores takes registers too.
+                places = (patch.gemm.phases > 1) * 8 * across // tiling.target_vector
+                fits = down * across <= _MOST_SUMS and tiling.registers + places <= 264
+                if fits and (2 * items > warps or (down, warps) == (1, 4)):
                     yield tiling
 
 

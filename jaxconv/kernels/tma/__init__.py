@@ -98,7 +98,7 @@ def build(family: str, layout: Layout, cost: float) -> Plan:
     size = f"{groups.tile_rows}x{groups.tile_columns}x{tiling.depth} stages {layout.stages}"
     tile = " ".join([size, *(trait for trait, holds in traits.items() if holds)])
     swaps_filter = gemm.problem.kind is Pass.FORWARD and has_k_major_filter(gemm)
-    plan = Plan(family, tile, cost, (launch,), swaps_filter=swaps_filter)
+    plan = Plan(family, tile, cost, (launch,), swapped_shape=gemm.problem.shape("w") if swaps_filter else ())
     return with_split_sum(plan, gemm.problem, layout.gpu, layout.splits)
 
 
