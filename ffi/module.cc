@@ -3,7 +3,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <functional>
 #include <memory>
+#include <numeric>
 #include <stdexcept>
 #include <string_view>
 
@@ -56,9 +58,11 @@ Program read_program(nb::handle loaded) {
   return program;
 }
 
-// Every buffer's leading axis is the instances, whose number a partitioner may have changed since lowering.
+// The workspace's leading axes are the instances, whose number a partitioner may have changed since lowering.
 Arguments read_buffers(ffi::RemainingArgs operands, ffi::RemainingRets results) {
-  if (operands.size() + results.size() > Arguments::max_buffers) throw std::runtime_error("too many buffers");
+  if (operands.size() < 2 || results.size() < 2 || operands.size() + results.size() > Arguments::max_buffers) {
+    throw std::runtime_error("a call needs at least two operands and two results, and has at most eight in all");
+  }
   Arguments arguments{};
   int count = 0;
   const auto add = [&](ffi::AnyBuffer buffer) {
@@ -67,10 +71,13 @@ Arguments read_buffers(ffi::RemainingArgs operands, ffi::RemainingRets results) 
     }
     arguments.buffers[count] = buffer.untyped_data();
     arguments.bytes[count++] = buffer.size_bytes();
-    arguments.instances = buffer.dimensions()[0];
   };
-  for (size_t i = 0; i < operands.size(); ++i) add(*operands.get<ffi::AnyBuffer>(i));
-  for (size_t i = 0; i < results.size(); ++i) add(**results.get<ffi::AnyBuffer>(i));
+  for (size_t i = 0; i < 2; ++i) add(*operands.get<ffi::AnyBuffer>(i));
+  for (size_t i = 0; i < 2; ++i) add(**results.get<ffi::AnyBuffer>(i));
+  for (size_t i = 2; i < operands.size(); ++i) add(*operands.get<ffi::AnyBuffer>(i));
+  for (size_t i = 2; i < results.size(); ++i) add(**results.get<ffi::AnyBuffer>(i));
+  const auto sizes = (*results.get<ffi::AnyBuffer>(1))->dimensions();
+  arguments.instances = std::accumulate(sizes.begin(), sizes.end() - 1, int64_t(1), std::multiplies());
   return arguments;
 }
 

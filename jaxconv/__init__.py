@@ -3,8 +3,32 @@
 # Run from a checkout, this folder hides the installed package, which is where the compiled extension is.
 __path__ = __import__("pkgutil").extend_path(__path__, __name__)
 
+import importlib
+from types import ModuleType
+
+from jaxconv.api.accelerate import accelerate, dots_saveable
 from jaxconv.api.explain import explain
 from jaxconv.api.functions import conv_backward_data, conv_backward_weight, conv_general_dilated, conv_transpose
+from jaxconv.api.fused import fused_conv
 from jaxconv.api.options import options
+from jaxconv.runtime.handlers import register
 
-__all__ = ["conv_backward_data", "conv_backward_weight", "conv_general_dilated", "conv_transpose", "explain", "options"]
+__all__ = [
+    "accelerate",
+    "conv_backward_data",
+    "conv_backward_weight",
+    "conv_general_dilated",
+    "conv_transpose",
+    "dots_saveable",
+    "explain",
+    "fused_conv",
+    "options",
+    "register",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The layers import Flax, so they are loaded only when they are asked for."""
+    if name in ("linen", "nnx"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

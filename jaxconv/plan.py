@@ -7,6 +7,8 @@ MAX_GRID = 2**31 - 1
 
 
 class Buffer(IntEnum):
+    """The buffers that every call has. Any further operands follow them, and then any further results."""
+
     FIRST = 0
     SECOND = 1
     RESULT = 2
@@ -30,7 +32,7 @@ class TensorMap:
     whose box is (channels, pixels) and whose `steps` are its traversal strides.
     """
 
-    buffer: Buffer
+    buffer: int
     element: Element
     extents: tuple[int, ...]
     strides: tuple[int, ...]

@@ -8,7 +8,7 @@ from functools import lru_cache
 from jaxconv.gpu import OLDEST_CAPABILITY, Gpu
 from jaxconv.kernels import depthwise, halo, im2col, mma, simt, thin, toeplitz
 from jaxconv.plan import Plan, UnservedError
-from jaxconv.problem import ITEMSIZE, MAX_EXTENT, Axis, Problem
+from jaxconv.problem import ITEMSIZE, MAX_EXTENT, Axis, Pass, Problem
 
 # A family yields its candidates, cheapest first, or raises UnservedError.
 FAMILIES: dict[str, Callable[[Problem, Gpu], Iterator[Plan]]] = {
@@ -52,7 +52,8 @@ def _with_patches_merged(problem: Problem) -> Problem:
     tiles = last.taps == last.stride and last.dilation == 1 and last.low == 0 and last.size == last.out * last.taps
     if problem.groups > 1 or not tiles or problem.channels * last.taps > MAX_EXTENT:
         return problem
-    return replace(problem, channels=problem.channels * last.taps, axes=(*outer, Axis(last.out, 1)))
+    epilogue = replace(problem.epilogue, pixels=last.taps if problem.kind is Pass.BACKWARD_DATA else 1)
+    return replace(problem, channels=problem.channels * last.taps, axes=(*outer, Axis(last.out, 1)), epilogue=epilogue)
 
 
 def _check_served(problem: Problem, gpu: Gpu) -> None:

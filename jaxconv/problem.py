@@ -35,6 +35,33 @@ class Pass(StrEnum):
         return next(kind for kind in Pass if kind.result == tensor)
 
 
+class Activation(StrEnum):
+    IDENTITY = "identity"
+    RELU = "relu"
+    LEAKY_RELU = "leaky_relu"
+    GELU = "gelu"
+    SILU = "silu"
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """The result is activation(sum + bias + residual). `bias` and `residual` are their types, where they exist.
+
+    With `keeps_sum` the activation's argument is a further result, and with `statistics` so are the mean and the
+    variance of each channel. The planner may merge `pixels` pixels into one, along whose channels the bias repeats.
+    """
+
+    bias: str | None = None
+    residual: str | None = None
+    activation: Activation = Activation.IDENTITY
+    keeps_sum: bool = False
+    statistics: bool = False
+    pixels: int = 1
+
+
+NO_EPILOGUE = Epilogue()
+
+
 @dataclass(frozen=True)
 class Axis:
     """One spatial axis. `size` is the extent of x, and the padding is signed."""
@@ -75,6 +102,11 @@ class Problem:
     dtype: str
     out_dtype: str
     exact: bool = False
+    epilogue: Epilogue = NO_EPILOGUE
+
+    @property
+    def sum_dtype(self) -> str:
+        return "float64" if "float64" in (self.dtype, self.out_dtype) else "float32"
 
     def shape(self, tensor: str) -> tuple[int, ...]:
         """The shape of one instance of "x", "w" or "y"."""
@@ -98,10 +130,11 @@ class Problem:
 
     @property
     def least_bytes(self) -> int:
-        """The result, and those elements of the operands that some window holds."""
+        """The results, the residual, and those elements of the operands that some window holds."""
         counts = {tensor: self.elements(tensor) for tensor in self.kind.operands}
         if "x" in counts:
             touched = prod(min(axis.size, axis.out * axis.taps) for axis in self.axes)
             counts["x"] = self.batch * touched * self.groups * self.channels
-        written = self.elements(self.kind.result) * ITEMSIZE[self.out_dtype]
+        each = (1 + self.epilogue.keeps_sum) * ITEMSIZE[self.out_dtype] + ITEMSIZE.get(self.epilogue.residual or "", 0)
+        written = self.elements(self.kind.result) * each
         return self.instances * (sum(counts.values()) * ITEMSIZE[self.dtype] + written)

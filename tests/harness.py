@@ -8,15 +8,16 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import mlir
 
 import jaxconv
 from jaxconv import planner
 from jaxconv.api import options
 from jaxconv.gpu import TARGETS
+from jaxconv.kernels.epilogue import buffers
 from jaxconv.kernels.source import kernel_source
-from jaxconv.ops import primitives
-from jaxconv.plan import Launch
+from jaxconv.ops import lowering, primitives
+from jaxconv.ops.fused import FUSED
+from jaxconv.plan import Buffer, Launch
 from jaxconv.problem import Pass
 from tests import emulator, oracle
 
@@ -29,8 +30,10 @@ def layer(batch, sizes, channels, features, taps, groups=1, **arguments):
     return oracle.Layer((batch, *sizes, channels), (*taps, channels // groups, features), defaults | arguments)
 
 
-def poison_launch(blocks):
-    source = kernel_source(str(Path(__file__).with_name("poison.cuh")), "poison", "poison", {"threads": 128})
+def poison_launch(blocks, further=()):
+    """`further` are the indices of a call's further results."""
+    config = {"threads": 128, "mask": sum(1 << index for index in (Buffer.RESULT, Buffer.WORKSPACE, *further))}
+    source = kernel_source(str(Path(__file__).with_name("poison.cuh")), "poison", "poison", config)
     return Launch("poison", source, blocks, 128, 0, max_blocks=blocks)
 
 
@@ -56,7 +59,8 @@ class Pick:
         plans = [plan for plan in candidates(problem, gpu) if self.family in (None, plan.family)]
         plans = self.offered[problem] = plans or candidates(problem, gpu)[:1]
         plan = plans[min(self.index, len(plans) - 1)]
-        return replace(plan, launches=(poison_launch(gpu.sms * 8 if gpu.sms > 8 else 1), *plan.launches))
+        further = [index for name in ("kept", "statistics") if (index := buffers(problem.epilogue)[name])]
+        return replace(plan, launches=(poison_launch(gpu.sms * 8 if gpu.sms > 8 else 1, further), *plan.launches))
 
 
 @cache
@@ -64,11 +68,13 @@ def _lower_picks_on_cpu():
     """On the CPU platform, a convolution traced under a Pick runs in the emulator. Any other still runs on lax."""
     emulator.register()
 
-    def runner(convolution):
-        return (primitives.on_cuda if isinstance(convolution.options.choose, Pick) else primitives.on_lax)(convolution)
+    def runner(kind, convolution, *rest):
+        run = lowering.on_cuda if isinstance(convolution.options.choose, Pick) else lowering.on_lax
+        return run(kind, convolution, *rest)
 
+    lowering.register_lowering(FUSED, runner, "cpu")
     for kind, primitive in primitives.PRIMITIVES.items():
-        mlir.register_lowering(primitive, primitives.lowering(kind, runner), platform="cpu")
+        lowering.register_lowering(primitive, runner, "cpu", kind=kind)
 
 
 @contextmanager

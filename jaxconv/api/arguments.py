@@ -7,13 +7,14 @@ argument, and they raise the exception types that it does.
 
 import operator
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, cast
 
 import jax
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn
 
 PADDING_NAMES = ("SAME", "SAME_LOWER", "VALID")
 
@@ -32,6 +33,14 @@ class Call:
     precision: Any
     out: ShapedArray
 
+    @staticmethod
+    def of(equation: JaxprEqn) -> "Call":
+        parameters = {field.name: equation.params[field.name] for field in fields(Call) if field.name != "out"}
+        return Call(**parameters, out=cast(ShapedArray, equation.outvars[0].aval))
+
+    def giving(self, dtype: np.dtype) -> "Call":
+        return replace(self, out=self.out.update(dtype=dtype))
+
 
 def trace_lax(function: Callable[..., jax.Array], lhs: Any, rhs: Any, **arguments: Any) -> Call:
     """Normalises a call of `function`, which is lax.conv_general_dilated or lax.conv_transpose."""
@@ -47,8 +56,7 @@ def trace_lax(function: Callable[..., jax.Array], lhs: Any, rhs: Any, **argument
 
     jaxpr = jax.make_jaxpr(lambda lhs, rhs: function(lhs, rhs, **arguments))(lhs, rhs)
     (equation,) = (each for each in jaxpr.eqns if each.primitive is lax.conv_general_dilated_p)
-    parameters = {name: equation.params[name] for name in Call.__annotations__ if name != "out"}
-    return Call(**parameters, out=jaxpr.out_avals[0])
+    return Call.of(equation)
 
 
 def _spatial_rank(lhs: Any, rhs: Any) -> int:

@@ -12,9 +12,10 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from tabulate import tabulate
 
 from jaxconv.gpu import floor_us
+from jaxconv.ops.fused import FUSED
 from jaxconv.ops.primitives import PRIMITIVES
 from jaxconv.plan import UnservedError
-from jaxconv.problem import Problem
+from jaxconv.problem import Activation, Problem
 from jaxconv.runtime import device
 
 _KINDS = {primitive: kind for kind, primitive in PRIMITIVES.items()}
@@ -66,7 +67,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
 def _rows(jaxpr: Jaxpr) -> Iterator[Row]:
     for equation in jaxpr.eqns:
-        if equation.primitive in _KINDS:
+        if equation.primitive is FUSED or equation.primitive in _KINDS:
             yield _row(equation)
         elif equation.primitive is lax.conv_general_dilated_p:
             layer = " * ".join(variable.aval.str_short(short_dtypes=True) for variable in equation.invars)
@@ -76,8 +77,10 @@ def _rows(jaxpr: Jaxpr) -> Iterator[Row]:
 
 
 def _row(equation: JaxprEqn) -> Row:
-    kind, convolution = _KINDS[equation.primitive], equation.params["convolution"]
-    problem = convolution.problem(kind, [variable.aval for variable in equation.invars], equation.params["out_dtype"])
+    kind, convolution = _KINDS.get(equation.primitive) or equation.params["kind"], equation.params["convolution"]
+    problem = convolution.problem(
+        kind, [variable.aval for variable in equation.invars[:2]], equation.params["out_dtype"]
+    )
     if 0 in (problem.instances, problem.batch, problem.channels, problem.features):
         return Row(kind.value, _describe(problem), "lax", reason="a mapped axis is empty, so nothing is computed")
     try:
@@ -96,4 +99,7 @@ def _describe(problem: Problem) -> str:
     parts = [problem.dtype, f"{problem.batch}x{per_axis('size')}", channels, f"taps {per_axis('taps')}"]
     parts += [f"{f} {per_axis(f)}" for f in ("stride", "dilation") if any(getattr(a, f) != 1 for a in problem.axes)]
     parts += [f"{f} {getattr(problem, f)}" for f in ("groups", "instances") if getattr(problem, f) != 1]
+    epilogue = problem.epilogue
+    parts += [f"+{name}" for name in ("bias", "residual", "statistics") if getattr(epilogue, name)]
+    parts += [f"+{epilogue.activation}"] * (epilogue.activation is not Activation.IDENTITY)
     return " ".join(parts)

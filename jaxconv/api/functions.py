@@ -1,7 +1,6 @@
 """The convolution functions."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -164,7 +163,7 @@ def _gradient(side: str, shape: Sequence[int], other: Any, cotangent: Any, argum
     )
     if cotangent.shape != call.out.shape:
         raise ValueError(f"cotangent must have the result's shape, {call.out.shape}, got {cotangent.shape}")
-    forward = replace(call, out=call.out.update(dtype=cotangent.dtype))
+    forward = call.giving(cotangent.dtype)
     transposed = jax.linear_transpose(
         lambda operand: convolve(**{side: operand, other_side: other}, call=forward, forward_mode=True),
         operand.update(dtype=call.out.dtype),

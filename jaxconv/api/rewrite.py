@@ -1,6 +1,9 @@
 """Rewrites any lax convolution as one channels-last pass, so that no kernel knows of layouts or lhs dilation."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,49 +21,108 @@ from jaxconv.problem import Axis, Pass
 
 def convolve(lhs: jax.Array, rhs: jax.Array, call: Call, *, forward_mode: bool) -> jax.Array:
     check_limits(lhs, rhs, call)
-    # Under vmap, JAX would turn a custom_vjp's gradient of a shared filter into one gradient for each element and a
-    # sum. The primitives run the same kernels, and fold that sum into the pass. Either way the values are right.
-    mapped = hasattr(lhs, "batch_dim") or hasattr(rhs, "batch_dim")
-    bare = forward_mode or mapped or not jnp.issubdtype(lhs.dtype, jnp.inexact)
-    run = partial(_channels_last, call=call, bare=bare)
-    if call.out.sharding.mesh.explicit_axes:
-        run = jax.sharding.auto_axes(run, out_sharding=call.out.sharding)
-    return run(*(_vary(jnp.asarray(operand), call) for operand in (lhs, rhs)))
+    bare = forward_mode or is_mapped(lhs, rhs) or not jnp.issubdtype(lhs.dtype, jnp.inexact)
+    run = partial(_channels_last, call=call, bind=bind if bare else bind_with_vjp)
+    return on_mesh(run, (lhs, rhs), call.out.sharding)
 
 
-def _vary(operand: jax.Array, call: Call) -> jax.Array:
-    """Inside shard_map, both operands must vary over the mesh axes that the result does."""
-    missing = call.out.mat.varying - jax.typeof(operand).mat.varying
-    return lax.pcast(operand, tuple(sorted(missing)), to="varying") if missing else operand
+def is_mapped(*operands: Any) -> bool:
+    """Under vmap, JAX would turn a custom_vjp's gradient of a shared filter into one for each element and a sum.
+
+    The bare primitives run the same kernels, and fold that sum into the pass. Either way the values are right.
+    """
+    return any(hasattr(operand, "batch_dim") for operand in operands)
 
 
-def _channels_last(lhs: jax.Array, rhs: jax.Array, *, call: Call, bare: bool) -> jax.Array:
-    if 0 in (*lhs.shape, *rhs.shape, *call.out.shape):
-        return jnp.zeros_like(lhs, call.out.dtype, call.out.shape)
-    lhs_spec, rhs_spec, out_spec = call.dimension_numbers
-    x = lhs.transpose(lhs_spec[0], *lhs_spec[2:], lhs_spec[1])
-    w = rhs.transpose(*rhs_spec[2:], rhs_spec[1], rhs_spec[0])
+def on_mesh(run: Callable[..., Any], operands: Sequence[Any], out_sharding: Any) -> Any:
+    """Leaves a mesh's explicit axes to the partitioner. In shard_map, all operands get the same varying axes."""
+    arrays = [jnp.asarray(operand) for operand in operands]
+    varying = frozenset().union(*(jax.typeof(array).mat.varying for array in arrays))
+
+    def varied(array: jax.Array) -> jax.Array:
+        missing = varying - jax.typeof(array).mat.varying
+        return lax.pcast(array, tuple(sorted(missing)), to="varying") if missing else array
+
+    if explicit := jax.tree.leaves(out_sharding)[0].mesh.explicit_axes:
+        run = jax.sharding.auto_axes(run, axes=explicit, out_sharding=out_sharding)
+    return run(*map(varied, arrays))
+
+
+def as_pass(x: jax.Array, w: jax.Array, call: Call) -> tuple[Pass, Convolution, jax.Array]:
+    """The pass of channels-last operands, and its filter. With lhs dilation it leaves out the stride."""
     groups = call.feature_group_count * call.batch_group_count
-    if call.batch_group_count > 1:
-        # Each group reads its own part of the batch, so those parts become groups of channels.
-        parts = jnp.moveaxis(x.reshape(groups, -1, *x.shape[1:]), 0, -2)
-        x = parts.reshape(*parts.shape[:-2], -1)
-
     axes = tuple(
         Axis(x.shape[1 + i], w.shape[i], call.window_strides[i], call.rhs_dilation[i], *call.padding[i])
         for i in range(x.ndim - 2)
     )
-    kind, strides = Pass.FORWARD, [1] * len(axes)
-    if any(step != 1 for step in call.lhs_dilation):
-        kind, strides = Pass.BACKWARD_DATA, list(call.window_strides)
-        axes = tuple(map(_transposed, axes, call.lhs_dilation))
-        w = lax.rev(swap_filter(w, groups), range(len(axes)))
+    kind = Pass.FORWARD
+    if _dilates(call.lhs_dilation):
+        kind, axes = Pass.BACKWARD_DATA, tuple(map(_transposed, axes, call.lhs_dilation))
+        w = _transposed_filter(w, groups)
+    return kind, Convolution(axes, groups, call.precision, options.current()), w
 
-    convolution = Convolution(axes, groups, call.precision, options.current())
-    y = (bind if bare else bind_with_vjp)(kind, convolution, call.out.dtype, x, w)
-    if any(stride != 1 for stride in strides):
-        y = lax.slice(y, [0] * y.ndim, y.shape, [1, *strides, 1])
+
+def needs_slicing(call: Call) -> bool:
+    return _dilates(call.lhs_dilation) and _dilates(call.window_strides)
+
+
+def _channels_last(lhs: jax.Array, rhs: jax.Array, *, call: Call, bind: Callable[..., jax.Array]) -> jax.Array:
+    if 0 in (*lhs.shape, *rhs.shape, *call.out.shape):
+        return jnp.zeros_like(lhs, call.out.dtype, call.out.shape)
+    if _is_weight_gradient(rhs, call):
+        return _weight_gradient(lhs, rhs, call, bind)
+    lhs_spec, rhs_spec, out_spec = call.dimension_numbers
+    x = lhs.transpose(lhs_spec[0], *lhs_spec[2:], lhs_spec[1])
+    if call.batch_group_count > 1:
+        # Each group reads its own part of the batch, so those parts become groups of channels.
+        parts = jnp.moveaxis(x.reshape(call.batch_group_count, -1, *x.shape[1:]), 0, -2)
+        x = parts.reshape(*parts.shape[:-2], -1)
+
+    kind, convolution, w = as_pass(x, rhs.transpose(*rhs_spec[2:], rhs_spec[1], rhs_spec[0]), call)
+    y = bind(kind, convolution, call.out.dtype, x, w)
+    if needs_slicing(call):
+        y = lax.slice(y, [0] * y.ndim, y.shape, [1, *call.window_strides, 1])
     return y.transpose(np.argsort([out_spec[0], *out_spec[2:], out_spec[1]]))
+
+
+def _is_weight_gradient(rhs: jax.Array, call: Call) -> bool:
+    """lax writes one as a convolution with batch and channels exchanged, whose filter is the cotangent."""
+    lhs_spec, rhs_spec, out_spec = call.dimension_numbers
+    taps, outputs = prod(rhs.shape[i] for i in rhs_spec[2:]), prod(call.out.shape[i] for i in out_spec[2:])
+    is_comparable = isinstance(taps, int) and isinstance(outputs, int) and jnp.issubdtype(rhs.dtype, jnp.floating)
+    has_one_stride = not (_dilates(call.lhs_dilation) and _dilates(call.rhs_dilation))
+    return (
+        lhs_spec[1] < lhs_spec[0]
+        and call.feature_group_count == 1
+        and has_one_stride
+        and is_comparable
+        and taps >= outputs
+    )
+
+
+def _weight_gradient(lhs: jax.Array, rhs: jax.Array, call: Call, bind: Callable[..., jax.Array]) -> jax.Array:
+    """Each of the call's outputs is a tap. In the gradient of a transposed layer, the two images change places."""
+    lhs_spec, rhs_spec, out_spec = call.dimension_numbers
+    x, y = (image.transpose(spec[1], *spec[2:], spec[0]) for image, spec in ((lhs, lhs_spec), (rhs, rhs_spec)))
+    is_transposed, axes = _dilates(call.lhs_dilation), []
+    x, y, strides = (y, x, call.lhs_dilation) if is_transposed else (x, y, call.rhs_dilation)
+    for i, (stride, dilation, (low, _)) in enumerate(zip(strides, call.window_strides, call.padding, strict=True)):
+        size, taps = x.shape[1 + i], call.out.shape[out_spec[2 + i]]
+        reach = (taps - 1) * dilation
+        low = reach - low if is_transposed else low
+        axes.append(Axis(size, taps, stride, dilation, low, (y.shape[1 + i] - 1) * stride + reach + 1 - size - low))
+    convolution = Convolution(tuple(axes), call.batch_group_count, call.precision, options.current())
+    w = bind(Pass.BACKWARD_WEIGHT, convolution, call.out.dtype, x, y)
+    w = _transposed_filter(w, call.batch_group_count) if is_transposed else w
+    return w.transpose(np.argsort([*out_spec[2:], *out_spec[:2]]))
+
+
+def _dilates(steps: Sequence[int]) -> bool:
+    return any(step != 1 for step in steps)
+
+
+def _transposed_filter(w: jax.Array, groups: int) -> jax.Array:
+    return lax.rev(swap_filter(w, groups), range(w.ndim - 2))
 
 
 def _transposed(axis: Axis, lhs_dilation: int) -> Axis:

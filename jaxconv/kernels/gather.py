@@ -3,9 +3,11 @@
 from math import gcd, prod
 from typing import NamedTuple
 
+from jaxconv.kernels.epilogue import (
+    epilogue_config,
+)
 from jaxconv.kernels.geometry import Gemm, ceil_div
 from jaxconv.kernels.source import CType
-from jaxconv.kernels.split_sum import stored_dtype
 from jaxconv.problem import ITEMSIZE, Pass
 
 
@@ -20,6 +22,10 @@ class GemmTile(NamedTuple):
         """The tiles in one instance."""
         gemm = self.gemm
         return gemm.problem.groups * gemm.phases * ceil_div(gemm.rows, self.rows) * ceil_div(gemm.columns, self.columns)
+
+    @property
+    def moment_parts(self) -> int:
+        return self.gemm.phases * ceil_div(self.gemm.rows, self.rows)
 
     @property
     def steps(self) -> int:
@@ -41,20 +47,22 @@ class GemmTile(NamedTuple):
     def config(self, splits: int) -> dict[str, object]:
         problem = self.gemm.problem
         first, second = tuple(problem.kind.operands)
-        return self.gemm.config() | {
-            "Out": CType[stored_dtype(problem, splits)],
-            "Index": index_type(self.gemm),
-            "rows": self.gemm.rows,
-            "first_elements": problem.elements(first),
-            "second_elements": problem.elements(second),
-            "tile_rows": self.rows,
-            "tile_columns": self.columns,
-            "tile_depth": self.depth,
-            "first_vector": self.vectors[0],
-            "second_vector": self.vectors[1],
-            "splits": splits,
-            "blocks": self.tiles * splits,
-        }
+        return (
+            self.gemm.config()
+            | epilogue_config(problem, splits, self.moment_parts)
+            | {
+                "Index": index_type(self.gemm),
+                "rows": self.gemm.rows,
+                "first_elements": problem.elements(first),
+                "second_elements": problem.elements(second),
+                "tile_rows": self.rows,
+                "tile_columns": self.columns,
+                "tile_depth": self.depth,
+                "first_vector": self.vectors[0],
+                "second_vector": self.vectors[1],
+                "blocks": self.tiles * splits,
+            }
+        )
 
 
 def index_type(gemm: Gemm) -> CType:

@@ -135,5 +135,4 @@ class Gemm:
             "source_channels": self.source_channels,
             "columns": self.columns,
             "positions": self.positions,
-            "result_elements": problem.elements(problem.kind.result),
         }

@@ -10,7 +10,7 @@ from enum import Enum
 from functools import cache
 from pathlib import Path
 
-from jaxconv.problem import Pass
+from jaxconv.problem import Activation, Pass
 
 ROOT = Path(__file__).parent
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
@@ -65,8 +65,8 @@ def _type(value: object) -> str:
 
 
 def _literal(value: object) -> str:
-    if isinstance(value, Pass):
-        return f"Pass::{value}"
+    if isinstance(value, Pass | Activation):
+        return f"{type(value).__name__}::{value}"
     if isinstance(value, int):
         return str(value).lower() if isinstance(value, bool) else f"{value:d}"
     if is_dataclass(value) and not isinstance(value, type):

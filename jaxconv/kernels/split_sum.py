@@ -5,26 +5,20 @@ from math import gcd
 
 from jaxconv.gpu import BYTES_PER_US, Gpu
 from jaxconv.kernels.cost import LAUNCH_US
+from jaxconv.kernels.epilogue import (
+    epilogue_config,
+)
 from jaxconv.kernels.geometry import ceil_div
-from jaxconv.kernels.source import CType, kernel_source
+from jaxconv.kernels.source import kernel_source
 from jaxconv.plan import Launch, Plan
 from jaxconv.problem import ITEMSIZE, Problem
 
 _THREADS = 256
 
 
-def sum_dtype(problem: Problem) -> str:
-    return "float64" if "float64" in (problem.dtype, problem.out_dtype) else "float32"
-
-
-def stored_dtype(problem: Problem, splits: int) -> str:
-    """The type that the first launch writes."""
-    return problem.out_dtype if splits == 1 else sum_dtype(problem)
-
-
-def split_counts(tiles: int, steps: int, slots: int, least_steps: int = 4) -> list[int]:
+def split_counts(problem: Problem, tiles: int, steps: int, slots: int) -> list[int]:
     """The splits worth pricing: none, and those that fill one to three waves of `slots` blocks."""
-    most = max(1, steps // least_steps)
+    most = 1 if problem.epilogue.statistics else max(1, steps // 4)  # The launch that adds the parts gathers none.
     return sorted({1, *(min(most, max(1, waves * slots // tiles)) for waves in (1, 2, 3) if tiles < 2 * slots)})
 
 
@@ -36,22 +30,14 @@ def with_split_sum(plan: Plan, problem: Problem, gpu: Gpu, splits: int) -> Plan:
     """Completes a plan whose launch writes `splits` partial sums."""
     if splits == 1:
         return plan
-    elements, itemsize = problem.elements(problem.kind.result), ITEMSIZE[sum_dtype(problem)]
+    elements, itemsize = problem.elements(problem.kind.result), ITEMSIZE[problem.sum_dtype]
     vector = gcd(elements, 16 // itemsize)
     vectors = elements // vector
     # A small result has too few vectors to fill the GPU, so threads share out its splits too.
     teams = 1
     while teams < 32 and 8 * teams <= splits and problem.instances * vectors * teams < 1024 * gpu.sms:
         teams *= 2
-    config = {
-        "Sum": CType[sum_dtype(problem)],
-        "Out": CType[problem.out_dtype],
-        "elements": elements,
-        "splits": splits,
-        "vector": vector,
-        "teams": teams,
-        "threads": _THREADS,
-    }
+    config = epilogue_config(problem) | {"parts": splits, "vector": vector, "teams": teams, "threads": _THREADS}
     name = "jaxconv_split_sum"
     source = kernel_source("common/split_sum.cuh", "split_sum", name, config)
     launch = Launch(name, source, ceil_div(vectors * teams, _THREADS), _THREADS, _THREADS * vector * itemsize)
@@ -64,4 +50,4 @@ def with_split_sum(plan: Plan, problem: Problem, gpu: Gpu, splits: int) -> Plan:
 
 
 def _workspace_bytes(problem: Problem, splits: int) -> int:
-    return splits * problem.elements(problem.kind.result) * ITEMSIZE[sum_dtype(problem)]
+    return splits * problem.elements(problem.kind.result) * ITEMSIZE[problem.sum_dtype]

@@ -1,18 +1,21 @@
 """The static parameter of the primitives, and the shapes that follow from it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, Protocol
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 
 from jaxconv import planner
 from jaxconv.gpu import Gpu
+from jaxconv.ops.epilogue import Addends
 from jaxconv.plan import Plan
-from jaxconv.problem import Axis, Pass, Problem
+from jaxconv.problem import NO_EPILOGUE, Axis, Epilogue, Pass, Problem
 
 # The tensors that carry a vmapped axis decide which of the problem's axes it joins.
 INSTANCES, BATCH, CHANNELS, FEATURES = "wxy", "xy", "wx", "wy"
@@ -25,6 +28,11 @@ class Shaped(Protocol):
     def shape(self) -> tuple[int, ...]: ...
     @property
     def dtype(self) -> Any: ...
+
+
+def shaped_like(operand: ShapedArray, shape: Sequence[int], dtype: np.dtype) -> ShapedArray:
+    """The type of a result that is on the operand's mesh and, in shard_map, varies as it does."""
+    return operand.update(shape=shape, dtype=dtype, weak_type=False, sharding=operand.sharding.update(spec=jax.P()))
 
 
 @dataclass(frozen=True)
@@ -56,12 +64,21 @@ class Convolution:
     precision: Any
     options: Options
     mapped: tuple[str, ...] = ()
+    epilogue: Epilogue = NO_EPILOGUE
+
+    @property
+    def unfused(self) -> "Convolution":
+        return replace(self, epilogue=NO_EPILOGUE)
 
     @property
     def exact(self) -> bool:
         if isinstance(self.precision, tuple):
             return lax.Precision.HIGHEST in self.precision
         return self.precision is not None and getattr(self.precision, "name", None) not in _ONE_PASS_ALGORITHMS
+
+    def addends(self, further: Sequence[Any]) -> Addends:
+        """Names the operands that follow those of the pass."""
+        return Addends(further[0] if self.epilogue.bias else None, further[-1] if self.epilogue.residual else None)
 
     def carried(self, tensor: str) -> list[int]:
         """The indices in `mapped` of a tensor's leading axes."""
@@ -113,7 +130,14 @@ class Convolution:
             one.dtype,
             one.out_dtype,
             one.exact,
+            self.epilogue,
         )
+
+    def over_mapped(self, function: Callable[..., Any], in_axes: Callable[[int | None], Any]) -> Callable[..., Any]:
+        """Maps a function of one element. `in_axes` gets the axis of the bias, which only instances do not share."""
+        for carriers in reversed(self.mapped):
+            function = jax.vmap(function, in_axes(0 if carriers == INSTANCES else None))
+        return function
 
     def _operand_dtype(self, first: np.dtype, second: np.dtype) -> np.dtype:
         """Operands differ when a cotangent has the preferred element type. It is narrowed unless precision forbids."""

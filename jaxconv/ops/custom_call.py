@@ -1,45 +1,81 @@
-"""Runs a problem on our kernels, as one custom call."""
+"""Runs a plan as one custom call, which XLA may partition along its leading axes."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, count
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
 
 from jaxconv.gpu import Gpu
-from jaxconv.ops.convolution import Convolution
+from jaxconv.ops.convolution import shaped_like
+from jaxconv.ops.epilogue import Addends, Outputs
 from jaxconv.ops.folding import swap_filter
-from jaxconv.ops.integers import run_integers
-from jaxconv.ops.lax_passes import run_lax
-from jaxconv.plan import Plan, UnservedError
+from jaxconv.plan import Plan
 from jaxconv.problem import Problem
 from jaxconv.runtime import attribute, compiler, device, handlers
 
 
-def run_cuda(problem: Problem, first: jax.Array, second: jax.Array, *, convolution: Convolution) -> jax.Array:
-    options = convolution.options
-    gpu = device.target_gpu(options.target)
-    try:
-        plan = options.plan(problem, gpu)
-    except UnservedError as reason:
-        if options.strict:
-            raise NotImplementedError(
-                f"jaxconv has no kernel for this {problem.kind} pass: {reason}. Without strict=True it runs on lax."
-            ) from None
-        if jnp.issubdtype(problem.dtype, jnp.integer):
-            return run_integers(problem, first, second)
-        return run_lax(problem, first, second, precision=convolution.precision)
-    return call_plan(problem, plan, gpu, first, second)
-
-
-def call_plan(problem: Problem, plan: Plan, gpu: Gpu, first: jax.Array, second: jax.Array) -> jax.Array:
+def call_plan(problem: Problem, plan: Plan, gpu: Gpu, first: jax.Array, second: jax.Array, addends: Addends) -> Outputs:
     handlers.register()
     if gpu == device.present_gpu():
         # Lowering is serial, so it only starts the compilations. The handler's instantiate stage waits for them.
         for launch in plan.launches:
             compiler.submit(launch.source, gpu.architecture)
+    leading, shape = first.shape[: -len(problem.axes) - 2], problem.shape(problem.kind.result)
     if plan.swapped_shape:
-        second = swap_filter(second.reshape(problem.instances, *plan.swapped_shape), problem.groups)
-    results = (
-        jax.ShapeDtypeStruct((problem.instances, *problem.shape(problem.kind.result)), problem.out_dtype),
-        jax.ShapeDtypeStruct((problem.instances, plan.workspace_bytes), jnp.uint8),
+        second = swap_filter(second.reshape(*leading, *plan.swapped_shape), problem.groups)
+
+    result = ((*leading, *shape), problem.out_dtype)
+    results = [result, ((*leading, max(plan.workspace_bytes, 16)), "uint8")]
+    results += [result] * problem.epilogue.keeps_sum
+    results += [((*leading, 2, shape[-1]), problem.sum_dtype)] * problem.epilogue.statistics
+    value, _, *further = _call.bind(
+        *jax.tree.leaves((first, second, addends)),
+        target=handlers.target_name(problem.kind),
+        plan=attribute.encode(plan.launches, gpu.capability),
+        results=tuple(results),
     )
-    call = jax.ffi.ffi_call(handlers.target_name(problem.kind), results)
-    return call(first, second, plan=attribute.encode(plan.launches, gpu.capability))[0]
+    kept = further.pop(0) if problem.epilogue.keeps_sum else None
+    return Outputs(value, kept, *further)
+
+
+def _abstract(*operands: ShapedArray, results: Sequence[Any], **_: str) -> list[ShapedArray]:
+    return [shaped_like(operands[0], shape, jnp.dtype(dtype)) for shape, dtype in results]
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *operands: ir.Value, target: str, plan: str, results: Sequence[Any]) -> Any:
+    """Shardy needs the rule, and the partitioner behind it the number of leading axes. Either alone would gather."""
+    leading = len(results[1][0]) - 1
+    attributes = {
+        "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(leading)}),
+        "sdy.sharding_rule": ir.Attribute.parse(_sharding_rule(leading, ctx.avals_in, ctx.avals_out)),
+    }
+    return jax.ffi.ffi_lowering(target, extra_attributes=attributes)(ctx, *operands, plan=plan)
+
+
+def _sharding_rule(leading: int, operands: Sequence[Any], results: Sequence[Any]) -> str:
+    """All buffers share the factors of their leading axes. Every other axis is a factor of its own, and stays whole."""
+    names: Iterator[str] = chain("ijklmnopqrstuvwxyz", (f"z_{i}" for i in count(1)))
+    shared = {next(names): size for size in operands[0].shape[:leading]}
+    whole: dict[str, int] = {}
+
+    def mapping(shape: Sequence[int]) -> str:
+        own = {next(names): size for size in shape[leading:]}
+        whole.update(own)
+        return f"[{', '.join([*shared, *own])}]"
+
+    sides = "->".join(f"({', '.join(mapping(each.shape) for each in side)})" for side in (operands, results))
+    sizes = ", ".join(f"{name}={size}" for name, size in (shared | whole).items())
+    return f"#sdy.op_sharding_rule<{sides} {{{sizes}}} need_replication={{{', '.join(whole)}}}, custom>"
+
+
+# jax.ffi.ffi_call cannot set attributes of the operation itself.
+_call = Primitive("jaxconv_call")
+_call.multiple_results = True
+_call.def_abstract_eval(_abstract)
+mlir.register_lowering(_call, _lower)

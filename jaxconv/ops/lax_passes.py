@@ -1,7 +1,7 @@
 """The three passes through lax, for other platforms and for what no family serves."""
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,15 +9,22 @@ import jax.numpy as jnp
 from jax import lax
 from jax.core import max_dim, min_dim
 
+from jaxconv.ops.epilogue import Addends, Outputs, finish
 from jaxconv.ops.folding import swap_filter
-from jaxconv.problem import Pass, Problem
+from jaxconv.problem import NO_EPILOGUE, Pass, Problem
 
 
-def run_lax(problem: Problem, first: jax.Array, second: jax.Array, *, precision: Any) -> jax.Array:
-    one_instance = partial(_PASSES[problem.kind], problem, precision)
+def run_lax(problem: Problem, first: jax.Array, second: jax.Array, addends: Addends, *, precision: Any) -> Outputs:
+    def one_instance(first: jax.Array, second: jax.Array, addends: Addends) -> Outputs:
+        if problem.epilogue == NO_EPILOGUE:
+            return Outputs(_PASSES[problem.kind](problem, precision, first, second))
+        sums = _PASSES[problem.kind](replace(problem, out_dtype=problem.sum_dtype), precision, first, second)
+        return finish(problem.epilogue, problem.out_dtype, sums, addends)
+
     if problem.instances == 1:
-        return one_instance(first[0], second[0])[None]
-    return jax.vmap(one_instance)(first, second)
+        only = one_instance(*jax.tree.map(lambda operand: operand[0], (first, second, addends)))
+        return jax.tree.map(lambda output: output[None], only)
+    return jax.vmap(one_instance)(first, second, addends)
 
 
 def _forward(problem: Problem, precision: Any, x: jax.Array, w: jax.Array) -> jax.Array:

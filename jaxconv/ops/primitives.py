@@ -4,7 +4,7 @@ The passes are the partial derivatives of the scalar <conv(x, w), y>, so they sh
 operands, and its transpose for an operand is the pass that gives that operand.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,12 +15,10 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
-from jaxconv.ops.convolution import Convolution
-from jaxconv.ops.custom_call import run_cuda
-from jaxconv.ops.folding import run_folded
-from jaxconv.ops.lax_passes import run_lax
+from jaxconv.ops.convolution import Convolution, shaped_like
+from jaxconv.ops.lowering import on_cuda, on_lax, register_lowering
 from jaxconv.problem import Pass
 
 PRIMITIVES = {kind: Primitive(f"jaxconv_{kind}") for kind in Pass}
@@ -44,10 +42,7 @@ def _eager(kind: Pass, *operands: jax.Array, convolution: Convolution, out_dtype
 
 
 def _abstract(kind: Pass, *operands: ShapedArray, convolution: Convolution, out_dtype: np.dtype) -> ShapedArray:
-    shape = convolution.result_shape(kind, operands, out_dtype)
-    return operands[0].update(
-        shape=shape, dtype=out_dtype, weak_type=False, sharding=operands[0].sharding.update(spec=jax.P())
-    )
+    return shaped_like(operands[0], convolution.result_shape(kind, operands, out_dtype), out_dtype)
 
 
 def _transpose(kind: Pass, cotangent: Any, *operands: Any, convolution: Convolution, out_dtype: np.dtype) -> list[Any]:
@@ -70,23 +65,6 @@ def _batch(
     return bind(kind, convolution, out_dtype, *moved), 0
 
 
-def lowering(kind: Pass, runner: Callable[[Convolution], Callable[..., jax.Array]]) -> Callable[..., Any]:
-    """A lowering rule that folds the operands and hands them to `runner(convolution)`."""
-
-    def lower(*operands: jax.Array, convolution: Convolution, out_dtype: np.dtype) -> jax.Array:
-        return run_folded(runner(convolution), kind, operands, convolution, out_dtype)
-
-    return mlir.lower_fun(lower, multiple_results=False)
-
-
-def on_lax(convolution: Convolution) -> Callable[..., jax.Array]:
-    return partial(run_lax, precision=convolution.precision)
-
-
-def on_cuda(convolution: Convolution) -> Callable[..., jax.Array]:
-    return partial(run_cuda, convolution=convolution)
-
-
 def _define_rules(kind: Pass, primitive: Primitive) -> None:
     primitive.def_impl(partial(_eager, kind))
     primitive.def_abstract_eval(partial(_abstract, kind))
@@ -97,8 +75,8 @@ def _define_rules(kind: Pass, primitive: Primitive) -> None:
     )
     ad.primitive_transposes[primitive] = partial(_transpose, kind)
     batching.primitive_batchers[primitive] = partial(_batch, kind)
-    mlir.register_lowering(primitive, lowering(kind, on_lax))
-    mlir.register_lowering(primitive, lowering(kind, on_cuda), platform="cuda")
+    register_lowering(primitive, on_lax, kind=kind)
+    register_lowering(primitive, on_cuda, "cuda", kind=kind)
 
 
 for _kind, _primitive in PRIMITIVES.items():

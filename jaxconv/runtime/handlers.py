@@ -47,7 +47,10 @@ def register_bundle(bundle: tuple[Any, dict[str, Any]], platform: str) -> None:
 
 
 def register() -> None:
-    """Called at first use, so that importing jaxconv does not start JAX's backends."""
+    """Makes jaxconv's custom calls known to XLA. Call it before running a program that `jax.export` has loaded.
+
+    Tracing and lowering a convolution calls it too. Importing jaxconv does not, because it starts JAX's backends.
+    """
     with _lock:
         _register_once()
 
@@ -55,3 +58,5 @@ def register() -> None:
 @cache
 def _register_once() -> None:
     register_bundle(_ffi.handlers(load), "CUDA")
+    for kind in Pass:
+        jax.ffi.register_ffi_target_as_batch_partitionable(target_name(kind))

@@ -1,9 +1,11 @@
 // Small kernels that each show what some functions of ptx/ do, in bits that the GPU and the emulator must agree on.
 #pragma once
 
-#include "common/epilogue.cuh"
+#include "common/arguments.cuh"
 #include "common/ptx/cluster.cuh"
+#include "common/ptx/convert.cuh"
 #include "common/ptx/copy.cuh"
+#include "common/ptx/math.cuh"
 #include "common/ptx/memory.cuh"
 #include "common/ptx/mma.cuh"
 #include "common/ptx/threads.cuh"
@@ -158,6 +160,16 @@ JAXCONV_INLINE void probe_convert(const Arguments& arguments) {
     probe.output(word, packed);
     probe.output(word + 1, wide == wide ? wide : 1.0f);  // A NaN's payload is not specified.
   }
+}
+
+// The hardware approximates, so only the leading bits are kept.
+template <class C>
+JAXCONV_INLINE void probe_math(const Arguments& arguments) {
+  const Probe<C> probe{arguments};
+  const float x = ptx::load_global<float>(static_cast<float*>(arguments.buffers[0]) + probe.thread);
+  const float results[] = {ptx::power_of_two(x), ptx::reciprocal(x), ptx::positive_part(x)};
+  for (int i = 0; i < 3; ++i)
+    probe.output(3 * probe.thread + i, ptx::pack<f16>(results[i] == results[i] ? results[i] : 7.0f, 0));
 }
 
 }  // namespace jaxconv

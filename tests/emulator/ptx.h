@@ -59,6 +59,19 @@ u32 pack(float low, float high) {
   return emulator::narrow(low, type_of<T>) | u32(emulator::narrow(high, type_of<T>)) << 16;
 }
 
+template <class T>
+T power_of_two(T x) {
+  return T(__builtin_exp2(x));
+}
+template <class T>
+T reciprocal(T x) {
+  return 1 / x;
+}
+template <class T>
+T positive_part(T x) {
+  return x <= 0 ? 0 : x;
+}
+
 inline u32 pack_finite(float low, float high) {
   const auto clamp = [](float value) {
     return value > 0x1.fep127f ? 0x1.fep127f : value < -0x1.fep127f ? -0x1.fep127f : value;

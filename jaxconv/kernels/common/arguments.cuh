@@ -13,7 +13,7 @@ struct Arguments {
   static constexpr int max_buffers = 8, max_maps = 4;
   enum Buffer { first, second, result, workspace };
 
-  void* buffers[max_buffers];  // The call's operands, then its results.
+  void* buffers[max_buffers];  // Those four, any further operands, and any further results.
   unsigned long long bytes[max_buffers];
   int instances;
   TensorMap maps[max_maps];

@@ -5,6 +5,7 @@
 #include "common/arguments.cuh"
 #include "common/epilogue.cuh"
 #include "common/geometry.cuh"
+#include "common/moments.cuh"
 #include "common/ptx/memory.cuh"
 #include "common/ptx/threads.cuh"
 
@@ -163,7 +164,8 @@ struct GemmTile {
   u64 work;  // The members that follow take its digits in turn.
   Index first_column = take_digit(work, ceil_div(C::columns, C::tile_columns)) * C::tile_columns;
   Index group = take_digit(work, C::groups);
-  Lines<C> lines{Window<C>(take_digit(work, Window<C>::count))};
+  int phase = take_digit(work, Window<C>::count);
+  Lines<C> lines{Window<C>(phase)};
   Index first_row = Index(work % row_tiles) * C::tile_rows;
   int split = work / row_tiles % C::splits;
   i64 instance = work / row_tiles / C::splits;
@@ -191,12 +193,23 @@ struct GemmTile {
     columns.fetch([&](int i) { return within(step, lines.second_depth(step * C::tile_depth + i)); }, copy);
   }
 
-  // Stores a vector at this place in the tile, unless that lies outside the result.
-  JAXCONV_INLINE void store(int tile_row, int tile_column, const Vector<Out, C::result_vector>& values) const {
+  JAXCONV_INLINE Epilogue<C> epilogue() const { return {arguments, instance, split}; }
+
+  // The run of the result that starts at this place in the tile.
+  JAXCONV_INLINE Run<Index> run(int tile_row, int tile_column) const {
     const Index column = first_column + tile_column, position = first_row + tile_row;
     const Index row = weight ? (position < C::rows ? position : -1) : lines.window.target_pixel(position);
-    Out* result = sums_buffer<C>(arguments, instance, split) + group * C::columns;
-    ptx::store_global(result + (row * lines.target_pitch + column), values, row >= 0 && column < C::columns);
+    const Index channel = group * C::columns + column;
+    return {row * lines.target_pitch + channel, row >= 0 && column < C::columns, int(channel), column < C::columns};
+  }
+
+  // Each tile is one part of the moments of its columns.
+  template <int lanes, int slots, int width>
+  JAXCONV_INLINE void publish(const Moments<C, width>& moments, int tile_column, int lane, int slot) const {
+    const Index column = first_column + tile_column;
+    const i64 part = i64(first_row / C::tile_rows) * Window<C>::count + phase;
+    moments.template publish<lanes, slots>(arguments, instance, (part * C::groups + group) * C::columns + column,
+                                           C::columns - column, lane, slot);
   }
 };
 

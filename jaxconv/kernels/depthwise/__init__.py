@@ -9,11 +9,14 @@ from jaxconv.gpu import Gpu
 from jaxconv.kernels.depthwise.cost import cost_us
 from jaxconv.kernels.depthwise.slide import Slide, slide
 from jaxconv.kernels.depthwise.tiling import Tiling
+from jaxconv.kernels.epilogue import (
+    epilogue_config,
+    with_moments,
+)
 from jaxconv.kernels.geometry import ceil_div, even_extents
 from jaxconv.kernels.shortlist import shortlist
 from jaxconv.kernels.source import CType, kernel_source
-from jaxconv.kernels.split_sum import split_cost_us as split_cost_us
-from jaxconv.kernels.split_sum import stored_dtype, sum_dtype, with_split_sum
+from jaxconv.kernels.split_sum import with_split_sum
 from jaxconv.plan import MAX_GRID, Launch, Plan, UnservedError
 from jaxconv.problem import ITEMSIZE, Pass, Problem
 
@@ -42,7 +45,7 @@ def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
 
 def _windows(problem: Problem, vector: int) -> Iterator[tuple[tuple[Slide, ...], int]]:
     """Takes as many taps as registers hold, innermost axis first, with each shape of tile."""
-    room = 128 * 4 // ITEMSIZE[sum_dtype(problem)] // (vector * problem.features)
+    room = 128 * 4 // ITEMSIZE[problem.sum_dtype] // (vector * problem.features)
     options: list[list[tuple[Slide, int]]] = []
     for axis in reversed(problem.axes):
         extent = axis.size if problem.kind is Pass.BACKWARD_DATA else axis.out
@@ -73,7 +76,8 @@ def _with_blocks(tiling: Tiling, gpu: Gpu) -> Iterator[Tiling]:
     tiling = replace(tiling, lanes=lanes, threads=threads)
     others, rounds = problem.instances * tiling.other_blocks, ceil_div(tiling.tiles, tiling.slots)
     capacity = gpu.sms * tiling.blocks_an_sm(gpu)
-    counts = {min(rounds, max(1, waves * capacity // others)) for waves in ((1, 2) if tiling.is_weight else (1, 2**31))}
+    options = (1, 2) if tiling.is_weight else (1, 4, 8) if problem.epilogue.statistics else (1, 2**31)
+    counts = {min(rounds, max(1, waves * capacity // others)) for waves in options}
     for count in sorted(counts):
         if tiling.tiles < 2**30 and others * count <= MAX_GRID:
             yield replace(tiling, tile_blocks=count)
@@ -81,27 +85,38 @@ def _with_blocks(tiling: Tiling, gpu: Gpu) -> Iterator[Tiling]:
 
 def build(tiling: Tiling, gpu: Gpu) -> Plan:
     problem, (held_piece, streamed_piece) = tiling.problem, tiling.pieces
-    fields = ("slides", "vector", "chunks", "chunk_taps", "tiles", "lanes", "slots", "threads", "tile_blocks", "splits")
-    config = {
-        "pass": problem.kind,
-        "In": CType[problem.dtype],
-        "Sum": CType[sum_dtype(problem)],
-        "Out": CType[stored_dtype(problem, tiling.splits)],
-        "rank": len(problem.axes),
-        "batch": problem.batch,
-        "groups": problem.groups,
-        "multiplier": problem.features,
-        "result_elements": problem.elements(problem.kind.result),
-        "held_piece": held_piece,
-        "streamed_piece": streamed_piece,
-        "lead": tiling.slides[-1].start % ceil_div(streamed_piece, tiling.widths[1]),
-        "filter_piece": gcd(tiling.features, 16 // ITEMSIZE[problem.dtype]),
-    } | {field: getattr(tiling, field) for field in fields}
+    fields = (
+        "slides",
+        "vector",
+        "chunks",
+        "chunk_taps",
+        "tiles",
+        "lanes",
+        "slots",
+        "threads",
+        "tile_blocks",
+        "shared_bytes",
+    )
+    config = (
+        epilogue_config(problem, tiling.splits, tiling.tile_blocks)
+        | {
+            "pass": problem.kind,
+            "In": CType[problem.dtype],
+            "rank": len(problem.axes),
+            "batch": problem.batch,
+            "groups": problem.groups,
+            "multiplier": problem.features,
+            "held_piece": held_piece,
+            "streamed_piece": streamed_piece,
+            "lead": tiling.slides[-1].start % ceil_div(streamed_piece, tiling.widths[1]),
+            "filter_piece": gcd(tiling.features, 16 // ITEMSIZE[problem.dtype]),
+        }
+        | {field: getattr(tiling, field) for field in fields}
+    )
     name = f"jaxconv_depthwise_{problem.kind}"
     source = kernel_source("depthwise/depthwise.cuh", "depthwise", name, config, tiling.blocks_an_sm(gpu))
     launch = Launch(name, source, tiling.other_blocks * tiling.tile_blocks, tiling.threads, tiling.shared_bytes)
     size = "x".join(str(count) for count in (*(each.held.count for each in tiling.slides), tiling.vector))
     chunks = f" chunks {tiling.chunks}" * (tiling.chunks > 1)
-    return with_split_sum(
-        Plan("depthwise", size + chunks, cost_us(tiling, gpu), (launch,)), problem, gpu, tiling.splits
-    )
+    plan = with_moments(Plan("depthwise", size + chunks, cost_us(tiling, gpu), (launch,)), problem, tiling.tile_blocks)
+    return with_split_sum(plan, problem, gpu, tiling.splits)

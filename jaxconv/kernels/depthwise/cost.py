@@ -5,6 +5,10 @@ from math import prod
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us, waves_cycles
 from jaxconv.kernels.depthwise.tiling import Tiling
+from jaxconv.kernels.epilogue import (
+    instructions,
+    moments_cost_us,
+)
 from jaxconv.kernels.geometry import ceil_div
 from jaxconv.kernels.split_sum import split_cost_us
 from jaxconv.problem import ITEMSIZE
@@ -38,7 +42,8 @@ def cost_us(tiling: Tiling, gpu: Gpu) -> float:
     turn = turn + (streamed + held / 2) * (itemsize == 2) * _WIDENING + taps * (turns > 1) * _TAP_LOAD
     # A chunk that sees only padding is skipped.
     kept = prod(min(1, (each.streamed.extent + each.chunk) / each.taps) for each in tiling.slides)
-    tile = (kept * turns * turn + held / tiling.pieces[0] * _HELD_ACCESS) * (1 + turn * _LONG_CODE)
+    finish = held / tiling.pieces[0] * _HELD_ACCESS + held * instructions(problem.epilogue)
+    tile = (kept * turns * turn + finish) * (1 + turn * _LONG_CODE)
 
     rounds = ceil_div(tiling.tiles, tiling.slots * tiling.tile_blocks)
     thread = rounds * tile + taps * (_TAP_SUM if tiling.is_weight else _TAP_LOAD) + 100
@@ -52,4 +57,5 @@ def cost_us(tiling: Tiling, gpu: Gpu) -> float:
     waste = waste + (not tiling.is_weight) * (held * _SCATTER_A_SUM + (rounds > 1) * _SCATTER_OF_ROUNDS)
     loaded = problem.instances * tiling.tiles * tiling.chunks * problem.groups / tiling.vector * streamed * itemsize
     memory_bytes = problem.least_bytes * (1 + waste) + loaded * _WINDOW_TRAFFIC
-    return kernel_us(cycles, memory_bytes) + split_cost_us(problem, tiling.splits)
+    second_us = split_cost_us(problem, tiling.splits) + moments_cost_us(problem, tiling.tile_blocks)
+    return kernel_us(cycles, memory_bytes) + second_us

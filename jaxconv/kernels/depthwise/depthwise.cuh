@@ -10,10 +10,11 @@
 //
 // A filter too large for registers is taken a chunk at a time: in turn, or by different blocks for the weight gradient.
 //
-// A block is `lanes` threads along the channels by `slots` along the tiles. Only the weight gradient uses shared
-// memory, to add up the slots: [32 sums][threads + 1].
+// A block is `lanes` threads along the channels by `slots` along the tiles. Shared memory serves only to add up the
+// slots: their moments or, for the weight gradient, [32 sums][threads + 1].
 #pragma once
 
+#include "common/moments.cuh"
 #include "common/ptx/threads.cuh"
 #include "depthwise/window.cuh"
 
@@ -37,6 +38,7 @@ struct Depthwise {
   int slot = ptx::thread_index() / C::lanes, group = first_group + ptx::thread_index() % C::lanes * C::vector;
 
   Sum taps[tap_rows][last_taps][features] = {};
+  Moments<C, Held::width> moments = {};
 
   // The offset in an instance's filter of a chunk's tap.
   static JAXCONV_INLINE i64 tap_offset(u32 chunk, u32 tap) {
@@ -105,7 +107,7 @@ struct Depthwise {
       held.origin[a] = slide.held_origin(take_digit(tile, slide.tiles));
     });
     const i64 image = instance * C::batch + tile;
-    held.locate(image, group);
+    held.locate(weight ? image : tile, group);  // The epilogue counts from the instance's start.
     typename Held::Row values[Held::rows] = {};
     if constexpr (weight) {
       unroll<Held::rows>([&](auto row) { held.template load<row>(arguments.buffers[Arguments::second], values[row]); });
@@ -132,8 +134,8 @@ struct Depthwise {
       });
     }
     if constexpr (!weight) {
-      unroll<Held::rows>(
-          [&](auto row) { held.template store<row>(arguments.buffers[Arguments::result], values[row]); });
+      unroll<Held::rows>([&](auto row) { held.template finish<row>({arguments, instance}, group, values[row]); });
+      if constexpr (C::statistics_buffer > 0) moments.add([&](auto&& take) { held.for_pixels(values, take); });
     }
   }
 
@@ -174,6 +176,11 @@ struct Depthwise {
       for (u32 tile = block * C::slots + slot; tile < C::tiles; tile += C::tile_blocks * C::slots) run_tile(tile);
     }
     if constexpr (weight) store_taps();
+    if constexpr (C::statistics_buffer > 0) {
+      const i64 record = (i64(block) * C::groups + group) * (Held::width / C::vector);
+      moments.template publish<C::lanes, C::slots>(arguments, instance, record, group < C::groups ? Held::width : 0,
+                                                   ptx::thread_index() % C::lanes, slot);
+    }
   }
 };
 

@@ -6,8 +6,10 @@ from math import gcd, prod
 
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.depthwise.slide import Slide
+from jaxconv.kernels.epilogue import (
+    moments_shared_bytes,
+)
 from jaxconv.kernels.geometry import ceil_div
-from jaxconv.kernels.split_sum import sum_dtype
 from jaxconv.problem import ITEMSIZE, Pass, Problem
 
 
@@ -90,11 +92,13 @@ class Tiling:
         kept = (
             self.chunk_taps * self.features + self.pixels[0] * held + min(self.slides[-1].streamed.count, 16) * streamed
         )
-        return kept * ITEMSIZE[sum_dtype(self.problem)] // 4 + 32
+        kept += held * (bool(self.problem.epilogue.bias) + 2 * self.problem.epilogue.statistics)
+        return kept * ITEMSIZE[self.problem.sum_dtype] // 4 + 32
 
     @property
     def shared_bytes(self) -> int:
-        return self.is_weight * 32 * (self.threads + 1) * ITEMSIZE[sum_dtype(self.problem)]
+        tap_sums = self.is_weight * 32 * (self.threads + 1) * ITEMSIZE[self.problem.sum_dtype]
+        return tap_sums + moments_shared_bytes(self.problem, self.threads)
 
     def blocks_an_sm(self, gpu: Gpu) -> int:
         return gpu.resident_blocks(self.threads, min(255, self.registers + 24), self.shared_bytes)

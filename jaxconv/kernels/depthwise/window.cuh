@@ -120,14 +120,28 @@ struct SlidingWindow {
   }
 
   template <int row>
-  JAXCONV_INLINE void store(void* tensor, const Row& values) const {
-    using Out = typename C::Out;
+  JAXCONV_INLINE void finish(const Epilogue<C>& epilogue, int group, Row& values) const {
     for_pieces<row>([&](int first, i64 at, bool inside) {
       typename C::Sum sums[piece];
 #pragma unroll
       for (int i = 0; i < piece; ++i) sums[i] = values[(first + i) / width][(first + i) % width];
-      ptx::store_global(static_cast<Out*>(tensor) + at, convert_all<Out, piece>(sums), inside);
+      epilogue.template finish<piece>(sums, Run<i64>{at, inside, group * (width / C::vector) + first % width, true});
+#pragma unroll
+      for (int i = 0; i < piece; ++i) values[(first + i) / width][(first + i) % width] = sums[i];
     });
+  }
+
+  // Calls body(a pixel's values, is inside) for all pixels.
+  template <class Body>
+  JAXCONV_INLINE void for_pixels(const Row (&values)[rows], Body&& body) const {
+#pragma unroll
+    for (int row = 0; row < rows; ++row) {
+      bool inside = true;
+      u32 rest = row;
+      unroll_down<last>([&](auto a) { inside &= is_inside<a>(take_digit(rest, Constant<side(a).count>())); });
+#pragma unroll
+      for (int i = 0; i < length; ++i) body(values[row][i], inside & is_inside<last>(i));
+    }
   }
 };
 

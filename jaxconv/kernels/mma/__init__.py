@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from math import gcd
 
 from jaxconv.gpu import Gpu
+from jaxconv.kernels.epilogue import (
+    stored_dtype,
+    with_moments,
+)
 from jaxconv.kernels.gather import GemmTile
-from jaxconv.kernels.gather import index_type as index_type
 from jaxconv.kernels.geometry import Gemm
-from jaxconv.kernels.geometry import ceil_div as ceil_div
 from jaxconv.kernels.mma.cost import cost_us
 from jaxconv.kernels.mma.tiling import Tiling
 from jaxconv.kernels.shortlist import shortlist
-from jaxconv.kernels.source import CType as CType
 from jaxconv.kernels.source import kernel_source
-from jaxconv.kernels.split_sum import split_cost_us as split_cost_us
-from jaxconv.kernels.split_sum import split_counts, stored_dtype, with_split_sum
+from jaxconv.kernels.split_sum import split_counts, with_split_sum
 from jaxconv.plan import Launch, Plan
 from jaxconv.problem import ITEMSIZE, Problem
 
@@ -44,7 +44,7 @@ def tilings(gemm: Gemm, gpu: Gpu) -> Iterator[Tiling]:
             if whole.registers(gpu) > 255 or whole.shared_bytes > gpu.shared_bytes:
                 continue
             slots = gpu.sms * whole.blocks_an_sm(gpu)
-            for splits in split_counts(gemm.problem.instances * tile.tiles, tile.steps, slots):
+            for splits in split_counts(gemm.problem, gemm.problem.instances * tile.tiles, tile.steps, slots):
                 if (tiling := whole._replace(splits=splits)).shared_bytes <= gpu.shared_bytes:
                     yield tiling
 
@@ -58,4 +58,5 @@ def build(tiling: Tiling, gpu: Gpu) -> Plan:
     source = kernel_source("mma/mma.cuh", "mma", name, config, tiling.blocks_an_sm(gpu))
     launch = Launch(name, source, tile.tiles * tiling.splits, tiling.threads, tiling.shared_bytes)
     size = f"{tile.rows}x{tile.columns}x{tile.depth} warps {tiling.threads // 32} stages {tiling.stages}"
-    return with_split_sum(Plan("mma", size, cost_us(tiling, gpu), (launch,)), problem, gpu, tiling.splits)
+    plan = with_moments(Plan("mma", size, cost_us(tiling, gpu), (launch,)), problem, tile.moment_parts)
+    return with_split_sum(plan, problem, gpu, tiling.splits)

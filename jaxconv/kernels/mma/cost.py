@@ -2,9 +2,13 @@
 
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us, overlap, waves_cycles
+from jaxconv.kernels.epilogue import (
+    moments_cost_us,
+    stored_dtype,
+)
 from jaxconv.kernels.geometry import ceil_div
 from jaxconv.kernels.mma.tiling import Tiling
-from jaxconv.kernels.split_sum import split_cost_us, stored_dtype
+from jaxconv.kernels.split_sum import split_cost_us
 from jaxconv.problem import ITEMSIZE
 
 # Cycles, fitted to an H100.
@@ -50,4 +54,5 @@ def cost_us(tiling: Tiling, gpu: Gpu) -> float:
     # L1 is what shared memory leaves, and only with a third of it can it keep a line for the next tap.
     has_room = 3 * resident * tiling.shared_bytes <= 2 * gpu.shared_bytes
     reread = tiling.rereads * blocks * steps * tiling.step_bytes * (_KEPT_TRAFFIC if has_room else _LOST_TRAFFIC)
-    return kernel_us(cycles, problem.least_bytes + reread) + split_cost_us(problem, tiling.splits)
+    second_us = split_cost_us(problem, tiling.splits) + moments_cost_us(problem, tile.moment_parts)
+    return kernel_us(cycles, problem.least_bytes + reread) + second_us

@@ -128,24 +128,67 @@ struct MmaWarp {
     ptx::sync_block();
   }
 
-  JAXCONV_INLINE void store(const GemmTile<C>& tile) const {
-    const auto staged = [&](u32 row, u32 column) { return base + (row * staged_pitch + column) * u32(sizeof(Out)); };
+  JAXCONV_INLINE u32 staged(u32 row, u32 column) const {
+    return base + (row * staged_pitch + column) * u32(sizeof(Out));
+  }
+
+  // Calls body(row, column, two sums) for the sums of this lane.
+  template <class Body>
+  JAXCONV_INLINE void for_pairs(Body&& body) {
 #pragma unroll
     for (int i = 0; i < 2 * down; ++i) {
 #pragma unroll
-      for (int j = 0; j < 2 * across; ++j) {
-        ptx::store_shared(staged(row + 8 * i + lane / 4, column + 8 * j + lane % 4 * 2),
-                          convert_all<Out, 2>(sums[i / 2][j] + i % 2 * 2));
-      }
+      for (int j = 0; j < 2 * across; ++j)
+        body(row + 8 * i + lane / 4, column + 8 * j + lane % 4 * 2, sums[i / 2][j] + i % 2 * 2);
     }
+  }
+
+  JAXCONV_INLINE void store(const GemmTile<C>& tile, Out* to) {
+    for_pairs([&](u32 i, u32 j, const float* pair) { ptx::store_shared(staged(i, j), convert_all<Out, 2>(pair)); });
     ptx::sync_block();
     constexpr u32 vectors = C::tile_columns / C::result_vector;
 #pragma unroll 4
     for (u32 piece = 32 * warp + lane; piece < C::tile_rows * vectors; piece += C::threads) {
       const u32 i = piece / vectors, j = piece % vectors * C::result_vector;
-      tile.store(i, j, ptx::load_shared<Vector<Out, C::result_vector>>(staged(i, j)));
+      const auto run = tile.run(i, j);
+      ptx::store_global(to + run.offset, ptx::load_shared<Vector<Out, C::result_vector>>(staged(i, j)), run.exists);
     }
     ptx::sync_block();
+  }
+
+  // Each thread takes two columns of the staged tile, and every so many rows.
+  JAXCONV_INLINE void gather_moments(const GemmTile<C>& tile) const {
+    constexpr u32 lanes = C::tile_columns / 2, slots = C::threads / lanes;
+    const u32 own = (32 * warp + lane) % lanes, slot = (32 * warp + lane) / lanes;
+    Moments<C, 2> moments;
+#pragma unroll 1
+    for (u32 first = slot; first < C::tile_rows; first += 8 * slots) {
+      moments.add([&](auto&& take) {
+#pragma unroll
+        for (u32 i = 0; i < 8; ++i) {
+          const u32 at = first + i * slots;
+          const auto pair = ptx::load_shared<Vector<Out, 2>>(staged(lesser<u32>(at, C::tile_rows - 1), 2 * own));
+          take(convert_all<float, 2>(pair.at).at, at < C::tile_rows && tile.run(at, 0).exists);
+        }
+      });
+    }
+    tile.template publish<lanes, slots>(moments, 2 * own, own, slot);
+    ptx::sync_block();
+  }
+
+  JAXCONV_INLINE void finish(const GemmTile<C>& tile) {
+    constexpr int count = lesser(C::result_vector, 2);
+    const Epilogue<C> epilogue = tile.epilogue();
+    if constexpr (epilogue.adds) {
+      for_pairs([&](u32 i, u32 j, float* pair) {
+#pragma unroll
+        for (int e = 0; e < 2; e += count) epilogue.template add<count>(pair + e, tile.run(i, j + e));
+      });
+    }
+    if constexpr (epilogue.keeps_sum) store(tile, epilogue.kept());
+    for_pairs([](u32, u32, float* pair) { Epilogue<C>::template activate<2>(pair); });
+    store(tile, epilogue.result());
+    if constexpr (C::statistics_buffer > 0) gather_moments(tile);
   }
 };
 
@@ -154,7 +197,7 @@ JAXCONV_INLINE void mma(const Arguments& arguments) {
   for_gemm_tiles<C>(arguments, [](const GemmTile<C>& tile) {
     MmaWarp<C> warp;
     warp.accumulate(tile);
-    warp.store(tile);
+    warp.finish(tile);
   });
 }
 

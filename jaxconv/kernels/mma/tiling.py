@@ -3,9 +3,12 @@
 from typing import NamedTuple
 
 from jaxconv.gpu import Gpu
+from jaxconv.kernels.epilogue import (
+    moments_shared_bytes,
+    stored_dtype,
+)
 from jaxconv.kernels.gather import GemmTile, index_type
 from jaxconv.kernels.source import CType
-from jaxconv.kernels.split_sum import stored_dtype
 from jaxconv.problem import ITEMSIZE
 
 
@@ -33,7 +36,7 @@ class Tiling(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         staged = self.tile.rows * (self.tile.columns + 8) * ITEMSIZE[stored_dtype(self.tile.gemm.problem, self.splits)]
-        return max(self.stages * self.step_bytes, staged)
+        return max(self.stages * self.step_bytes, staged, moments_shared_bytes(self.tile.gemm.problem, self.threads))
 
     def registers(self, gpu: Gpu) -> int:
         """An estimate: the sums, two sets of fragments, and what each copy of a step keeps."""

@@ -6,10 +6,15 @@ from typing import NamedTuple
 
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us
+from jaxconv.kernels.epilogue import (
+    moments_cost_us,
+    moments_shared_bytes,
+    with_moments,
+)
 from jaxconv.kernels.gather import GemmTile
 from jaxconv.kernels.geometry import Gemm, ceil_div, round_up
-from jaxconv.kernels.source import CType, kernel_source
-from jaxconv.kernels.split_sum import split_cost_us, split_counts, sum_dtype, with_split_sum
+from jaxconv.kernels.source import kernel_source
+from jaxconv.kernels.split_sum import split_cost_us, split_counts, with_split_sum
 from jaxconv.plan import Launch, Plan
 from jaxconv.problem import ITEMSIZE, Problem
 
@@ -54,32 +59,36 @@ def tilings(gemm: Gemm) -> Iterator[Tiling]:
         if rows * 16 > 4 * tiling.threads * tiling.tile.vectors[0] or sums == 64 or gemm.depth <= 8:
             tiling = tiling._replace(tile=tiling.tile._replace(depth=8))
         # 64 sums of 8 bytes would leave no registers for the operands.
-        if sums * ITEMSIZE[sum_dtype(gemm.problem)] <= 256:
+        if sums * ITEMSIZE[gemm.problem.sum_dtype] <= 256:
             yield tiling
 
 
 def _with_splits(tiling: Tiling, gpu: Gpu) -> list[Tiling]:
     tiles = tiling.tile.gemm.problem.instances * tiling.tile.tiles
-    return [tiling._replace(splits=splits) for splits in split_counts(tiles, tiling.tile.steps, tiling.slots(gpu))]
+    return [
+        tiling._replace(splits=splits)
+        for splits in split_counts(tiling.tile.gemm.problem, tiles, tiling.tile.steps, tiling.slots(gpu))
+    ]
 
 
 def cost_us(tiling: Tiling, gpu: Gpu) -> float:
     """Counts instructions. An SM issues 128 a cycle, and a step cannot be shorter than a trip to memory."""
     tile, problem = tiling.tile, tiling.tile.gemm.problem
-    products = tile.rows * tile.columns * tile.depth * ITEMSIZE[sum_dtype(problem)] // 4
+    products = tile.rows * tile.columns * tile.depth * ITEMSIZE[problem.sum_dtype] // 4
     reads = 4 * tiling.threads * tile.depth * (ceil_div(tiling.thread_rows, 4) + ceil_div(tiling.thread_columns, 4))
     step = (products + reads + 40 * tile.loads) / 128
     steps, blocks = ceil_div(tile.steps, tiling.splits) + 2, problem.instances * tile.tiles * tiling.splits
     cycles = steps * max(ceil_div(blocks, gpu.sms) * step, ceil_div(blocks, tiling.slots(gpu)) * 600)
-    return kernel_us(cycles, problem.least_bytes) + split_cost_us(problem, tiling.splits)
+    second_us = split_cost_us(problem, tiling.splits) + moments_cost_us(problem, tile.moment_parts)
+    return kernel_us(cycles, problem.least_bytes) + second_us
 
 
 def build(tiling: Tiling, gpu: Gpu) -> Plan:
     tile, problem = tiling.tile, tiling.tile.gemm.problem
-    itemsize = ITEMSIZE[sum_dtype(problem)]
+    itemsize = ITEMSIZE[problem.sum_dtype]
     shared_bytes = 2 * sum(round_up(tile.depth * (breadth + 4) * itemsize, 16) for breadth in (tile.rows, tile.columns))
+    shared_bytes = max(shared_bytes, moments_shared_bytes(problem, tiling.threads))
     config = tile.config(tiling.splits) | {
-        "Sum": CType[sum_dtype(problem)],
         "thread_rows": tiling.thread_rows,
         "thread_columns": tiling.thread_columns,
         "result_vector": gcd(tile.gemm.columns, tiling.thread_columns, 4),
@@ -90,4 +99,4 @@ def build(tiling: Tiling, gpu: Gpu) -> Plan:
     source = kernel_source("simt/simt.cuh", "simt", name, config)
     launch = Launch(name, source, tile.tiles * tiling.splits, tiling.threads, shared_bytes)
     plan = Plan("simt", f"{tile.rows}x{tile.columns}x{tile.depth}", cost_us(tiling, gpu), (launch,))
-    return with_split_sum(plan, problem, gpu, tiling.splits)
+    return with_split_sum(with_moments(plan, problem, tile.moment_parts), problem, gpu, tiling.splits)

@@ -93,11 +93,19 @@ JAXCONV_INLINE void simt_tile(const GemmTile<C>& tile) {
   }
 
 #pragma unroll
-  for (int i = 0; i < C::thread_rows; ++i) {
+  for (int j = 0; j < C::thread_columns; j += C::result_vector) {
+    const auto run = [&](int i) { return tile.run(First::place(thread_row, i), Second::place(thread_column, j)); };
 #pragma unroll
-    for (int j = 0; j < C::thread_columns; j += C::result_vector) {
-      tile.store(First::place(thread_row, i), Second::place(thread_column, j),
-                 convert_all<typename C::Out, C::result_vector>(sums[i] + j));
+    for (int i = 0; i < C::thread_rows; ++i) tile.epilogue().template finish<C::result_vector>(sums[i] + j, run(i));
+    if constexpr (C::statistics_buffer > 0) {
+      Moments<C, C::result_vector> moments;
+      moments.add([&](auto&& take) {
+#pragma unroll
+        for (int i = 0; i < C::thread_rows; ++i) take(sums[i] + j, run(i).exists);
+      });
+      tile.template publish<Second::threads, First::threads>(moments, Second::place(thread_column, j), thread_column,
+                                                             thread_row);
+      ptx::sync_block();
     }
   }
 }

@@ -8,10 +8,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from jaxconv.gpu import Gpu
+from jaxconv.kernels.epilogue import (
+    epilogue_config,
+    with_moments,
+)
 from jaxconv.kernels.geometry import Gemm, ceil_div, round_up
 from jaxconv.kernels.shortlist import shortlist
-from jaxconv.kernels.source import CType, kernel_source
-from jaxconv.kernels.split_sum import stored_dtype, with_split_sum
+from jaxconv.kernels.source import kernel_source
+from jaxconv.kernels.split_sum import with_split_sum
 from jaxconv.kernels.thin.cost import cost_us
 from jaxconv.kernels.thin.patch import Patch
 from jaxconv.kernels.thin.tiling import Tiling
@@ -74,13 +78,15 @@ def _columns(patch: Patch, widest: int) -> Iterator[tuple[int, int]]:
 def _convolve_warps(problem: Problem, patch: Patch) -> Iterator[Tiling]:
     for width, across in _columns(patch, 12):
         for down in (1, 2, 4):
-            for warps in (4, 8):
-                tiling = Tiling(problem, patch, width, down, across, 1, warps)
-                items = patch.packs * tiling.row_parts * tiling.column_parts
+            one = Tiling(problem, patch, width, down, across, 1, 1)
+            shares = patch.packs * one.column_parts
+            fewest, most = (round_up(warps, shares if problem.epilogue.statistics else 1) for warps in (4, 8))
+            for warps in sorted({count for count in (fewest, most) if count <= 16}):
+                tiling, items = replace(one, warps=warps), shares * one.row_parts
                 # With phases, the place of each of a row's stores takes registers too.
                 places = (patch.gemm.phases > 1) * 8 * across // tiling.target_vector
                 fits = down * across <= _MOST_SUMS and tiling.registers + places <= 264
-                if fits and (2 * items > warps or (down, warps) == (1, 4)):
+                if fits and (2 * items > warps or (down, warps) == (1, fewest)):
                     yield tiling
 
 
@@ -98,21 +104,18 @@ def _weight_warps(problem: Problem, patch: Patch) -> Iterator[Tiling]:
 def build(tiling: Tiling, gpu: Gpu) -> Plan:
     problem, patch = tiling.problem, tiling.patch
     config = patch.config() | {name: getattr(tiling, name) for name in _MEMBERS}
-    config |= {
-        "Out": CType[stored_dtype(problem, tiling.splits)],
-        "result_elements": problem.elements(problem.kind.result),
-        "result_vector": 1 if config["backward"] or problem.features % 2 else 2,
-    }
+    config |= epilogue_config(problem, tiling.splits, tiling.moment_parts)
+    config["result_vector"] = 1 if config["backward"] or problem.features % 2 else 2
     name, kernel = f"jaxconv_thin_{problem.kind}", "weight" if tiling.is_weight else "convolve"
     source = kernel_source(f"thin/{kernel}.cuh", f"thin_{kernel}", name, config, tiling.blocks_an_sm(gpu))
     launch = Launch(name, source, tiling.other_blocks * tiling.tile_blocks, tiling.threads, tiling.shared_bytes)
     size = f"{'x'.join(map(str, patch.tile))} warps {tiling.warps} of {16 * tiling.warp_down}x{8 * tiling.warp_across}"
     packs = f" groups {patch.packs}x{patch.pack}" * (problem.groups > 1)
     plan = Plan("thin", f"{size} stages {tiling.stages}{packs}", cost_us(tiling, gpu), (launch,))
-    return with_split_sum(plan, problem, gpu, tiling.splits)
+    return with_split_sum(with_moments(plan, problem, tiling.moment_parts), problem, gpu, tiling.splits)
 
 
 _MEMBERS = (
     *("slice", "warp_down", "warp_across", "row_parts", "column_parts", "teams", "unrolled", "threads"),
-    *("stages", "stage_bytes", "shared_bytes", "target_vector", "target_pitch", "tile_blocks", "splits"),
+    *("stages", "stage_bytes", "shared_bytes", "target_vector", "target_pitch", "tile_blocks"),
 )

@@ -7,9 +7,12 @@
 // A warp takes 16 * warp_down positions by 8 * warp_across columns of one pack at a time. The filter's columns are
 // ordered so that each lane ends with runs of neighbouring channels, which it stores as they are.
 //
+// For statistics, the warps are a multiple of the packs and their column parts, so that each keeps its channels.
+//
 // Shared memory: `stages` patches, the table of depths, and the filter as [pack, part, slice, warp_across, lane, 2].
 #pragma once
 
+#include "common/moments.cuh"
 #include "thin/patch.cuh"
 
 namespace jaxconv {
@@ -19,10 +22,13 @@ struct ThinConvolve : PatchBlock<C> {
   using Block = PatchBlock<C>;
   using Fragments = PatchFragments<C, C::warp_down, false>;
   using In = typename C::In;
-  using Out = typename C::Out;
   static constexpr int slices = ceil_div(C::depth, Block::slice_depth), table_length = slices * Block::slice_depth;
   static constexpr int filter_words = C::packs * C::column_parts * slices * C::warp_across * 64;
   static_assert(C::stages * C::stage_bytes + 4 * (table_length + filter_words) <= C::shared_bytes);
+
+  static constexpr int shares = C::packs * C::column_parts, runs = 2 * C::warp_across / C::target_vector;
+
+  Moments<C, C::target_vector> moments[runs] = {};
 
   JAXCONV_INLINE u32 filter() const { return this->table + 4 * table_length; }
 
@@ -30,6 +36,19 @@ struct ThinConvolve : PatchBlock<C> {
   static JAXCONV_INLINE u32 column_of(u32 part, u32 quad_place, u32 i) {
     constexpr u32 run = greater(C::target_vector, 2);
     return part * 8 * C::warp_across + (i / run * 4 + quad_place) * run + i % run;
+  }
+
+  // Where one of this lane's runs of sums lies, but for its position.
+  struct Target {
+    u32 phase;
+    int channel;
+    bool exists;
+  };
+  JAXCONV_INLINE Target target(u32 share, int run) const {
+    u32 column = column_of(share % C::column_parts, this->lane % 4, run * C::target_vector);
+    const int channel = this->first_column + take_digit(column, C::slice);
+    return {column, int(this->first_pack + share / C::column_parts) * Block::pack_columns + channel,
+            channel < Block::pack_columns && column < C::phases};
   }
 
   JAXCONV_INLINE void load_filter() const {
@@ -52,8 +71,8 @@ struct ThinConvolve : PatchBlock<C> {
     });
   }
 
-  JAXCONV_INLINE void compute(u32 patch, const typename Block::Tile& tile, u32 item) const {
-    const u32 share = take_digit(item, C::packs * C::column_parts), pack = share / C::column_parts;
+  JAXCONV_INLINE void compute(u32 patch, const typename Block::Tile& tile, u32 item) {
+    const u32 share = take_digit(item, shares), pack = share / C::column_parts;
     const u32 first_row = item * 16 * C::warp_down, lane = this->lane;
     const Fragments rows(patch + pack * Block::pack_channels * Block::itemsize, first_row);
     const u32 columns = filter() + (share * slices * C::warp_across * 32 + lane) * 8;
@@ -70,34 +89,60 @@ struct ThinConvolve : PatchBlock<C> {
       }
     }
 
-    Out* result = sums_buffer<C>(this->arguments, this->instance, 0) + (this->first_pack + pack) * Block::pack_columns;
+    const Epilogue<C> epilogue{this->arguments, this->instance};
+    float values[2 * C::warp_down][runs][C::target_vector];
+    bool exists[2 * C::warp_down][runs];
 #pragma unroll
     for (int i = 0; i < 2 * C::warp_down; ++i) {
       const auto position = tile.position(first_row + 8 * i + lane / 4);
 #pragma unroll
-      for (int first = 0; first < 2 * C::warp_across; first += C::target_vector) {
-        u32 column = column_of(share % C::column_parts, lane % 4, first);
-        const int channel = this->first_column + take_digit(column, C::slice);
-        auto phase = Block::Place::phase(column);
-        phase.exists &= channel < Block::pack_columns;
-        float values[C::target_vector];
+      for (int run = 0; run < runs; ++run) {
+        const Target at = target(share, run);
+        const auto phase = Block::Place::phase(at.phase);
 #pragma unroll
-        for (int e = 0; e < C::target_vector; ++e)
-          values[e] = sums[i / 2][(first + e) / 2][i % 2 * 2 + (first + e) % 2];
-        ptx::store_global(result + position.offset + (phase.offset + channel),
-                          convert_all<Out, C::target_vector>(values), position.exists_with(phase));
+        for (int e = 0; e < C::target_vector; ++e) {
+          const int j = run * C::target_vector + e;
+          values[i][run][e] = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
+        }
+        exists[i][run] = at.exists && position.exists_with(phase);
+        const Run<typename C::Index> place{position.offset + (phase.offset + at.channel), exists[i][run], at.channel,
+                                           at.exists};
+        epilogue.template finish<C::target_vector>(values[i][run], place);
       }
+    }
+#pragma unroll
+    for (int run = 0; run < (C::statistics_buffer ? runs : 0); ++run) {
+      moments[run].add([&](auto&& take) {
+#pragma unroll
+        for (int i = 0; i < 2 * C::warp_down; ++i) take(values[i][run], exists[i][run]);
+      });
     }
   }
 
-  JAXCONV_INLINE void run() const {
-    constexpr u32 items = C::packs * C::column_parts * ceil_div(C::positions, 16 * C::warp_down);
+  // Each phase of each block is one part.
+  JAXCONV_INLINE void publish_moments() const {
+    constexpr int warps = C::threads / 32;
+    static_assert(warps % shares == 0);
+    const u32 share = this->warp % shares;
+#pragma unroll
+    for (int run = 0; run < runs; ++run) {
+      const Target at = target(share, run);
+      const i64 part = i64(this->block) * C::phases + at.phase;
+      moments[run].template publish<4 * shares, 8 * warps / shares>(
+          this->arguments, this->instance, part * C::groups * C::columns + at.channel, at.exists * C::target_vector,
+          4 * share + this->lane % 4, this->warp / shares * 8 + this->lane / 4);
+    }
+  }
+
+  JAXCONV_INLINE void run() {
+    constexpr u32 items = shares * ceil_div(C::positions, 16 * C::warp_down);
     this->for_tiles([&](u32 stage, const auto& tile) { this->load_patch(stage, Arguments::first, tile); },
                     [&] { Fragments::template write_table<table_length>(this->table), load_filter(); },
                     [&](u32 stage, const auto& tile) {
 #pragma unroll 1
                       for (u32 item = this->warp; item < items; item += C::threads / 32) compute(stage, tile, item);
                     });
+    if constexpr (C::statistics_buffer > 0) publish_moments();
   }
 };
 

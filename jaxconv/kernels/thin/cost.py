@@ -4,6 +4,10 @@ from math import gcd
 
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us, overlap, waves_cycles
+from jaxconv.kernels.epilogue import (
+    instructions,
+    moments_cost_us,
+)
 from jaxconv.kernels.geometry import ceil_div, round_up
 from jaxconv.kernels.split_sum import split_cost_us
 from jaxconv.kernels.thin.tiling import Tiling
@@ -33,6 +37,7 @@ def cost_us(tiling: Tiling, gpu: Gpu) -> float:
     copies = patch.lines * patch.line / patch.vector
     accesses = patch.positions * patch.packs * tiling.column_parts * 8 * tiling.warp_across / tiling.target_vector
     tile = _product_cycles(tiling, resident) + copies * _COPY + accesses * _TARGET_ACCESS + tiling.warps * _WARP_TURN
+    tile = tile + accesses * tiling.target_vector * instructions(problem.epilogue) / 128
     waits = _BARRIER + (tiling.stages == 1) * (_UNHIDDEN_LOAD + tiling.stage_bytes * _UNHIDDEN_BYTE)
     waits = waits + (patch.vector * patch.itemsize == 2) * copies / tiling.warps * _UNHIDDEN_COPY
     rounds, others = ceil_div(patch.tiles, tiling.tile_blocks), problem.instances * tiling.other_blocks
@@ -44,7 +49,8 @@ def cost_us(tiling: Tiling, gpu: Gpu) -> float:
     waste = (tiling.other_blocks > 1) * (_SEGMENT_BYTES / segment + _BROKEN_SECTORS * (segment % 32 > 0))
     loaded = others * patch.tiles * patch.lines * patch.line * patch.itemsize
     memory_bytes = problem.least_bytes * (1 + waste) + loaded * _PATCH_TRAFFIC
-    return kernel_us(cycles, memory_bytes) + split_cost_us(problem, tiling.splits)
+    second_us = split_cost_us(problem, tiling.splits) + moments_cost_us(problem, tiling.moment_parts)
+    return kernel_us(cycles, memory_bytes) + second_us
 
 
 def _product_cycles(tiling: Tiling, resident: int) -> float:

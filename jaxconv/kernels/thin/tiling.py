@@ -5,6 +5,7 @@ from functools import cached_property
 from math import gcd
 
 from jaxconv.gpu import Gpu
+from jaxconv.kernels.epilogue import moments_shared_bytes
 from jaxconv.kernels.geometry import ceil_div, round_up
 from jaxconv.kernels.thin.patch import Patch
 from jaxconv.problem import ITEMSIZE, Pass, Problem
@@ -76,7 +77,8 @@ class Tiling:
 
     @cached_property
     def shared_bytes(self) -> int:
-        return self.stages * self.stage_bytes + 128 // self.patch.itemsize * self.slices + self.filter_bytes
+        used = self.stages * self.stage_bytes + 128 // self.patch.itemsize * self.slices + self.filter_bytes
+        return max(used, moments_shared_bytes(self.problem, self.threads))
 
     @property
     def other_blocks(self) -> int:
@@ -89,9 +91,15 @@ class Tiling:
         return self.tile_blocks * self.teams if self.is_weight else 1
 
     @property
+    def moment_parts(self) -> int:
+        return self.tile_blocks * self.patch.gemm.phases
+
+    @property
     def registers(self) -> int:
-        """An estimate."""
-        return 4 * self.warp_down * self.warp_across + 12 * self.warp_down + 2 * self.warp_across + 64
+        """An estimate. Each column takes a fragment of the filter and, where they exist, its bias and its moments."""
+        epilogue = self.problem.epilogue
+        column = 1 + bool(epilogue.bias) + 3 * epilogue.statistics
+        return 4 * self.warp_down * self.warp_across + 12 * self.warp_down + 2 * self.warp_across * column + 64
 
     def blocks_an_sm(self, gpu: Gpu) -> int:
         return gpu.resident_blocks(self.threads, self.registers, self.shared_bytes)

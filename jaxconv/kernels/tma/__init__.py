@@ -7,6 +7,10 @@ from collections.abc import Hashable, Iterable, Iterator
 from math import prod
 
 from jaxconv.gpu import Gpu
+from jaxconv.kernels.epilogue import (
+    epilogue_config,
+    with_moments,
+)
 from jaxconv.kernels.geometry import Gemm, ceil_div
 from jaxconv.kernels.shortlist import shortlist
 from jaxconv.kernels.source import CType, kernel_source
@@ -68,7 +72,7 @@ def layouts(gemm: Gemm, gpu: Gpu, tilings: Iterable[Tiling]) -> Iterator[Layout]
                 continue
             tiles = gemm.problem.instances * whole.tiles
             may_split = not variant.resident and (gemm.is_weight or tiles < whole.slots)
-            for splits in split_counts(tiles, int(whole.steps), whole.slots) if may_split else [1]:
+            for splits in split_counts(gemm.problem, tiles, int(whole.steps), whole.slots) if may_split else [1]:
                 layout = whole if splits == 1 else Layout(gemm, gpu, variant, splits)
                 if layout.fits and (tiling.groups.teams == 1 or tiles * splits > layout.slots):
                     yield layout
@@ -84,7 +88,7 @@ def build(family: str, layout: Layout, cost: float) -> Plan:
         blocks=layout.clusters * tiling.cluster,
         threads=128 * (groups.warpgroups + 1),
         shared_bytes=layout.shared_bytes,
-        max_blocks=MAX_GRID if tiling.resident else layout.slots * tiling.cluster,
+        max_blocks=MAX_GRID if layout.keeps_filter else layout.slots * tiling.cluster,
         cluster=tiling.cluster,
         maps=tensor_maps(layout),
     )
@@ -99,23 +103,28 @@ def build(family: str, layout: Layout, cost: float) -> Plan:
     tile = " ".join([size, *(trait for trait, holds in traits.items() if holds)])
     swaps_filter = gemm.problem.kind is Pass.FORWARD and has_k_major_filter(gemm)
     plan = Plan(family, tile, cost, (launch,), swapped_shape=gemm.problem.shape("w") if swaps_filter else ())
-    return with_split_sum(plan, gemm.problem, layout.gpu, layout.splits)
+    return with_split_sum(
+        with_moments(plan, gemm.problem, layout.moment_parts), gemm.problem, layout.gpu, layout.splits
+    )
 
 
 def _config(layout: Layout) -> dict[str, object]:
     gemm, tiling, groups = layout.gemm, layout.tiling, layout.tiling.groups
-    config = gemm.config() | {
-        "In": CType[operand_dtype(gemm)],
-        "Out": CType[layout.stored_dtype],
-        "lower": tuple(walk.span[0] for walk in gemm.walks),
-        "flat_source": is_flat(gemm),
-        "threads": 128 * (groups.warpgroups + 1),
-        "group_rows": groups.rows,
-        "group_columns": groups.columns,
-        **{name: getattr(groups, name) for name in ("swapped", "teams", "row_groups", "column_groups")},
-        **{name: getattr(tiling, name) for name in ("depth", "cluster_rows", "cluster_columns")},
-        **{name: getattr(layout, name) for name in _LAYOUT_MEMBERS},
-    }
+    config = (
+        gemm.config()
+        | epilogue_config(gemm.problem, layout.splits, layout.moment_parts)
+        | {
+            "In": CType[operand_dtype(gemm)],
+            "lower": tuple(walk.span[0] for walk in gemm.walks),
+            "flat_source": is_flat(gemm),
+            "threads": 128 * (groups.warpgroups + 1),
+            "group_rows": groups.rows,
+            "group_columns": groups.columns,
+            **{name: getattr(groups, name) for name in ("swapped", "teams", "row_groups", "column_groups")},
+            **{name: getattr(tiling, name) for name in ("depth", "cluster_rows", "cluster_columns")},
+            **{name: getattr(layout, name) for name in _LAYOUT_MEMBERS},
+        }
+    )
     if gemm.is_weight:
         return config | {"panels": layout.panels, "flat_target": is_dense(gemm), "may_be_empty": False}
 
@@ -123,7 +132,7 @@ def _config(layout: Layout) -> dict[str, object]:
     fewest_taps = prod(walk.taps // walk.stride if walk.tap_step < 0 else walk.taps for walk in gemm.walks)
     has_gaps = any(walk.tap_step < 0 and -walk.tap_step != walk.stride for walk in gemm.walks)
     # Tiles are dealt out `stride` apart, which by itself moves a block on by stride / filters phases a round.
-    stride = layout.clusters if tiling.resident else layout.slots
+    stride = layout.clusters if layout.keeps_filter else layout.slots
     return config | {
         "skips_padding": skips_padding,
         "may_be_empty": skips_padding or has_gaps or fewest_taps // tiling.shifts * layout.chunks < layout.splits,
@@ -133,19 +142,10 @@ def _config(layout: Layout) -> dict[str, object]:
 
 
 _LAYOUT_MEMBERS = (
-    *(
-        "row_slab",
-        "column_slab",
-        "parts",
-        "stages",
-        "split_stages",
-        "plane_bytes",
-        "loaded_bytes",
-        "resident_bytes",
-        "shared_bytes",
-    ),
+    *("row_slab", "column_slab", "parts", "stages", "split_stages"),
+    *("plane_bytes", "loaded_bytes", "resident_bytes", "shared_bytes"),
     *("scatters", "patch_rows", "patch_columns", "patch_row_bytes", "patch_buffers"),
-    *("row_tiles", "column_tiles", "splits", "tiles", "clusters"),
+    *("row_tiles", "column_tiles", "tiles", "clusters", "keeps_filter"),
 )
 
 

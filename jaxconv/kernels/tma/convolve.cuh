@@ -17,6 +17,7 @@ namespace jaxconv {
 
 template <class C>
 struct ConvolveTile {
+  using Out = typename C::Out;
   static constexpr Slab source = C::row_slab, filter = C::column_slab;
   static constexpr u32 source_bytes = source.bytes(), filter_bytes = filter.bytes();
   static constexpr int last = C::rank - 1, chunks = ceil_div(C::source_channels, C::depth);
@@ -131,15 +132,57 @@ struct ConvolveTile {
     }
   }
 
-  JAXCONV_INLINE void finish(Consumer<C>& consumer) const {
-    if constexpr (C::scatters) {
-      consumer.scatter(sums_buffer<C>(arguments, instance, split) + group * C::columns + column, C::groups * C::columns,
-                       C::columns - column, [&](int i) { return window.target_pixel(row + i); });
-    } else {
-      consumer.template store_boxes<C::patch_rows>([&](u32 from, int i, int j) {
-        ptx::tma_store(arguments.maps[result_map], from, {column + j, group, row + i, instance * C::splits + split});
-      });
-    }
+  JAXCONV_INLINE void finish(Results<C>& results) const {
+    constexpr int count = C::swapped ? 1 : 2;
+    const Epilogue<C> epilogue{arguments, instance, split};
+    const int first_row = row + results.consumer.first_row, first_column = column + results.consumer.first_column;
+    if constexpr (C::scatters) results.write_table([&](int i) { return window.target_pixel(row + i); });
+    if constexpr (C::scatters && C::residual_buffer > 0) results.consumer.sync();
+
+    // These take places in the warpgroup's part of the tile.
+    const auto pixel = [&](int i) { return C::scatters ? ptx::load_shared<int>(results.table(i)) : first_row + i; };
+    const auto exists = [](int pixel) {
+      return C::scatters ? pixel >= 0 : C::positions % tile_row<C>(1, 0) == 0 || pixel < C::positions;
+    };
+    const auto run_in = [&](int at, int j) {
+      const bool has_column = C::columns % tile_column<C>(1, 0) == 0 || first_column + j < C::columns;
+      const int channel = group * C::columns + first_column + j;
+      return Run<i64>{i64(at) * (C::groups * C::columns) + channel, has_column && exists(at), channel, has_column};
+    };
+    const auto store = [&](int i, int j, Out* buffer, Map map) {
+      const u32 patch = results.stage(i, j);
+      if constexpr (C::scatters) {
+        results.scatter(patch, i, j, buffer, [&](int i, int j) { return run_in(pixel(i), j); });
+      } else {
+        results.template store_boxes<C::patch_rows>(patch, i, j, [&](u32 from, int i, int j) {
+          ptx::tma_store(arguments.maps[map], from, {column + j, group, row + i, instance * C::splits + split});
+        });
+      }
+      return patch;
+    };
+
+    results.for_patches([&](int i, int j) {
+      if constexpr (epilogue.adds) {
+        results.for_runs(i, j, [&](float* values, int i, int j) {
+          epilogue.template add<count>(values, run_in(C::residual_buffer ? pixel(i) : 0, j));
+        });
+      }
+      if constexpr (epilogue.keeps_sum) store(i, j, epilogue.kept(), kept_map);
+      if constexpr (C::activation != Activation::identity) {
+        results.for_fragments(i, j, [](float* values, int, int) { Epilogue<C>::template activate<8>(values); });
+      }
+      [[maybe_unused]] const u32 patch = store(i, j, epilogue.result(), result_map);
+      if constexpr (C::statistics_buffer > 0)
+        results.gather_moments(patch, i, j, [&](int i) { return exists(pixel(i)); });
+    });
+  }
+
+  // `cluster` counts those of the instance. Each warpgroup is one part of the moments of its columns.
+  JAXCONV_INLINE void publish_moments(const Results<C>& results, u32 cluster) const {
+    const Consumer<C>& consumer = results.consumer;
+    const int block = cluster / (C::column_tiles * C::groups) * C::cluster_rows + rank % C::cluster_rows;
+    const i64 part = (block * C::teams + consumer.team) * C::row_groups + consumer.index % C::row_groups;
+    results.publish_moments(arguments, instance, (part * C::groups + group) * C::columns + column, C::columns - column);
   }
 };
 

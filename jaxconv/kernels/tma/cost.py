@@ -3,6 +3,10 @@
 from math import prod
 
 from jaxconv.kernels.cost import kernel_us, overlap
+from jaxconv.kernels.epilogue import (
+    instructions,
+    moments_cost_us,
+)
 from jaxconv.kernels.geometry import ceil_div
 from jaxconv.kernels.split_sum import split_cost_us
 from jaxconv.kernels.tma.layout import Layout, Slab
@@ -32,7 +36,7 @@ def cost_us(layout: Layout) -> float:
     multiply = _step_cycles(layout) * layout.steps / layout.splits
     unbuffered = 0 if layout.scatters else max(0, 1 - layout.patch_buffers / layout.patches)
     result_bytes = groups.tile_rows * groups.tile_columns * ITEMSIZE[layout.stored_dtype]
-    finish = _FINISH + result_bytes * (_RESULT_BYTE + _UNBUFFERED_BYTE * unbuffered)
+    finish = _FINISH + result_bytes * (_RESULT_BYTE + _UNBUFFERED_BYTE * unbuffered) + _epilogue_cycles(layout)
     tile = overlap(6, multiply, (multiply + finish) / 2) if groups.teams > 1 else multiply + finish
 
     rounds = ceil_div(problem.instances * layout.clusters, layout.slots) * ceil_div(layout.tiles, layout.clusters)
@@ -42,7 +46,15 @@ def cost_us(layout: Layout) -> float:
     cycles = rounds * tile + uneven + finish * (groups.teams > 1) + layout.resident_bytes * _RESIDENT_BYTE
     busy = problem.instances * layout.tiles / (layout.slots * rounds)
     cycles = cycles * (1 + _CLUSTER_SLOWDOWN * (layout.tiling.cluster > 1)) * busy**_IDLE_GAIN
-    return kernel_us(cycles, problem.least_bytes) + split_cost_us(problem, layout.splits)
+    second_us = split_cost_us(problem, layout.splits) + moments_cost_us(problem, layout.moment_parts)
+    return kernel_us(cycles, problem.least_bytes) + second_us
+
+
+def _epilogue_cycles(layout: Layout) -> float:
+    """A residual is read as the sums lie in registers, which for `swapped` ones is a value at a time."""
+    groups, epilogue = layout.tiling.groups, layout.gemm.problem.epilogue
+    each = instructions(epilogue) + bool(epilogue.residual) * (8 if groups.swapped else 4)
+    return (layout.splits == 1) * groups.tile_rows * groups.tile_columns / 128 * each
 
 
 def _step_cycles(layout: Layout) -> float:

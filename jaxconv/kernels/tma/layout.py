@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from math import gcd
 
 from jaxconv.gpu import Gpu
+from jaxconv.kernels.epilogue import (
+    stored_dtype,
+)
 from jaxconv.kernels.geometry import Gemm, ceil_div, round_up
-from jaxconv.kernels.split_sum import stored_dtype
 from jaxconv.kernels.tma.tiling import Tiling
 from jaxconv.problem import ITEMSIZE, Pass
 
@@ -98,10 +100,13 @@ class Layout:
         self.tiles = self.filters * gemm.phases * self.row_tiles * self.splits
         self.steps = ceil_div(gemm.positions, tiling.depth) if gemm.is_weight else self.panels / gemm.phases
 
-        # A block with a resident filter keeps to the tiles of that filter. Any other takes its turn at all tiles.
+        # A block with a resident filter, or with statistics, keeps to the tiles of one filter. Others take any tile.
+        self.keeps_filter = tiling.resident or problem.epilogue.statistics
         self.slots = self.gpu.sms // tiling.cluster
         lanes = max(1, self.slots // (problem.instances * self.filters))
-        self.clusters = min(self.tiles, lanes * self.filters) if tiling.resident else self.tiles
+        self.clusters = min(self.tiles, lanes * self.filters) if self.keeps_filter else self.tiles
+        groups = tiling.groups
+        self.moment_parts = self.clusters // self.filters * tiling.cluster_rows * groups.teams * groups.row_groups
 
     def _shape_slabs(self) -> None:
         gemm, tiling, groups = self.gemm, self.tiling, self.tiling.groups

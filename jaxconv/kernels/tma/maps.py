@@ -6,6 +6,7 @@ from math import prod
 from operator import mul
 
 from jaxconv.gpu import Gpu
+from jaxconv.kernels.epilogue import buffers
 from jaxconv.kernels.geometry import Gemm, Walk
 from jaxconv.kernels.tma.layout import Layout, Slab, has_k_major_filter, is_dense, is_flat
 from jaxconv.plan import Buffer, Element, TensorMap, UnservedError
@@ -41,7 +42,7 @@ def check_addressable(gemm: Gemm, gpu: Gpu) -> None:
 
 
 def tensor_maps(layout: Layout) -> tuple[TensorMap, ...]:
-    """The maps of the row operand, of the column operand and, unless it is scattered, of the result."""
+    """The maps of the row operand, of the column operand and, unless they are scattered, of the results."""
     gemm, problem = layout.gemm, layout.gemm.problem
     source = _image(layout, Buffer.FIRST, layout.row_slab, gemm.source_channels, is_flat(gemm), gemm.walks)
     if gemm.is_weight:
@@ -56,9 +57,11 @@ def tensor_maps(layout: Layout) -> tuple[TensorMap, ...]:
         rows, box_rows = [gemm.positions], layout.patch_rows
     if layout.scatters:
         return source, second
-    buffer, dtype = Buffer.WORKSPACE if layout.splits > 1 else Buffer.RESULT, layout.stored_dtype
+    kept, dtype = buffers(problem.epilogue)["kept"], layout.stored_dtype
+    written = [Buffer.WORKSPACE] if layout.splits > 1 else [Buffer.RESULT, kept] if kept else [Buffer.RESULT]
     extents = [gemm.columns, problem.groups, *rows, layout.splits]
-    return source, second, _matrix(buffer, _STORED[dtype], ITEMSIZE[dtype], extents, layout.patch_row_bytes, box_rows)
+    box = (layout.patch_row_bytes, box_rows)
+    return source, second, *(_matrix(buffer, _STORED[dtype], ITEMSIZE[dtype], extents, *box) for buffer in written)
 
 
 def _corners(walk: Walk) -> tuple[int, int]:
@@ -71,9 +74,7 @@ def _strides(extents: Sequence[int], itemsize: int) -> tuple[int, ...]:
     return tuple(itemsize * count for count in accumulate(extents[:-1], mul))
 
 
-def _matrix(
-    buffer: Buffer, element: Element, itemsize: int, extents: list[int], row_bytes: int, rows: int
-) -> TensorMap:
+def _matrix(buffer: int, element: Element, itemsize: int, extents: list[int], row_bytes: int, rows: int) -> TensorMap:
     """A tiled map over (channels, groups, rows, ...). With the groups apart, a box never crosses into the next one."""
     box = (row_bytes // itemsize, 1, rows, 1, 1)[: len(extents)]
     return TensorMap(buffer, element, tuple(extents), _strides(extents, itemsize), box, (1,) * len(extents), row_bytes)

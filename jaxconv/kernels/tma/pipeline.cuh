@@ -14,18 +14,19 @@
 //   prepare(consumer, stage)    may change a stage that has arrived
 //   multiply(consumer, rows' plane, columns' plane, resident, accumulate)
 //   advance()                   moves on to the next step
-//   finish(consumer)            stores the sums
+//   finish(results)             stores the sums
+//   publish_moments(results, block)  ends a block that gathers statistics
 //
-// Shared memory: loaded stages, split stages, resident operand, each consumer's patches, barriers.
+// Shared memory: loaded stages, split stages, resident operand, each consumer's results, barriers.
 #pragma once
 
-#include "tma/consumer.cuh"
 #include "tma/parts.cuh"
+#include "tma/results.cuh"
 #include "tma/ring.cuh"
 
 namespace jaxconv {
 
-enum Map { row_map, column_map, result_map };
+enum Map { row_map, column_map, result_map, kept_map };
 
 template <class C>
 struct Pipeline {
@@ -37,7 +38,7 @@ struct Pipeline {
   using Split = Ring<C::split_stages, C::parts * C::plane_bytes, 1>;
   static constexpr u32 resident_offset = Loaded::bytes + Split::bytes,
                        staging_offset = resident_offset + C::resident_bytes;
-  static constexpr u32 barriers_offset = staging_offset + consumers * Consumer<C>::bytes;
+  static constexpr u32 barriers_offset = staging_offset + consumers * Results<C>::bytes;
   static_assert(barriers_offset + 8 + Loaded::barrier_bytes + Split::barrier_bytes <= C::shared_bytes);
 
   // Registers a thread. Together they are what the launch gave the block.
@@ -58,7 +59,7 @@ struct Pipeline {
 
   JAXCONV_INLINE explicit Pipeline(const Arguments& arguments) : arguments(arguments) {
     const u32 index = ptx::block_index() / cluster;
-    if constexpr (C::resident_bytes > 0) {
+    if constexpr (C::keeps_filter) {
       // The stride is such that all of a block's tiles have one filter.
       const u32 instance = index / C::clusters;
       first = instance * C::tiles + index % C::clusters, stride = C::clusters, end = (instance + 1) * C::tiles;
@@ -114,7 +115,8 @@ struct Pipeline {
 
   template <class Tile, class Stages>
   JAXCONV_INLINE void consume(Stages& stages, int warp) {
-    Consumer<C> consumer(warp, base + staging_offset);
+    Consumer<C> consumer(warp);
+    Results<C> results{consumer, base + staging_offset + consumer.index * Results<C>::bytes};
     if constexpr (C::resident_bytes > 0) ptx::barrier_wait(resident_full, 0);
     int turn = 0;
     for (u32 index = first; index < end; index += stride, turn ^= C::teams - 1) {
@@ -159,11 +161,12 @@ struct Pipeline {
         consumer.wait();
         if (tile.steps > 0) stages.release(in_use, consumer.lane);
       }
-      tile.finish(consumer);
+      tile.finish(results);
     }
     if constexpr (!C::scatters) {
       if (consumer.leads()) ptx::tma_store_wait<0>();
     }
+    if constexpr (C::statistics_buffer > 0) Tile(arguments, first, rank).publish_moments(results, first % C::tiles);
   }
 
   template <class Tile>

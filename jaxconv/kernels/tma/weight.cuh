@@ -90,9 +90,8 @@ struct WeightTile {
     consumer.multiply(rows, columns + x_bytes, accumulate);
   }
 
-  JAXCONV_INLINE void finish(Consumer<C>& consumer) const {
-    constexpr int box_rows = lesser(width, C::patch_rows);
-    consumer.template store_boxes<box_rows>([&](u32 from, int i, int j) {
+  JAXCONV_INLINE void finish(Results<C>& results) const {
+    const auto store = [&](u32 from, int i, int j) {
       u32 panel = first_panel + i / (width * x.shifts);
       if (panel >= C::panels) return;
       const int channel = take_digit(panel, chunks) * width + i % width;
@@ -100,6 +99,9 @@ struct WeightTile {
       if (tap >= last_taps) return;
       ptx::tma_store(arguments.maps[result_map], from,
                      {column + j, group, channel, int(panel) * last_taps + tap, instance * C::splits + split});
+    };
+    results.for_patches([&](int i, int j) {
+      results.template store_boxes<lesser(width, C::patch_rows)>(results.stage(i, j), i, j, store);
     });
   }
 };

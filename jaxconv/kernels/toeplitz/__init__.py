@@ -6,10 +6,14 @@ from typing import NamedTuple
 
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us, waves_cycles
+from jaxconv.kernels.epilogue import (
+    epilogue_config,
+    with_moments,
+)
 from jaxconv.kernels.geometry import Gemm, ceil_div, even_extents, round_up
 from jaxconv.kernels.shortlist import shortlist
-from jaxconv.kernels.source import CType, kernel_source
-from jaxconv.kernels.split_sum import split_cost_us, stored_dtype, with_split_sum
+from jaxconv.kernels.source import kernel_source
+from jaxconv.kernels.split_sum import split_cost_us, with_split_sum
 from jaxconv.plan import MAX_GRID, Launch, Plan, UnservedError
 from jaxconv.problem import ITEMSIZE, Problem
 
@@ -117,18 +121,16 @@ def build(tiling: Tiling, gpu: Gpu) -> Plan:
     splits = blocks if gemm.is_weight else 1
     config = gemm.config() | {name: getattr(tiling, name) for name in _MEMBERS}
     config |= {name: tuple(getattr(walk, name) for walk in gemm.walks) for name in ("source", "target", "taps")}
-    config |= {
-        "Out": CType[stored_dtype(problem, splits)],
+    config |= epilogue_config(problem, splits, blocks) | {
         "start": tuple(walk.span[0] for walk in gemm.walks),
         "tile_blocks": blocks,
-        "splits": splits,
         "threads": _THREADS,
     }
     name = f"jaxconv_toeplitz_{problem.kind}"
     source = kernel_source("toeplitz/toeplitz.cuh", "toeplitz", name, config, tiling.blocks_an_sm(gpu))
     launch = Launch(name, source, problem.groups // 8 * blocks, _THREADS, tiling.shared_bytes)
     plan = Plan("toeplitz", f"{tiling.tile_rows}x{tiling.tile_columns}x8", cost_us(tiling, gpu), (launch,))
-    return with_split_sum(plan, problem, gpu, splits)
+    return with_split_sum(with_moments(plan, problem, blocks), problem, gpu, splits)
 
 
 _MEMBERS = (

@@ -14,6 +14,7 @@
 
 #include "common/epilogue.cuh"
 #include "common/geometry.cuh"
+#include "common/moments.cuh"
 #include "common/ptx/memory.cuh"
 #include "common/ptx/mma.cuh"
 #include "common/ptx/threads.cuh"
@@ -38,6 +39,7 @@ struct Toeplitz {
   u32 thread = ptx::thread_index() % C::threads, warp = thread / 32, lane = thread % 32;
   u32 patches = ptx::shared_base(), kernels = patches + 8 * patch_bytes;
   float sums[C::down][C::across][4] = {};
+  Moments<C, 1> moments = {};
 
   // Fills planes of rows x pitch. pixel_of(row, column) is an element's pixel in the image, or -1 for a zero.
   template <int rows, int pitch, class PixelOf>
@@ -98,21 +100,19 @@ struct Toeplitz {
     }
   }
 
-  // Calls body(row, column, two sums) for the sums of this lane, and clears them.
+  // Calls body(row, column, two sums) for the sums of this lane.
   template <class Body>
-  JAXCONV_INLINE void take_sums(Body&& body) {
+  JAXCONV_INLINE void for_pairs(Body&& body) {
 #pragma unroll
     for (int n = 0; n < 2 * C::down * C::across; ++n) {
       const int i = n / C::across, j = n % C::across;
-      float* pair = sums[i / 2][j] + i % 2 * 2;
-      body(8 * i + lane / 4, 8 * j + lane % 4 * 2, pair);
-      pair[0] = pair[1] = 0;
+      body(8 * i + lane / 4, 8 * j + lane % 4 * 2, sums[i / 2][j] + i % 2 * 2);
     }
   }
 
   JAXCONV_INLINE void store_tile(In* image, int top, int left) {
     ptx::sync_warp();
-    take_sums([&](u32 row, u32 column, const float* pair) {
+    for_pairs([&](u32 row, u32 column, const float* pair) {
       ptx::store_shared(patches + warp * patch_bytes + 2 * (row * C::patch_pitch + column), convert_all<In, 2>(pair));
     });
     ptx::sync_block();
@@ -132,6 +132,32 @@ struct Toeplitz {
         ptx::store_global(image + i64(pixel) * C::groups + channel, values, pixel >= 0);
       }
     }
+  }
+
+  // `image` is the offset of the example in its instance.
+  JAXCONV_INLINE void finish_tile(i64 image, int top, int left) {
+    const Epilogue<C> epilogue{arguments, instance};
+    const auto run = [&](u32 row, u32 column) {
+      const int pixel = row < C::tile_rows && column < C::tile_columns
+                            ? pixel_in(C::target[0], C::target[1], top + row, left + column)
+                            : -1;
+      return Run<i64>{image + i64(pixel) * C::groups + channel + warp, pixel >= 0, int(channel + warp), true};
+    };
+    for_pairs([&](u32 row, u32 column, float* pair) {
+      epilogue.template add<1>(pair, run(row, column)), epilogue.template add<1>(pair + 1, run(row, column + 1));
+    });
+    if constexpr (epilogue.keeps_sum) store_tile(epilogue.kept() + image, top, left), ptx::sync_block();
+    for_pairs([](u32, u32, float* pair) { Epilogue<C>::template activate<2>(pair); });
+    store_tile(epilogue.result() + image, top, left);
+    if constexpr (C::statistics_buffer > 0) {
+      moments.add([&](auto&& take) {
+        for_pairs([&](u32 row, u32 column, const float* pair) {
+          const auto stored = Epilogue<C>::template as_stored<2>(pair);
+          take(stored.at, run(row, column).exists), take(stored.at + 1, run(row, column + 1).exists);
+        });
+      });
+    }
+    for_pairs([](u32, u32, float* pair) { pair[0] = pair[1] = 0; });
   }
 
   JAXCONV_INLINE void run() {
@@ -163,13 +189,15 @@ struct Toeplitz {
       }
       ptx::sync_block();
       multiply();
-      if constexpr (!weight)
-        store_tile(static_cast<In*>(arguments.buffers[Arguments::result]) + image * target_elements, top, left);
+      if constexpr (!weight) finish_tile(example * target_elements, top, left);
       ptx::sync_block();
+    }
+    if constexpr (C::statistics_buffer > 0) {
+      moments.template publish<8, 32>(arguments, instance, i64(block) * C::groups + channel + warp, 1, warp, lane);
     }
     if constexpr (weight) {
       auto* result = sums_buffer<C>(arguments, instance, block) + channel + warp;
-      take_sums([&](u32 row, u32 column, const float* pair) {
+      for_pairs([&](u32 row, u32 column, const float* pair) {
         for (u32 side = 0; side < 2; ++side) {
           const int tap = pixel_in(tap_rows, tap_columns, row, column + side);
           ptx::store_global(result + i64(tap) * C::groups, convert_all<typename C::Out, 1>(pair + side), tap >= 0);

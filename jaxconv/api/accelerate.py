@@ -1,0 +1,105 @@
+"""Moves the lax convolutions of a function to our kernels, by rewriting its jaxpr."""
+
+import sys
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import jax
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, jaxpr_as_fun
+
+from jaxconv.api import options
+from jaxconv.api.arguments import Call
+from jaxconv.api.rewrite import convolve
+from jaxconv.ops.fused import FUSED
+from jaxconv.ops.primitives import PRIMITIVES
+
+T = TypeVar("T")
+
+# Outside jit, an inner jit is compiled again unless it gets the same jaxpr as before. None stands for no change.
+_rewritten: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
+
+
+def accelerate(fn: Callable[..., T]) -> Callable[..., T]:
+    """`fn`, with its lax convolutions on jaxconv's kernels.
+
+    It reaches into jit, scan, cond, while, checkpoint and shard_map, but not into the rules of a `custom_jvp` or a
+    `custom_vjp`. `explain` lists what is left on lax. `fn` is traced, so its Python control flow may depend on its
+    arguments, but not on what it computes from arrays. Changes to the state of nnx modules reach the caller if the
+    modules are among the arguments, or are `fn` itself.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, got {fn!r}")
+
+    @wraps(fn, updated=())
+    def accelerated(*args: Any, **kwargs: Any) -> T:
+        if "flax.nnx" not in sys.modules:
+            return _run(lambda: fn(*args, **kwargs))
+        from jaxconv.api.nnx_state import call_with_state
+
+        return call_with_state(_run, fn, args, kwargs)
+
+    return accelerated
+
+
+def dots_saveable(primitive: Primitive, *args: Any, **parameters: Any) -> bool:
+    """A policy for `jax.checkpoint`: `jax.checkpoint_policies.dots_saveable`, which also saves jaxconv's results."""
+    is_ours = primitive is FUSED or primitive in PRIMITIVES.values()
+    return is_ours or jax.checkpoint_policies.dots_saveable(primitive, *args, **parameters)
+
+
+def _run(thunk: Callable[[], T]) -> T:
+    """All that the thunk closes over stays as it is, so no argument has to be told from a static one."""
+    returned: list[Any] = []
+
+    def traced() -> list[jax.core.Tracer]:
+        returned[:] = jax.tree.flatten(thunk())
+        return [leaf for leaf in returned[0] if isinstance(leaf, jax.core.Tracer)]
+
+    computed = iter(jaxpr_as_fun(_rewrite(jax.make_jaxpr(traced)()))())
+    leaves, tree = returned
+    return jax.tree.unflatten(tree, [next(computed) if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves])
+
+
+def _rewrite(value: Any) -> Any:
+    """Rewrites the jaxprs in a parameter of an equation. A value with no convolution in it is returned itself."""
+    if type(value) in (tuple, list):
+        items = [_rewrite(item) for item in value]
+        return value if _are_same(items, value) else type(value)(items)
+    if not isinstance(value, Jaxpr | ClosedJaxpr):
+        return value
+    known = _rewritten.setdefault(value, {})
+    if options.current() not in known:
+        known[options.current()] = _rewrite_jaxpr(value)
+    return known[options.current()] or value
+
+
+def _rewrite_jaxpr(jaxpr: Any) -> Any:
+    equations = [_rewrite_equation(equation) for equation in jaxpr.eqns]
+    if _are_same(equations, jaxpr.eqns):
+        return None
+    return (
+        jaxpr.replace(eqns=equations)
+        if isinstance(jaxpr, Jaxpr)
+        else jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(eqns=equations))
+    )
+
+
+def _rewrite_equation(equation: JaxprEqn) -> JaxprEqn:
+    if equation.primitive is lax.conv_general_dilated_p:
+        with equation.ctx.manager:
+            jitted = jax.jit(partial(convolve, call=Call.of(equation), forward_mode=True))
+            (ours,) = jax.make_jaxpr(jitted)(*(variable.aval for variable in equation.invars)).eqns
+        return equation.replace(primitive=ours.primitive, params=ours.params)
+    parameters = {name: _rewrite(value) for name, value in equation.params.items()}
+    if _are_same(parameters.values(), equation.params.values()):
+        return equation
+    if parameters.get("policy") is jax.checkpoint_policies.dots_saveable:
+        parameters["policy"] = dots_saveable
+    return equation.replace(params=parameters)
+
+
+def _are_same(these: Any, those: Any) -> bool:
+    return all(this is that for this, that in zip(these, those, strict=True))

@@ -1,0 +1,114 @@
+"""The convolution with a fused epilogue."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxconv.api.arguments import Call
+from jaxconv.api.fused_arguments import float_array, parse_activation, trace_call
+from jaxconv.api.limits import check_limits
+from jaxconv.api.rewrite import as_pass, convolve, is_mapped, needs_slicing, on_mesh
+from jaxconv.ops import fused
+from jaxconv.ops.epilogue import Addends, Outputs, finish, wide
+from jaxconv.problem import ITEMSIZE, NO_EPILOGUE, Epilogue
+
+Steps = int | Sequence[int]
+
+
+def fused_conv(
+    x: jax.Array,
+    w: jax.Array,
+    bias: jax.Array | None = None,
+    *,
+    stride: Steps = 1,
+    padding: str | int | Sequence[str | int | tuple[int, int]] = "SAME",
+    dilation: Steps = 1,
+    input_dilation: Steps = 1,
+    groups: int = 1,
+    residual: jax.Array | None = None,
+    activation: str | None = None,
+    out_dtype: DTypeLike | None = None,
+    precision: lax.PrecisionLike = None,
+    return_stats: bool = False,
+) -> Any:
+    """`activation(conv(x, w) + bias + residual)`, computed in the convolution's kernel and rounded once.
+
+    It is a `jax.custom_vjp`. A scalar or a single name stands for all spatial axes.
+
+    Args:
+      x: `[batch, *sizes, channels]`, with 1 to 3 spatial axes.
+      w: `[*taps, channels / groups, features]`. If its type is not that of `x`, both take the wider one.
+      bias: `[features]`, of any floating-point type.
+      stride: The steps of the window.
+      padding: "SAME", "SAME_LOWER", "VALID", "CAUSAL", a number for both sides, or a sequence with one of these or a
+        (low, high) pair for each axis. With `input_dilation` it must be numbers.
+      dilation: The distances between the taps.
+      input_dilation: The distances between the pixels of `x`, which makes a transposed convolution.
+      groups: The number of groups of channels.
+      residual: An array of the result's shape, of any floating-point type.
+      activation: None, "relu", "leaky_relu", "gelu" or "silu", as `jax.nn` has them with default arguments.
+      out_dtype: The result's type. By default it is that of the operands `x` and `w`.
+      precision: As for lax.
+      return_stats: Whether to return `(result, mean, variance)`. The statistics are those of each channel of the
+        result, in float32 (float64 for float64), and are differentiable.
+    """
+    if not isinstance(return_stats, bool):
+        raise TypeError(f"return_stats must be True or False, got {return_stats!r}")
+    geometry = (stride, padding, dilation, input_dilation, groups)
+    result, _, statistics = fuse(
+        x, w, Addends(bias, residual), geometry, activation, out_dtype, precision, return_stats
+    )
+    return (result, *jnp.unstack(statistics)) if return_stats else result
+
+
+def fuse(
+    x: Any,
+    w: Any,
+    addends: Addends,
+    geometry: tuple[Any, Any, Any, Any, Any],
+    activation: Any,
+    out_dtype: Any,
+    precision: Any,
+    statistics: bool,
+    forward_mode: bool = False,
+) -> Outputs:
+    """`geometry` is the stride, the padding, the dilation, the input dilation and the groups."""
+    x, w = float_array("x", x), float_array("w", w)
+    with jax.numpy_dtype_promotion("standard"):
+        x, w = (operand.astype(jnp.promote_types(x.dtype, w.dtype)) for operand in (x, w))
+    call = trace_call(x, w, *geometry, out_dtype, precision)
+    check_limits(x, w, call)
+    addends = Addends(
+        _addend("bias", addends.bias, w.shape[-1:], "one value for each feature"),
+        _addend("residual", addends.residual, call.out.shape, "the result's shape"),
+    )
+    types = [None if addend is None else addend.dtype.name for addend in addends]
+    epilogue = Epilogue(types[0], types[1], parse_activation(activation), statistics=statistics)
+    if epilogue == NO_EPILOGUE:
+        return Outputs(convolve(x, w, call, forward_mode=forward_mode))
+
+    operands = jax.tree.leaves((x, w, addends))
+    if needs_slicing(call) or 0 in (*x.shape, *w.shape, *call.out.shape):
+        sums = convolve(x, w, call.giving(wide(x.dtype, call.out.dtype)), forward_mode=forward_mode)
+        return finish(epilogue, call.out.dtype, sums, addends)
+    bind = fused.bind if forward_mode or is_mapped(*operands) else fused.bind_with_vjp
+    out_sharding = Outputs(call.out.sharding, None, call.out.sharding.update(spec=jax.P()) if statistics else None)
+    return on_mesh(partial(_run, bind, call, epilogue), operands, out_sharding)
+
+
+def _addend(name: str, value: Any, shape: tuple[int, ...], meaning: str) -> jax.Array | None:
+    if value is None:
+        return None
+    array = float_array(name, value, shape, meaning)
+    return array if array.dtype.name in ITEMSIZE else array.astype(jnp.float32)
+
+
+def _run(bind: Any, call: Call, epilogue: Epilogue, x: jax.Array, w: jax.Array, *further: jax.Array) -> Outputs:
+    kind, convolution, w = as_pass(x, w, call)
+    return bind(kind, replace(convolution, epilogue=epilogue), call.out.dtype, x, w, *further)

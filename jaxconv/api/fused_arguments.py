@@ -1,0 +1,134 @@
+"""Checks the arguments of `fused_conv`, and turns them into a call of lax."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxconv.api.arguments import PADDING_NAMES, Call, trace_lax
+from jaxconv.problem import Activation
+
+_PADDING_NAMES = (*PADDING_NAMES, "CAUSAL")
+
+
+def float_array(name: str, value: Any, shape: tuple[int, ...] | None = None, meaning: str = "") -> jax.Array:
+    dtype = getattr(value, "dtype", None)
+    if dtype is None or not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"{name} must be a floating-point array, got {dtype or type(value).__name__}")
+    if shape is not None and value.shape != shape:
+        raise ValueError(f"{name} must have {meaning}, {shape}, got {value.shape}")
+    return jnp.asarray(value)
+
+
+def parse_activation(activation: Any) -> Activation:
+    names = [each.value for each in Activation if each is not Activation.IDENTITY]
+    if activation is not None and not (isinstance(activation, str) and activation in names):
+        raise ValueError(f"activation must be None or one of {', '.join(map(repr, names))}, got {activation!r}")
+    return Activation(activation or Activation.IDENTITY)
+
+
+def per_axis(name: str, value: Any, rank: int) -> tuple[int, ...]:
+    """None stands for 1, as it does for lax's dilations and in Flax."""
+    allowed = f"{name} must be a positive integer or a sequence of {rank}, one for each spatial axis, got {value!r}"
+    try:
+        steps = tuple(map(operator.index, _each(1 if value is None else value, rank)))
+    except TypeError:
+        raise TypeError(allowed) from None
+    if len(steps) != rank or min(steps) < 1:
+        raise ValueError(allowed)
+    return steps
+
+
+def trace_call(
+    x: jax.Array,
+    w: jax.Array,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    input_dilation: Any,
+    groups: Any,
+    out_dtype: Any,
+    precision: Any,
+) -> Call:
+    if x.ndim != w.ndim or not 3 <= x.ndim <= 5:
+        raise ValueError(
+            "x must be [batch, *sizes, channels] and w [*taps, channels / groups, features], with 1 to 3 spatial "
+            f"axes, got {x.shape} and {w.shape}"
+        )
+    rank, channels_last = x.ndim - 2, (0, x.ndim - 1, *range(1, x.ndim - 1))
+    strides, dilations, spreads = (
+        per_axis(*pair, rank)
+        for pair in (("stride", stride), ("dilation", dilation), ("input_dilation", input_dilation))
+    )
+    sharding = jax.typeof(x).sharding
+    call = trace_lax(
+        lax.conv_general_dilated,
+        x,
+        w,
+        window_strides=strides,
+        padding=_pairs(padding, x.shape[1:-1], w.shape[:-2], strides, dilations, spreads),
+        lhs_dilation=spreads,
+        rhs_dilation=dilations,
+        dimension_numbers=lax.ConvDimensionNumbers(channels_last, (rank + 1, rank, *range(rank)), channels_last),
+        feature_group_count=_groups(groups, x.shape[-1], *w.shape[-2:]),
+        precision=precision,
+        out_sharding=sharding.update(spec=jax.P(sharding.spec[0])) if sharding.mesh.explicit_axes else None,
+    )
+    return call.giving(_out_dtype(x.dtype if out_dtype is None else out_dtype))
+
+
+def _each(value: Any, rank: int) -> Iterable[Any]:
+    is_sequence = isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
+    return value if is_sequence else [value] * rank
+
+
+def _groups(groups: Any, channels: int, group_channels: int, features: int) -> int:
+    if not isinstance(groups, int | np.integer):
+        raise TypeError(f"groups must be an integer, got {groups!r}")
+    if groups < 1 or groups * group_channels != channels or features % groups:
+        raise ValueError(
+            f"groups must divide w's {features} features, and x's {channels} channels into groups of w's "
+            f"{group_channels}, got {groups}"
+        )
+    return int(groups)
+
+
+def _out_dtype(value: Any) -> np.dtype:
+    try:
+        if jnp.issubdtype(dtype := jax.dtypes.canonicalize_dtype(value), jnp.floating):
+            return dtype
+    except TypeError:
+        pass
+    raise TypeError(f"out_dtype must be a floating-point type, got {value!r}")
+
+
+def _pairs(padding: Any, *axes: tuple[int, ...]) -> list[tuple[int, int]]:
+    """`axes` are the sizes, taps, strides, dilations and input dilations."""
+    error = ValueError(
+        f"padding must be one of {', '.join(_PADDING_NAMES)}, an integer, or a sequence with one of these or a "
+        f"(low, high) pair for each of the {len(axes[0])} spatial axes, got {padding!r}"
+    )
+    entries, pairs = list(_each(padding, len(axes[0]))), []
+    if len(entries) != len(axes[0]):
+        raise error
+    for entry, size, taps, stride, dilation, spread in zip(entries, *axes, strict=True):
+        window = max(0, (taps - 1) * dilation + 1)
+        if not isinstance(entry, str):
+            try:
+                low, high = map(operator.index, _each(entry, 2))
+            except (TypeError, ValueError):
+                raise error from None
+        elif entry.upper() not in _PADDING_NAMES:
+            raise error
+        elif spread > 1:
+            raise ValueError(f"with input_dilation, padding must be given in numbers, as for lax, got {padding!r}")
+        elif entry.upper() == "CAUSAL":
+            low, high = window - 1, 0
+        else:
+            ((low, high),) = lax.padtype_to_pads((size,), (window,), (stride,), entry.upper())
+        pairs.append((low, high))
+    return pairs

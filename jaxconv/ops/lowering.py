@@ -1,0 +1,85 @@
+"""What a pass becomes on each platform: our kernels on CUDA, if they serve it, and lax elsewhere."""
+
+from collections.abc import Callable
+from functools import partial
+from math import prod
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jaxconv.ops.convolution import Convolution
+from jaxconv.ops.custom_call import call_plan
+from jaxconv.ops.epilogue import Addends, Outputs
+from jaxconv.ops.folding import Folding
+from jaxconv.ops.integers import run_integers
+from jaxconv.ops.lax_passes import run_lax
+from jaxconv.plan import UnservedError
+from jaxconv.problem import Pass
+from jaxconv.runtime import device
+
+Runner = Callable[[Pass, Convolution, np.dtype, int, jax.Array, jax.Array, Addends], Outputs]
+
+
+def on_lax(kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: int, *operands: Any) -> Outputs:
+    return _on_xla(partial(run_lax, precision=convolution.precision), kind, convolution, out_dtype, *operands)
+
+
+def on_cuda(kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: int, *operands: Any) -> Outputs:
+    folding, options = Folding(kind, convolution, operands[:2], out_dtype, devices), convolution.options
+    gpu = device.target_gpu(options.target)
+    try:
+        plan = options.plan(folding.local_problem, gpu)
+    except UnservedError as reason:
+        if options.strict:
+            raise NotImplementedError(
+                f"jaxconv has no kernel for this {kind} pass: {reason}. Without strict=True it runs on lax."
+            ) from None
+        if jnp.issubdtype(folding.problem.dtype, jnp.integer):
+            return on_integers(kind, convolution, out_dtype, devices, *operands)
+        return on_lax(kind, convolution, out_dtype, devices, *operands)
+    return folding.unfold(call_plan(folding.problem, plan, gpu, *folding.fold(*operands)))
+
+
+def on_integers(kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: int, *operands: Any) -> Outputs:
+    return _on_xla(lambda *given: Outputs(run_integers(*given[:3])), kind, convolution, out_dtype, *operands)
+
+
+def _on_xla(
+    run: Callable[..., Outputs], kind: Pass, convolution: Convolution, dtype: np.dtype, *operands: Any
+) -> Outputs:
+    """XLA partitions its own operations, so they take one axis of instances and a whole batch."""
+    folding = Folding(kind, convolution, operands[:2], dtype)
+    problem, leading = folding.problem, folding.leading
+    flat = jax.tree.map(
+        lambda each: each.reshape(problem.instances, *each.shape[len(leading) :]), folding.fold(*operands)
+    )
+    return folding.unfold(jax.tree.map(lambda each: each.reshape(*leading, *each.shape[1:]), run(problem, *flat)))
+
+
+def register_lowering(primitive: Primitive, runner: Runner, platform: str | None = None, **fixed: Pass) -> None:
+    """`fixed` gives the `kind` of a primitive that has no such parameter."""
+
+    def rule(
+        ctx: mlir.LoweringRuleContext, *values: Any, kind: Pass, convolution: Convolution, out_dtype: np.dtype
+    ) -> Any:
+        def lower(first: jax.Array, second: jax.Array, *further: jax.Array) -> list[jax.Array]:
+            shapes: list[Any] = [*ctx.avals_in, *ctx.avals_out]
+            if any(0 in each.shape for each in shapes):
+                return [jnp.zeros(each.shape, each.dtype) for each in shapes[len(values) :]]
+            devices, addends = _partitioned_devices(ctx.module_context.axis_context), convolution.addends(further)
+            return jax.tree.leaves(runner(kind, convolution, out_dtype, devices, first, second, addends))
+
+        return mlir.lower_fun(lower)(ctx, *values)
+
+    mlir.register_lowering(primitive, partial(rule, **fixed), platform=platform)
+
+
+def _partitioned_devices(context: Any) -> int:
+    """The devices among which XLA will divide this call. Within shard_map, the manual axes have been divided."""
+    if hasattr(context, "manual_axes"):
+        return prod(size for name, size in context.mesh.shape.items() if name not in context.manual_axes)
+    return getattr(context, "num_devices", 1)

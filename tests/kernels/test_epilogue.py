@@ -1,0 +1,88 @@
+"""The epilogue of every candidate plan of every family."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxconv.planner import FAMILIES
+from tests.fusion import FusedExpectation, Fusion, with_gradients
+from tests.harness import Pick, describe, every_candidate, layer, running_on
+from tests.layers import LAYERS, showcase
+
+EVERYTHING = Fusion("float32", "bfloat16", "gelu", statistics=True, offset=100)
+OWN_LAYERS = {
+    "transposed_patches": (layer(3, (9, 10), 32, 8, (2, 2), lhs_dilation=(2, 2), padding=[(1, 1)] * 2), {}),
+    "transposed_to_rgb": (layer(2, (9, 12), 24, 3, (4, 4), lhs_dilation=(2, 2), padding=[(2, 2)] * 2), {}),
+    "transposed_depthwise": (layer(2, (7, 9), 12, 6, (3, 4), groups=6, lhs_dilation=(2, 2), padding=[(1, 2)] * 2), {}),
+    "whole_tiles": (layer(4, (16, 16), 16, 256, (1, 1)), {"sms": 4}),
+}
+CASES = {
+    "3x3": EVERYTHING,
+    "wide": Fusion("float16", None, "relu", statistics=True, offset=500),
+    "whole_tiles": Fusion("bfloat16", "bfloat16", "silu", statistics=True),
+    "long_sum": Fusion("bfloat16", "float32", "silu"),
+    "grouped": Fusion(None, "bfloat16", "leaky_relu", statistics=True),
+    "transposed": EVERYTHING,
+    "transposed_patches": Fusion("float32", None, "relu", statistics=True),
+    "transposed_to_rgb": EVERYTHING,
+    "transposed_depthwise": EVERYTHING,
+    "odd_channels": EVERYTHING,
+    "patches": Fusion("bfloat16", statistics=True, offset=100),
+    "narrow_groups": EVERYTHING,
+    "depthwise": Fusion("float32", "bfloat16", "relu", statistics=True),
+    "depthwise_causal": Fusion("bfloat16", None, "silu", statistics=True),
+    "depthwise_wide": Fusion("float16", "float16", "gelu", statistics=True, offset=500),
+    "stencil": Fusion("float32", "float32", "silu", statistics=True, offset=10_000),
+    "tf32": Fusion("float32", "float32", "gelu", statistics=True, offset=10_000),
+    "exact_f32": Fusion("float32", None, "leaky_relu", statistics=True),
+    "f64": Fusion("float64", "float64", "gelu", statistics=True, offset=1e9),
+}
+
+
+def check_fusion(backend, case, fusion, dtype="bfloat16", wanted=(2, 3), sms=3):
+    """The gradients of the addends take no further kernel, and show the sum that the forward pass has kept."""
+    with jax.enable_x64(dtype == "float64"):
+        drawn = {integers: fusion.draw(case, dtype, integers=integers) for integers in (True, False)}
+        program, runs = every_candidate(backend, with_gradients(fusion.function(case), wanted), drawn[True], sms)
+        for integers, inputs in drawn.items():
+            expectation = FusedExpectation(case, fusion, *inputs, integers=integers)
+            for (outputs, gradients), plans in zip(program(*inputs), runs, strict=True):
+                expectation.check(outputs, describe(plans))
+                expectation.check_gradients(gradients, describe(plans))
+    return [plan for plans in runs for plan in plans.values()]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_epilogue(backend, name):
+    case, settings = (LAYERS | OWN_LAYERS)[name]
+    plans = check_fusion(backend, case, CASES[name], settings.get("dtype", "bfloat16"), sms=settings.get("sms", 3))
+    assert any("split" in plan.tile for plan in plans) == (name == "long_sum")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_values_and_all_gradients_in_each_family(backend, family):
+    case, pick = showcase(family), Pick(sms=3, family=family)
+    inputs = EVERYTHING.draw(case, "bfloat16", integers=False)
+    with running_on(backend, pick):
+        outputs, gradients = jax.jit(with_gradients(EVERYTHING.function(case)))(*inputs)
+    assert [plans[0].family for plans in pick.offered.values()] == [family] * 3
+    expectation = FusedExpectation(case, EVERYTHING, *inputs, integers=False)
+    expectation.check(outputs)
+    expectation.check_gradients(gradients)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_instances_keep_their_own_bias_and_statistics(backend, family):
+    """A NaN in one instance stays there, and in its own channel."""
+    case = showcase(family)
+    drawn = [EVERYTHING.draw(case, "bfloat16", integers=True, seed=seed) for seed in range(3)]
+    operands, cotangent = jax.tree.map(lambda *each: np.stack(each), *drawn)
+    operands[3][1, ..., -1].flat[-1] = np.nan
+    with running_on(backend, Pick(sms=3, family=family)):
+        results = jax.jit(jax.vmap(with_gradients(EVERYTHING.function(case), (2, 3))))(operands, cotangent)
+    for index in (0, 2):
+        outputs, gradients = jax.tree.map(lambda each, index=index: np.asarray(each)[index], results)
+        expectation = FusedExpectation(case, EVERYTHING, *drawn[index], integers=True)
+        expectation.check(outputs)
+        expectation.check_gradients(gradients)
+    assert [np.count_nonzero(np.isnan(np.float32(each[1]))) for each in results[0]] == [1, 1, 1]
