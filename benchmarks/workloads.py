@@ -31,6 +31,10 @@ class Workload:
     mapped: str
     count: int
 
+    @property
+    def label(self) -> str:
+        return f"{self.family}/{self.name}"
+
     def own_shape(self, tensor: str) -> tuple[int, ...]:
         return {"x": self.layer.lhs_shape, "w": self.layer.rhs_shape, "y": self.layer.out_shape}[tensor]
 
@@ -54,9 +58,8 @@ class Workload:
         return jax.vmap(passes[kind], [0 if tensor in self.mapped else None for tensor in kind.operands])
 
 
-def read(held_out: bool = False) -> list[Workload]:
-    paths = [Path(__file__).with_name(name) for name in ("workloads.csv", "held_out.csv")[: 1 + held_out]]
-    return [_workload(row) for path in paths for row in csv.DictReader(path.read_text().splitlines())]
+def read(name: str = "workloads") -> list[Workload]:
+    return [_workload(row) for row in csv.DictReader(Path(__file__).with_name(f"{name}.csv").read_text().splitlines())]
 
 
 def _workload(row: dict[str, str]) -> Workload:

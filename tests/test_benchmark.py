@@ -2,15 +2,16 @@ import json
 
 import pytest
 
-from benchmarks import layers, timing, workloads
+from benchmarks import layers, tables, workloads
 from jaxconv.problem import Pass
+from jaxconv.runtime import timing
 
 
 def test_overlapping_intervals_count_once():
     assert timing.union_length([(5, 9), (0, 2), (1, 3), (6, 7)]) == 7
 
 
-@pytest.mark.parametrize("workload", workloads.read(held_out=True), ids=lambda workload: workload.name)
+@pytest.mark.parametrize("workload", workloads.read(), ids=lambda workload: workload.name)
 def test_every_pass_lowers_to_one_of_our_kernels(workload):
     for kind in Pass:
         (contender,) = layers.lower(workload, kind, layers.Choice(), with_lax=False).contenders
@@ -28,9 +29,10 @@ def test_the_tables_take_geometric_means():
         "floor_us": 1,
         "flops": 1,
     }
-    text = layers.tables([row | {"us": 1, "lax_us": 2}, row | {"us": 4, "lax_us": 32, "right": False}])
-    assert [cell.strip() for cell in text.splitlines()[-1].split("|")[1:-1]] == ["all", "2", "4.00", "2.00"]
-    assert text.count("WRONG") == 1
+    rows = [row | {"us": 1, "lax_us": 2, "torch_us": 3}, row | {"us": 4, "lax_us": 32, "right": False}]
+    cells = [cell.strip() for cell in tables.families(rows).splitlines()[-1].split("|")[1:-1]]
+    assert cells == ["all", "2", "4.00", "2.00", "3.00", "3.00", "2.00"]
+    assert tables.plans(rows).count("WRONG") == 1
 
 
 def test_a_pattern_that_matches_nothing_is_refused(capsys):
@@ -43,7 +45,7 @@ def test_a_pattern_that_matches_nothing_is_refused(capsys):
 @pytest.mark.alone
 def test_one_layer_end_to_end(tmp_path):
     layers.main(["resnet50_7_expand", "--candidates", "--repeats=2", f"--json={tmp_path}/results.json"])
-    records = json.loads((tmp_path / "results.json").read_text())["passes"]
+    records = json.loads((tmp_path / "results.json").read_text())["layers"]
     assert [record["pass"] for record in records] == list(Pass)
     assert all(
         record["lax_us"] > 0 and plan["right"] and plan["us"] > 0 for record in records for plan in record["candidates"]

@@ -55,7 +55,7 @@ def instructions(epilogue: Epilogue) -> int:
 
 
 def moments_shared_bytes(problem: Problem, threads: int) -> int:
-    return problem.epilogue.statistics * 2 * threads * _record_bytes(problem)
+    return problem.epilogue.statistics * 4 * threads * _record_bytes(problem)
 
 
 def moments_cost_us(problem: Problem, parts: int) -> float:

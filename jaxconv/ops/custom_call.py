@@ -55,7 +55,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: ir.Value, target: str, plan
         "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(leading)}),
         "sdy.sharding_rule": ir.Attribute.parse(_sharding_rule(leading, ctx.avals_in, ctx.avals_out)),
     }
-    return jax.ffi.ffi_lowering(target, extra_attributes=attributes)(ctx, *operands, plan=plan)
+    return jax.ffi.ffi_lowering(target, extra_attributes=attributes if leading else None)(ctx, *operands, plan=plan)
 
 
 def _sharding_rule(leading: int, operands: Sequence[Any], results: Sequence[Any]) -> str:

@@ -64,6 +64,9 @@ def tangents(epilogue: Epilogue, outputs: Outputs, sums: jax.Array, addends: Add
     for addend in jax.tree.leaves(addends):
         # A bias is broadcast in the wide type, so that its gradient is summed in it.
         sums += jnp.broadcast_to(addend if addend.ndim > 1 else addend.astype(wide(dtype)), sums.shape).astype(dtype)
+    if addends.bias is not None:
+        # This changes no value. Without it, XLA writes the backward pass's unrounded values to memory for the sum.
+        sums = jax.lax.reduce_precision(sums, jnp.finfo(wide(dtype)).nexp, jnp.finfo(dtype).nmant)
 
     result = sums
     if epilogue.activation is Activation.RELU:

@@ -31,7 +31,7 @@ class Folding:
         batches = [size for carriers, size in sizes if carriers == BATCH]
         batches.append(convolution.unmapped_problem(kind, operands, out_dtype).batch)
         self.parts = tuple(gcd(size, devices) if isinstance(size, int) else 1 for size in batches)
-        self.leading = (*self.instances, *self.parts)
+        self.leading = (*self.instances, *(count for count in self.parts if count > 1))
 
         whole, parts = convolution.problem(kind, operands, out_dtype), prod(self.parts)
         self.problem = replace(whole, instances=whole.instances * parts, batch=whole.batch // parts)
@@ -58,17 +58,15 @@ class Folding:
         split, order = self._arrangement(tensor, self.result_shape)
 
         def unfolded(array: jax.Array) -> jax.Array:
-            if tensor == "w" and prod(self.parts) > 1:
+            if tensor == "w" and part_axes:
                 array = array.sum(part_axes).astype(self.out_dtype)
             return (
                 array.reshape([split[axis] for axis in order]).transpose(np.argsort(order)).reshape(self.result_shape)
             )
 
         result, kept, statistics = outputs
-        if statistics is not None:
-            statistics = (
-                merge_statistics(statistics, part_axes) if prod(self.parts) > 1 else statistics.squeeze(part_axes)
-            )
+        if statistics is not None and part_axes:
+            statistics = merge_statistics(statistics, part_axes)
         return Outputs(*jax.tree.map(unfolded, (result, kept)), statistics)
 
     def _folded(self, tensor: str, array: jax.Array) -> jax.Array:
@@ -77,7 +75,9 @@ class Folding:
         return self._for_each_part(moved, own) if tensor == "w" else moved.reshape(*self.leading, *own)
 
     def _for_each_part(self, array: jax.Array, own: tuple[int, ...]) -> jax.Array:
-        return jnp.broadcast_to(array.reshape(*self.instances, *(1 for _ in self.parts), *own), (*self.leading, *own))
+        return jnp.broadcast_to(
+            array.reshape(*self.instances, *(1 for count in self.parts if count > 1), *own), (*self.leading, *own)
+        )
 
     def _arrangement(self, tensor: str, shape: tuple[int, ...]) -> tuple[list[int], list[int]]:
         """The shape with parts and groups split off, and the order that puts each axis ahead of the one it joins."""

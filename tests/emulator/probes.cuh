@@ -167,9 +167,10 @@ template <class C>
 JAXCONV_INLINE void probe_math(const Arguments& arguments) {
   const Probe<C> probe{arguments};
   const float x = ptx::load_global<float>(static_cast<float*>(arguments.buffers[0]) + probe.thread);
-  const float results[] = {ptx::power_of_two(x), ptx::reciprocal(x), ptx::positive_part(x)};
-  for (int i = 0; i < 3; ++i)
-    probe.output(3 * probe.thread + i, ptx::pack<f16>(results[i] == results[i] ? results[i] : 7.0f, 0));
+  float results[] = {ptx::power_of_two(x), ptx::reciprocal(x), ptx::positive_part(x), 1, 2};
+  ptx::add_with_square(results[3], results[4], x, probe.thread % 3);
+  for (int i = 0; i < 5; ++i)
+    probe.output(5 * probe.thread + i, ptx::pack<f16>(results[i] == results[i] ? results[i] : 7.0f, 0));
 }
 
 }  // namespace jaxconv

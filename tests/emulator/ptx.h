@@ -72,6 +72,11 @@ T positive_part(T x) {
   return x <= 0 ? 0 : x;
 }
 
+template <class T>
+void add_with_square(T& sum, T& squares, T x, bool wanted) {
+  if (wanted) sum += x, squares += x * x;
+}
+
 inline u32 pack_finite(float low, float high) {
   const auto clamp = [](float value) {
     return value > 0x1.fep127f ? 0x1.fep127f : value < -0x1.fep127f ? -0x1.fep127f : value;

@@ -132,7 +132,7 @@ CASES = {
         f"convert_{t}": probe("probe_convert", awkward_floats(), 2048, bytes=8192, In=CType[t], finite=False)
         for t in ("bfloat16", "float16")
     },
-    "math": probe("probe_math", np.float32([np.nan, np.inf, -np.inf, -0.0, *np.arange(-62, 62) / 5]), 384, bytes=0),
+    "math": probe("probe_math", np.float32([np.nan, np.inf, -np.inf, -0.0, *np.arange(-62, 62) / 5]), 640, bytes=0),
     "convert_finite": probe("probe_convert", awkward_floats(), 2048, bytes=8192, In=CType.bfloat16, finite=True),
 }
 

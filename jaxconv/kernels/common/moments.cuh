@@ -24,7 +24,7 @@ struct alignas(16) Moment {
   }
 };
 
-// A thread's moments of `width` neighbouring channels.
+// A thread's moments of `width` channels.
 template <class C, int width>
 struct Moments {
   using Sum = typename C::Sum;
@@ -33,11 +33,12 @@ struct Moments {
   u32 count = 0;
   Sum mean[width] = {}, squares[width] = {};
 
-  // each(take) calls take(values, exists) for some pixels. It runs twice for the first ones, to start near their mean.
-  template <class Each>
-  JAXCONV_INLINE void add(Each&& each) {
+  // each(take) calls take(values, exists) for some pixels. If these are the thread's first, `start` does the same
+  // beforehand, for at least one that exists if any does, to put the mean near them.
+  template <class Each, class Start>
+  JAXCONV_INLINE void add(Each&& each, Start&& start) {
     if (count == 0) {
-      each([&](const Sum* values, bool exists) {
+      start([&](const Sum* values, bool exists) {
 #pragma unroll
         for (int i = 0; i < width; ++i) mean[i] = exists ? values[i] : mean[i];
       });
@@ -46,10 +47,7 @@ struct Moments {
     each([&](const Sum* values, bool exists) {
       count += exists;
 #pragma unroll
-      for (int i = 0; i < width; ++i) {
-        const Sum distance = exists ? values[i] - mean[i] : 0;
-        sums[i] += distance, more_squares[i] += distance * distance;
-      }
+      for (int i = 0; i < width; ++i) ptx::add_with_square(sums[i], more_squares[i], values[i] - mean[i], exists);
     });
     const Sum scale = ptx::reciprocal(Sum(greater(count, 1u)));
 #pragma unroll
@@ -58,42 +56,50 @@ struct Moments {
       mean[i] += shift, squares[i] += more_squares[i] - shift * sums[i];
     }
   }
+  template <class Each>
+  JAXCONV_INLINE void add(Each&& each) {
+    add(each, each);
+  }
 
-  // Merges the moments of the `slots` threads that have this lane's channels, and writes the first `wanted` of them
-  // from `record` of the instance on. All lanes x slots threads take part, and need two records each of `scratch`.
-  template <int lanes, int slots, class Sync>
-  JAXCONV_INLINE void publish(const Arguments& arguments, i64 instance, i64 record, int wanted, int lane, int slot,
+  // Merges the moments of the `slots` threads that have this lane's channels. record_of(i) is the place of the i-th
+  // among the instance's records, or -1 for none. All threads that `sync` joins take part.
+  template <int lanes, int slots, u32 scratch_bytes, class RecordOf, class Sync>
+  JAXCONV_INLINE void publish(const Arguments& arguments, i64 instance, int lane, int slot, RecordOf&& record_of,
                               u32 scratch, Sync&& sync) const {
+    constexpr int batch = lesser<int>(width, scratch_bytes / (lanes * slots * sizeof(Record)));
+    static_assert(batch > 0);
     const auto staged = [&](int i, int slot) {
       return scratch + ((i * slots + slot) * lanes + lane) * u32(sizeof(Record));
     };
-    auto* records = static_cast<Record*>(arguments.buffers[Arguments::workspace]) +
-                    instance * C::moment_parts * C::channels + record;
+    auto* records =
+        static_cast<Record*>(arguments.buffers[Arguments::workspace]) + instance * C::moment_parts * C::channels;
 #pragma unroll
-    for (int first = 0; first < width; first += 2) {
+    for (int first = 0; first < width; first += batch) {
       sync();
 #pragma unroll
-      for (int i = first; i < lesser(first + 2, width); ++i) {
-        if (slot < slots) ptx::store_shared(staged(i - first, slot), Record{Sum(count), mean[i], squares[i], 0});
+      for (int i = 0; i < lesser(batch, width - first); ++i) {
+        if (slot < slots)
+          ptx::store_shared(staged(i, slot), Record{Sum(count), mean[first + i], squares[first + i], 0});
       }
       sync();
 #pragma unroll 1
-      for (int i = slot; slot < slots && i < 2 && first + i < lesser(width, wanted); i += slots) {
+      for (int i = slot; slot < slots && i < lesser(batch, width - first); i += slots) {
         Record all{};
-#pragma unroll 4
+#pragma unroll 8
         for (int other = 0; other < slots; ++other) all.merge(ptx::load_shared<Record>(staged(i, other)));
-        ptx::store_global(records + first + i, all);
+        const i64 record = record_of(first + i);
+        ptx::store_global(records + record, all, record >= 0);
       }
     }
   }
 
-  // The same for a whole block, with the start of its shared memory for scratch.
+  // The same for a whole block and its shared memory, and for neighbouring records, of which `wanted` exist.
   template <int lanes, int slots>
   JAXCONV_INLINE void publish(const Arguments& arguments, i64 instance, i64 record, int wanted, int lane,
                               int slot) const {
-    static_assert(2 * lanes * slots * sizeof(Record) <= C::shared_bytes);
-    publish<lanes, slots>(arguments, instance, record, wanted, lane, slot, ptx::shared_base(),
-                          [] { ptx::sync_block(); });
+    publish<lanes, slots, C::shared_bytes>(
+        arguments, instance, lane, slot, [&](int i) { return i < wanted ? record + i : -1; }, ptx::shared_base(),
+        [] { ptx::sync_block(); });
   }
 };
 

@@ -179,13 +179,13 @@ struct MmaWarp {
   JAXCONV_INLINE void finish(const GemmTile<C>& tile) {
     constexpr int count = lesser(C::result_vector, 2);
     const Epilogue<C> epilogue = tile.epilogue();
-    if constexpr (epilogue.adds) {
+    if constexpr (Epilogue<C>::adds) {
       for_pairs([&](u32 i, u32 j, float* pair) {
 #pragma unroll
         for (int e = 0; e < 2; e += count) epilogue.template add<count>(pair + e, tile.run(i, j + e));
       });
     }
-    if constexpr (epilogue.keeps_sum) store(tile, epilogue.kept());
+    if constexpr (Epilogue<C>::keeps_sum) store(tile, epilogue.kept());
     for_pairs([](u32, u32, float* pair) { Epilogue<C>::template activate<2>(pair); });
     store(tile, epilogue.result());
     if constexpr (C::statistics_buffer > 0) gather_moments(tile);

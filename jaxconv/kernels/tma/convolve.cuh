@@ -158,23 +158,25 @@ struct ConvolveTile {
           ptx::tma_store(arguments.maps[map], from, {column + j, group, row + i, instance * C::splits + split});
         });
       }
-      return patch;
     };
 
     results.for_patches([&](int i, int j) {
-      if constexpr (epilogue.adds) {
+      if constexpr (Epilogue<C>::adds) {
         results.for_runs(i, j, [&](float* values, int i, int j) {
           epilogue.template add<count>(values, run_in(C::residual_buffer ? pixel(i) : 0, j));
         });
       }
-      if constexpr (epilogue.keeps_sum) store(i, j, epilogue.kept(), kept_map);
+      if constexpr (Epilogue<C>::keeps_sum) store(i, j, epilogue.kept(), kept_map);
       if constexpr (C::activation != Activation::identity) {
         results.for_fragments(i, j, [](float* values, int, int) { Epilogue<C>::template activate<8>(values); });
       }
-      [[maybe_unused]] const u32 patch = store(i, j, epilogue.result(), result_map);
-      if constexpr (C::statistics_buffer > 0)
-        results.gather_moments(patch, i, j, [&](int i) { return exists(pixel(i)); });
+      store(i, j, epilogue.result(), result_map);
     });
+    if constexpr (C::statistics_buffer > 0) results.gather_moments(C::positions - first_row);
+    // To the compiler, the next tile's first wgmma reads the sums. This frees their registers for a heavy epilogue.
+    if constexpr (C::statistics_buffer || C::residual_buffer) {
+      results.consumer.for_sums([](float& sum, float&) { sum = 0; });
+    }
   }
 
   // `cluster` counts those of the instance. Each warpgroup is one part of the moments of its columns.

@@ -160,6 +160,11 @@ class Layout:
         self.shared_bytes = self.gpu.shared_bytes - (free - self.patch_buffers * buffer_bytes)
         self.fits = (
             self.stages >= (2 if self.split_stages else 3)
-            and groups.fit(copies=2 if self.parts == 3 else 1)
+            and groups.fit(copies=2 if self.parts == 3 else 1, more=self._moment_registers())
             and self.gemm.problem.instances * self.tiles < 2**31
         )
+
+    def _moment_registers(self) -> int:
+        """Unless the warpgroups are swapped, a thread has so many channels that their moments crowd the sums."""
+        groups = self.tiling.groups
+        return (self.gemm.problem.epilogue.statistics and not groups.swapped) * groups.columns

@@ -1,8 +1,7 @@
 // A consumer's results on their way out: through the epilogue, into shared memory, and from there to the tensor.
 //
 // They leave in patches of patch_rows x patch_columns, through a ring of buffers. A patch is row-major, in swizzled
-// panels of patch_row_bytes, as a TMA store takes it. Statistics are read from the patches, where a thread finds the
-// same two channels in every row.
+// panels of patch_row_bytes, as a TMA store takes it.
 //
 // Shared memory: the buffers and, if the results scatter, a table with the pixel of each row.
 #pragma once
@@ -21,12 +20,14 @@ struct Results {
   static constexpr u32 patch_bytes = C::patch_rows * C::patch_columns * sizeof(Out);
   static constexpr u32 table_bytes = C::scatters ? round_up(C::group_rows * 4, 1024) : 0;
   static constexpr u32 bytes = C::patch_buffers * patch_bytes + table_bytes;
-  static constexpr int moment_lanes = C::patch_columns / 2, moment_slots = 128 / moment_lanes;
+  // Those of one lane's sums.
+  static constexpr int channels = C::group_columns / (C::swapped ? 32 : 4),
+                       pixels = C::group_rows / (C::swapped ? 4 : 32);
 
   Consumer<C>& consumer;
   u32 patches, thread = ptx::thread_index() % 128;
   int next_buffer = 0;
-  Moments<C, 2> moments[C::group_columns / C::patch_columns] = {};
+  Moments<C, channels> moments = {};
 
   // The offset of an element in a patch. `coarse_row` is a multiple of 8, so the swizzle does not see it.
   static JAXCONV_INLINE u32 staged(int coarse_row, int row, int column) {
@@ -152,29 +153,45 @@ struct Results {
     }
   }
 
-  template <class Exists>
-  JAXCONV_INLINE void gather_moments(u32 patch, int patch_row, int patch_column, Exists&& row_exists) {
-    moments[patch_column / C::patch_columns].add([&](auto&& take) {
+  // The i-th of the places that this lane's sums have along wgmma's N, or along its M.
+  JAXCONV_INLINE int own_place(bool along_n, int i) const {
+    return along_n ? i / 2 * 8 + i % 2 + consumer.lane % 4 * 2
+                   : i / 2 * 64 + i % 2 * 8 + consumer.warp * 16 + consumer.lane / 4;
+  }
+
+  // Unless the results scatter, the warpgroup's first `rows` rows exist.
+  JAXCONV_INLINE void gather_moments(int rows) {
+    constexpr bool all_exist = C::positions % (C::cluster_rows * C::row_groups * C::group_rows) == 0;
+    const int own_row = own_place(C::swapped, 0), own_rows = rows - own_row;
+    auto& sums = Consumer<C>::promotes ? consumer.totals : consumer.sums;
+    const auto first_pixels = [&](int count) {
+      return [&, count](auto&& take) {
 #pragma unroll
-      for (int down = 0; down < C::patch_rows; down += moment_slots) {
-        const int row = down % 8 + thread / moment_lanes;
-        const auto pair =
-            ptx::load_shared<Vector<Out, 2>>(patch + staged(down / 8 * 8, row, thread % moment_lanes * 2));
-        take(convert_all<float, 2>(pair.at).at, row_exists(patch_row + down / 8 * 8 + row));
-      }
-    });
+        for (int i = 0; i < count; ++i) {
+          float values[channels];
+#pragma unroll
+          for (int j = 0; j < channels; ++j) {
+            const int m = C::swapped ? j : i, n = C::swapped ? i : j;
+            values[j] = Epilogue<C>::template as_stored<2>(&sums[m / 2][n / 2 * 4 + m % 2 * 2]).at[n % 2];
+          }
+          const int down = C::swapped ? i / 2 * 8 + i % 2 : i / 2 * 64 + i % 2 * 8;
+          take(values,
+               C::scatters ? ptx::load_shared<int>(table(own_row) + 4 * down) >= 0 : all_exist || down < own_rows);
+        }
+      };
+    };
+    moments.add(first_pixels(pixels), first_pixels(C::scatters ? pixels : 1));
   }
 
   // `record` is that of the tile's first column, and `columns` of them exist. No store may be under way.
   JAXCONV_INLINE void publish_moments(const Arguments& arguments, int instance, i64 record, int columns) const {
-    static_assert(2 * 128 * sizeof(Moment<float>) <= bytes);
-#pragma unroll
-    for (int i = 0; i < C::group_columns / C::patch_columns; ++i) {
-      const int column = consumer.first_column + i * C::patch_columns + thread % moment_lanes * 2;
-      moments[i].template publish<moment_lanes, moment_slots>(arguments, instance, record + column, columns - column,
-                                                              thread % moment_lanes, thread / moment_lanes, patches,
-                                                              [&] { consumer.sync(); });
-    }
+    const auto record_of = [&](int j) {
+      const int column = consumer.first_column + own_place(!C::swapped, j);
+      return column < columns ? record + column : -1;
+    };
+    moments.template publish<C::swapped ? 32 : 4, C::swapped ? 4 : 32, bytes>(
+        arguments, instance, C::swapped ? thread / 4 : thread % 4, C::swapped ? thread % 4 : thread / 4, record_of,
+        patches, [&] { consumer.sync(); });
   }
 };
 

@@ -34,9 +34,9 @@ class Warpgroups(NamedTuple):
     def tile_columns(self) -> int:
         return self.column_groups * self.columns
 
-    def fit(self, copies: int = 1) -> bool:
-        """Whether the registers hold so many copies of the sums."""
-        return copies * self.rows * self.columns <= 128 * MOST_SUMS[self.warpgroups]
+    def fit(self, copies: int = 1, more: int = 0) -> bool:
+        """Whether the registers hold so many copies of the sums, and `more` for each thread."""
+        return copies * self.rows * self.columns / 128 + more <= MOST_SUMS[self.warpgroups]
 
 
 class Tiling(NamedTuple):

@@ -146,7 +146,7 @@ struct Toeplitz {
     for_pairs([&](u32 row, u32 column, float* pair) {
       epilogue.template add<1>(pair, run(row, column)), epilogue.template add<1>(pair + 1, run(row, column + 1));
     });
-    if constexpr (epilogue.keeps_sum) store_tile(epilogue.kept() + image, top, left), ptx::sync_block();
+    if constexpr (Epilogue<C>::keeps_sum) store_tile(epilogue.kept() + image, top, left), ptx::sync_block();
     for_pairs([](u32, u32, float* pair) { Epilogue<C>::template activate<2>(pair); });
     store_tile(epilogue.result() + image, top, left);
     if constexpr (C::statistics_buffer > 0) {

@@ -1,4 +1,4 @@
-// Arithmetic for the activations. In float32 the results are within two units of the last place, or flushed to zero.
+// Arithmetic for the epilogue. Approximations are within two units of the last place, or flushed to zero.
 #pragma once
 
 #include "common/types.cuh"
@@ -25,6 +25,18 @@ JAXCONV_INLINE T positive_part(T x) {
     return x;
   } else {
     return x <= 0 ? 0 : x;
+  }
+}
+
+// Adds x to `sum` and its square to `squares`, if wanted. A predicate saves the selection that a condition would cost.
+template <class T>
+JAXCONV_INLINE void add_with_square(T& sum, T& squares, T x, bool wanted) {
+  if constexpr (sizeof(T) == 4) {
+    asm("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p add.f32 %0, %0, %2; @p fma.rn.f32 %1, %2, %2, %1; }"
+        : "+f"(sum), "+f"(squares)
+        : "f"(x), "r"(u32(wanted)));
+  } else if (wanted) {
+    sum += x, squares += x * x;
   }
 }
 

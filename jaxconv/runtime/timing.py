@@ -15,7 +15,7 @@ _LABEL = "timed call "
 _MARGIN_S = 2e-4
 
 
-def device_times_us(batches: Iterable[Sequence[Callable[[], jax.Array]]], repeats: int) -> list[float]:
+def device_times_us(batches: Iterable[Sequence[Callable[[], object]]], repeats: int) -> list[float]:
     """The median time of every call. The calls of a batch take turns, so that they meet the same conditions.
 
     A call's time is the union of its kernels, copies and memsets in a profiler trace. Their sum would count twice what
@@ -31,7 +31,7 @@ def device_times_us(batches: Iterable[Sequence[Callable[[], jax.Array]]], repeat
                     for index, call in enumerate(batch, count):
                         with jax.profiler.TraceAnnotation(f"{_LABEL}{index}"):
                             time.sleep(_MARGIN_S)
-                            call().block_until_ready()
+                            jax.block_until_ready(call())
                             time.sleep(_MARGIN_S)
                 count += len(batch)
         (path,) = Path(folder).rglob("*.xplane.pb")

@@ -1,0 +1,150 @@
+"""The rows of each benchmark as Markdown tables. Averages are geometric means."""
+
+from collections.abc import Callable, Iterable, Sequence
+from statistics import geometric_mean
+from typing import Any
+
+from tabulate import tabulate
+
+from benchmarks.results import Row
+
+VARIANTS = {
+    "lax": "lax",
+    "drop_in": "jaxconv, drop-in",
+    "fused": "jaxconv, fused layers",
+    "lax_with_zeros": "lax, zeros inserted by hand",
+}
+MODELS = {
+    "resnet50": "ResNet-50",
+    "convnext_tiny": "ConvNeXt-T",
+    "unet_3d": "3-D U-Net",
+    "wrn16_per_example": "WRN-16-4, per example",
+}
+_FUSED = {"relu": "Bias and ReLU", "gelu": "Bias and GELU", "statistics": "Statistics"}
+
+
+def table(headers: Sequence[str], cells: Iterable[Sequence[Any]]) -> str:
+    return tabulate(list(cells), headers, tablefmt="github", floatfmt=".2f")
+
+
+def grouped(rows: Sequence[Row], key: str) -> dict[str, list[Row]]:
+    return {row[key]: [other for other in rows if other[key] == row[key]] for row in rows}
+
+
+def ratio(
+    rows: Sequence[Row], over: str, under: str = "us", mean: Callable[[list[float]], float] = geometric_mean
+) -> float | None:
+    """Over the rows that have both times."""
+    ratios = [row[over] / row[under] for row in rows if row.get(over) and row.get(under)]
+    return mean(ratios) if ratios else None
+
+
+def plans(rows: Sequence[Row]) -> str:
+    cells = (
+        [
+            *(row[key] for key in ("name", "pass", "kernels", "tile", "us")),
+            row["flops"] / row["us"] / 1000000.0,
+            ratio([row], "lax_us"),
+            ratio([row], "us", "floor_us"),
+            "" if row["right"] else "WRONG",
+        ]
+        for row in (each | plan for each in rows for plan in each.get("candidates", [{}]))
+    )
+    return table(("Layer", "Pass", "Kernels", "Tile", "us", "TFLOP/s", "Speed-up", "Times the floor", ""), cells)
+
+
+def families(rows: Sequence[Row]) -> str:
+    cells = (
+        [
+            name,
+            len(own),
+            ratio(own, "lax_us"),
+            ratio(own, "lax_us", mean=min),
+            ratio(own, "torch_us"),
+            ratio(own, "torch_us", mean=min),
+            ratio(own, "us", "floor_us"),
+        ]
+        for name, own in (grouped(rows, "family") | {"all": list(rows)}).items()
+    )
+    return table(("Layers", "Passes", "Over lax", "Worst pass", "Over PyTorch", "Worst pass", "Times the floor"), cells)
+
+
+def losses(rows: Sequence[Row]) -> str:
+    slower = [row for row in rows if row["us"] > min(row["lax_us"], row.get("torch_us") or row["lax_us"]) * 1.02]
+    cells = ([row["name"], row["pass"], ratio([row], "lax_us"), ratio([row], "torch_us")] for row in slower)
+    return table(("Layer", "Pass", "Over lax", "Over PyTorch"), cells)
+
+
+def layers(rows: Sequence[Row]) -> str:
+    def times(row: Row) -> str:
+        return " / ".join(f"{row[key]:.0f}" if row.get(key) else "-" for key in ("us", "lax_us", "torch_us"))
+
+    cells = ([name, *map(times, own)] for name, own in grouped(rows, "name").items())
+    return table(("Layer", "Forward", "Backward-data", "Weight gradient"), cells)
+
+
+def picks(rows: Sequence[Row]) -> str:
+    """How the planner's pick compares with the fastest candidate."""
+    rows = [row | {"best_us": min(plan["us"] for plan in row.get("candidates", [row]))} for row in rows]
+    cells = (
+        [
+            name,
+            len(own),
+            ratio(own, "us", "best_us"),
+            ratio(own, "us", "best_us", max),
+            ratio(own, "lax_us"),
+            ratio(own, "lax_us", mean=min),
+        ]
+        for name, own in (grouped(rows, "family") | {"all": rows}).items()
+    )
+    return table(("Layers", "Passes", "Pick over best candidate", "Worst pass", "Over lax", "Worst pass"), cells)
+
+
+def fusion(rows: Sequence[Row]) -> str:
+    def added(own: Sequence[Row], key: str) -> str:
+        return f"{geometric_mean(row[key] / row['plain'] for row in own) - 1:.1%}"
+
+    cells = (
+        [
+            title,
+            *(added(own, key) for own in (*grouped(rows, "family").values(), rows)),
+            ratio(rows, f"lax_{key}", key),
+            ratio(rows, f"lax_{key}", key, min),
+        ]
+        for key, title in _FUSED.items()
+    )
+    return table(
+        ("Epilogue", *(f"Added, {name}" for name in (*grouped(rows, "family"), "all")), "Over lax", "Worst layer"),
+        cells,
+    )
+
+
+def fusion_by_layer(rows: Sequence[Row]) -> str:
+    cells = (
+        [row["name"], f"{row['plain']:.0f}", *(f"{row[key]:.0f} / {row.get(f'lax_{key}', 0):.0f}" for key in _FUSED)]
+        for row in rows
+    )
+    return table(("Layer", "Plain", *_FUSED.values()), cells)
+
+
+def models(rows: Sequence[Row]) -> str:
+    cells = (
+        [
+            MODELS[name] * (row is own[0]),
+            VARIANTS[row["variant"]],
+            row["ms"],
+            own[0]["ms"] / row["ms"],
+            row["peak_bytes"] / 1e9,
+        ]
+        for name, own in grouped(rows, "model").items()
+        for row in own
+    )
+    return table(("Model", "Convolutions", "ms a step", "Speed-up", "Peak GB"), cells)
+
+
+def start_up(rows: Sequence[Row]) -> str:
+    titles = {"lax": "lax", "cold": "jaxconv, every cache empty", "warm": "jaxconv, its kernel cache filled"}
+    return table(
+        (f"First call on {rows[0]['cores']} cores", "Seconds"),
+        ([titles[row["run"]], f"{row['s']:.0f}"] for row in rows),
+    )
