@@ -12,8 +12,7 @@ from tqdm import tqdm
 
 import jaxconv
 from benchmarks import results, tables, workloads
-from benchmarks.operands import normal_operands
-from jaxconv.runtime.timing import device_times_us
+from jaxconv.runtime.timing import device_times_us, normal_operands
 
 EPILOGUES = ("plain", "relu", "gelu", "statistics")  # The activations follow a bias.
 

@@ -16,14 +16,13 @@ from tqdm import tqdm
 
 import jaxconv
 from benchmarks import results, tables, workloads
-from benchmarks.operands import normal_operands
 from benchmarks.workloads import Workload
 from jaxconv import planner
 from jaxconv.api import options
 from jaxconv.gpu import TARGETS, Gpu, floor_us
 from jaxconv.plan import Plan
 from jaxconv.problem import Pass, Problem
-from jaxconv.runtime.timing import device_times_us
+from jaxconv.runtime.timing import device_times_us, normal_operands
 from tests import separable
 
 

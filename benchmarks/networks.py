@@ -45,7 +45,11 @@ class ResNet50(nn.Module):
 class ConvNeXtTiny(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        conv, dense, norm = (partial(layer, dtype=BF16) for layer in (nn.Conv, nn.Dense, nn.LayerNorm))
+        conv, dense, norm = (
+            partial(nn.Conv, dtype=BF16),
+            partial(nn.Dense, dtype=BF16),
+            partial(nn.LayerNorm, dtype=BF16),
+        )
         for stage, blocks in enumerate((3, 3, 9, 3)):
             width = 96 << stage
             x = conv(width, (2, 2), 2)(norm()(x)) if stage else norm()(conv(width, (4, 4), 4)(x))

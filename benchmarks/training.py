@@ -1,6 +1,5 @@
 """The jitted training steps of the model benchmark."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -31,7 +30,7 @@ class Model:
     optimizer: Any
     clips: bool = False
 
-    def step(self, variant: str) -> Callable[..., Any]:
+    def step(self, variant: str) -> Any:
         """From (state, images, labels) to (state, loss)."""
         network, accelerates = self.variants[variant]
         apply = jaxconv.accelerate(network.apply) if accelerates else network.apply

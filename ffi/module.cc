@@ -3,9 +3,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <functional>
+#include <algorithm>
 #include <memory>
-#include <numeric>
 #include <stdexcept>
 #include <string_view>
 
@@ -58,26 +57,28 @@ Program read_program(nb::handle loaded) {
   return program;
 }
 
-// The workspace's leading axes are the instances, whose number a partitioner may have changed since lowering.
+// The workspace's leading axes are the instances, whose number a partitioner may have changed since lowering. A call
+// without a workspace has one.
 Arguments read_buffers(ffi::RemainingArgs operands, ffi::RemainingRets results) {
-  if (operands.size() < 2 || results.size() < 2 || operands.size() + results.size() > Arguments::max_buffers) {
-    throw std::runtime_error("a call needs at least two operands and two results, and has at most eight in all");
+  if (operands.size() < 2 || results.size() < 1 ||
+      operands.size() + std::max<size_t>(results.size(), 2) > Arguments::max_buffers) {
+    throw std::runtime_error("a call has two operands and a result, and room for a workspace and four more buffers");
   }
   Arguments arguments{};
-  int count = 0;
-  const auto add = [&](ffi::AnyBuffer buffer) {
+  const auto set = [&](size_t index, ffi::AnyBuffer buffer) {
     if (buffer.size_bytes() && reinterpret_cast<uintptr_t>(buffer.untyped_data()) % 16) {
-      throw std::runtime_error("buffer " + std::to_string(count) + " is not aligned to 16 bytes; pass a copy of it");
+      throw std::runtime_error("buffer " + std::to_string(index) + " is not aligned to 16 bytes; pass a copy of it");
     }
-    arguments.buffers[count] = buffer.untyped_data();
-    arguments.bytes[count++] = buffer.size_bytes();
+    arguments.buffers[index] = buffer.untyped_data();
+    arguments.bytes[index] = buffer.size_bytes();
   };
-  for (size_t i = 0; i < 2; ++i) add(*operands.get<ffi::AnyBuffer>(i));
-  for (size_t i = 0; i < 2; ++i) add(**results.get<ffi::AnyBuffer>(i));
-  for (size_t i = 2; i < operands.size(); ++i) add(*operands.get<ffi::AnyBuffer>(i));
-  for (size_t i = 2; i < results.size(); ++i) add(**results.get<ffi::AnyBuffer>(i));
-  const auto sizes = (*results.get<ffi::AnyBuffer>(1))->dimensions();
-  arguments.instances = std::accumulate(sizes.begin(), sizes.end() - 1, int64_t(1), std::multiplies());
+  for (size_t i = 0; i < operands.size(); ++i) set(i < 2 ? i : i + 2, *operands.get<ffi::AnyBuffer>(i));
+  for (size_t i = 0; i < results.size(); ++i) set(i + (i < 2 ? 2 : operands.size()), **results.get<ffi::AnyBuffer>(i));
+  arguments.instances = 1;
+  if (results.size() > 1) {
+    const auto sizes = (*results.get<ffi::AnyBuffer>(1))->dimensions();
+    for (size_t i = 0; i + 1 < sizes.size(); ++i) arguments.instances *= sizes[i];
+  }
   return arguments;
 }
 

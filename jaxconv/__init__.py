@@ -7,14 +7,18 @@ import importlib
 from types import ModuleType
 
 from jaxconv.api.accelerate import accelerate, dots_saveable
+from jaxconv.api.autotune import autotune
 from jaxconv.api.explain import explain
 from jaxconv.api.functions import conv_backward_data, conv_backward_weight, conv_general_dilated, conv_transpose
 from jaxconv.api.fused import fused_conv
 from jaxconv.api.options import options
 from jaxconv.runtime.handlers import register
+from jaxconv.tuning import Tuning
 
 __all__ = [
+    "Tuning",
     "accelerate",
+    "autotune",
     "conv_backward_data",
     "conv_backward_weight",
     "conv_general_dilated",

@@ -20,6 +20,9 @@ class Gpu:
     def architecture(self) -> str:
         return architecture(self.capability)
 
+    def __str__(self) -> str:
+        return f"{self.architecture} with {self.sms} SMs"
+
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
         """How many blocks fit on an SM. Each quarter of it has 512 registers a lane, and a block costs 1 KiB more."""
         warps = 4 * min(8, 512 // (-(-registers // 8) * 8))

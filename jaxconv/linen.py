@@ -27,7 +27,7 @@ class Conv(nn.Conv):
         if _has_hook(self):
             return layers.activation_function(self.activation)(super().__call__(inputs))
         parameters = _parameters(self, _group_channels(self, inputs), self.features)
-        x, kernel, bias = self.promote_dtype(inputs, *parameters, dtype=self.dtype)
+        x, kernel, bias = _promoted(self, inputs, *parameters)
         return layers.conv(self, x, kernel, Addends(bias), self.activation).result
 
 
@@ -39,7 +39,7 @@ class ConvTranspose(nn.ConvTranspose):
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
         channels = (inputs.shape[-1], self.features)[:: -1 if self.transpose_kernel else 1]
-        return layers.conv_transpose(self, *self.promote_dtype(inputs, *_parameters(self, *channels), dtype=self.dtype))
+        return layers.conv_transpose(self, *_promoted(self, inputs, *_parameters(self, *channels)))
 
 
 class ConvBatchNorm(Conv):
@@ -69,7 +69,7 @@ class ConvBatchNorm(Conv):
         norm = layers.Norm(
             scale, offset, self.epsilon, axis_name, tuple(each.value for each in running) if is_fixed else None
         )
-        promote = partial(self.promote_dtype, dtype=self.dtype)
+        promote = partial(_promoted, self)
         y, *statistics = layers.conv_batch_norm(self, promote, inputs, kernel, Addends(bias, residual), norm)
         if not (is_fixed or self.is_initializing()):
             for variable, value in zip(running, statistics, strict=True):
@@ -98,6 +98,10 @@ def _group_channels(layer: Conv, inputs: jax.Array) -> int:
     if groups < 1 or channels % groups:
         raise ValueError(f"feature_group_count must divide the {channels} channels of the inputs, got {groups}")
     return channels // groups
+
+
+def _promoted(layer: Conv | ConvTranspose, *arrays: Any) -> Any:
+    return layer.promote_dtype(*arrays, dtype=layer.dtype)
 
 
 def _parameters(layer: Conv | ConvTranspose, *channels: int) -> tuple[jax.Array, jax.Array | None]:

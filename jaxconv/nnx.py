@@ -76,7 +76,7 @@ class ConvBatchNorm(Conv):
             rngs=rngs,
         )
 
-    def __call__(  # type: ignore[override]
+    def __call__(
         self, inputs: jax.Array, use_running_average: bool | None = None, *, residual: jax.Array | None = None
     ) -> jax.Array:
         own: Any = self.norm

@@ -138,3 +138,19 @@ class Problem:
         each = (1 + self.epilogue.keeps_sum) * ITEMSIZE[self.out_dtype] + ITEMSIZE.get(self.epilogue.residual or "", 0)
         written = self.elements(self.kind.result) * each
         return self.instances * (sum(counts.values()) * ITEMSIZE[self.dtype] + written)
+
+    @property
+    def summary(self) -> str:
+        """The layer in a few words, for people."""
+
+        def per_axis(field: str) -> str:
+            return "x".join(str(getattr(axis, field)) for axis in self.axes)
+
+        channels = f"{self.groups * self.channels}->{self.groups * self.features}"
+        parts = [self.dtype, f"{self.batch}x{per_axis('size')}", channels, f"taps {per_axis('taps')}"]
+        parts += [f"{f} {per_axis(f)}" for f in ("stride", "dilation") if any(getattr(a, f) != 1 for a in self.axes)]
+        parts += [f"{f} {getattr(self, f)}" for f in ("groups", "instances") if getattr(self, f) != 1]
+        epilogue = self.epilogue
+        parts += [f"+{name}" for name in ("bias", "residual", "statistics") if getattr(epilogue, name)]
+        parts += [f"+{epilogue.activation}"] * (epilogue.activation is not Activation.IDENTITY)
+        return " ".join(parts)

@@ -1,14 +1,16 @@
 import os
+from contextlib import nullcontext
 
 # Test processes share one GPU, so each returns memory at once. That also lets memcheck see where a buffer ends.
 os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
+import jax
 import pytest
 
 from jaxconv.runtime.device import present_gpu
 
-pytest.register_assert_rewrite("tests.harness")
+pytest.register_assert_rewrite("tests.harness", "tests.fusion")
 
 
 def pytest_runtest_setup(item):
@@ -23,3 +25,14 @@ def pytest_runtest_setup(item):
 def backend(request):
     """Where the kernels run."""
     return request.param
+
+
+@pytest.fixture(
+    params=["lax", pytest.param("emulated", marks=pytest.mark.emulated), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def anywhere(request):
+    """Makes a context in which jaxconv runs on lax, in the emulator or on the GPU. Outside it, all runs on the CPU."""
+    from tests.harness import Pick, running_on
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield lambda: nullcontext() if request.param == "lax" else running_on(request.param, Pick())

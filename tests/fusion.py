@@ -8,7 +8,7 @@ import numpy as np
 
 import jaxconv
 from tests import oracle
-from tests.harness import Expectation, draw
+from tests.harness import Expectation, describe, draw, every_candidate
 
 
 def sigmoid(z):
@@ -75,6 +75,9 @@ class Fusion:
             kind and each.astype(jnp.dtype(kind)) for each, kind in ((bias, self.bias), (residual, self.residual))
         ]
         return (x, w, *addends), cotangent
+
+
+EVERYTHING = Fusion("float32", "bfloat16", "gelu", statistics=True, offset=100)
 
 
 class FusedExpectation:
@@ -167,3 +170,16 @@ def with_gradients(run, wanted=(0, 1, 2, 3)):
         return outputs, [gradients.get(index) for index in range(4)]
 
     return both
+
+
+def check_fusion(backend, case, fusion, dtype="bfloat16", wanted=(2, 3), **settings):
+    """The gradients of the addends take no further kernel, and show the sum that the forward pass has kept."""
+    with jax.enable_x64(dtype == "float64"):
+        drawn = {integers: fusion.draw(case, dtype, integers=integers) for integers in (True, False)}
+        program, runs = every_candidate(backend, with_gradients(fusion.function(case), wanted), drawn[True], **settings)
+        for integers, inputs in drawn.items():
+            expectation = FusedExpectation(case, fusion, *inputs, integers=integers)
+            for (outputs, gradients), plans in zip(program(*inputs), runs, strict=True):
+                expectation.check(outputs, describe(plans))
+                expectation.check_gradients(gradients, describe(plans))
+    return [plan for plans in runs for plan in plans.values()]

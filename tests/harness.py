@@ -65,11 +65,11 @@ class Pick:
 
 @cache
 def _lower_picks_on_cpu():
-    """On the CPU platform, a convolution traced under a Pick runs in the emulator. Any other still runs on lax."""
+    """On the CPU platform, a pass whose plan is picked by hand runs in the emulator. Any other runs on lax."""
     emulator.register()
 
     def runner(kind, convolution, *rest):
-        run = lowering.on_cuda if isinstance(convolution.options.choose, Pick) else lowering.on_lax
+        run = lowering.on_cuda if convolution.options.choose is not planner.cheapest else lowering.on_lax
         return run(kind, convolution, *rest)
 
     lowering.register_lowering(FUSED, runner, "cpu")

@@ -4,18 +4,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 from tabulate import tabulate
 
+from jaxconv.api.tracing import trace
 from jaxconv.gpu import floor_us
 from jaxconv.ops.fused import FUSED
 from jaxconv.ops.primitives import PRIMITIVES
 from jaxconv.plan import UnservedError
-from jaxconv.problem import Activation, Problem
 from jaxconv.runtime import device
 
 _KINDS = {primitive: kind for kind, primitive in PRIMITIVES.items()}
@@ -51,17 +49,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     It only traces `fn`, and needs no GPU. Arrays may be given as `jax.ShapeDtypeStruct`; leaves that are not arrays are
     passed as they are. A pass in a loop has one row, and one whose result is unused has none.
     """
-    if not callable(fn):
-        raise TypeError(f"fn must be a function, got {fn!r}")
-    leaves, tree = jax.tree.flatten((args, kwargs))
-    array_types = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic)
-    arrays = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, array_types)}
-
-    def call(traced: dict[int, Any]) -> list[jax.Array]:
-        args, kwargs = jax.tree.unflatten(tree, [traced.get(index, leaf) for index, leaf in enumerate(leaves)])
-        return [leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(leaf, jax.Array)]
-
-    jaxpr = jax.make_jaxpr(call)(arrays).jaxpr
+    jaxpr = trace(fn, args, kwargs).jaxpr.jaxpr
     return Explanation(_rows(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]))
 
 
@@ -71,7 +59,12 @@ def _rows(jaxpr: Jaxpr) -> Iterator[Row]:
             yield _row(equation)
         elif equation.primitive is lax.conv_general_dilated_p:
             layer = " * ".join(variable.aval.str_short(short_dtypes=True) for variable in equation.invars)
-            yield Row("forward", layer, "lax", reason="the function calls lax here, not jaxconv")
+            yield Row(
+                "forward",
+                layer,
+                "lax",
+                reason="the function calls lax here: outside accelerate, or in a custom derivative's rule",
+            )
         for inner in jaxprs_in_params(equation.params):
             yield from _rows(inner)
 
@@ -82,24 +75,10 @@ def _row(equation: JaxprEqn) -> Row:
         kind, [variable.aval for variable in equation.invars[:2]], equation.params["out_dtype"]
     )
     if 0 in (problem.instances, problem.batch, problem.channels, problem.features):
-        return Row(kind.value, _describe(problem), "lax", reason="a mapped axis is empty, so nothing is computed")
+        return Row(kind.value, problem.summary, "lax", reason="a mapped axis is empty, so nothing is computed")
     try:
         plan = convolution.options.plan(problem, device.target_gpu(convolution.options.target))
     except UnservedError as reason:
-        return Row(kind.value, _describe(problem), "lax", reason=str(reason))
+        return Row(kind.value, problem.summary, "lax", reason=str(reason))
     workspace_bytes = problem.instances * plan.workspace_bytes
-    return Row(kind.value, _describe(problem), plan.family, plan.tile, workspace_bytes, floor_us(problem))
-
-
-def _describe(problem: Problem) -> str:
-    def per_axis(field: str) -> str:
-        return "x".join(str(getattr(axis, field)) for axis in problem.axes)
-
-    channels = f"{problem.groups * problem.channels}->{problem.groups * problem.features}"
-    parts = [problem.dtype, f"{problem.batch}x{per_axis('size')}", channels, f"taps {per_axis('taps')}"]
-    parts += [f"{f} {per_axis(f)}" for f in ("stride", "dilation") if any(getattr(a, f) != 1 for a in problem.axes)]
-    parts += [f"{f} {getattr(problem, f)}" for f in ("groups", "instances") if getattr(problem, f) != 1]
-    epilogue = problem.epilogue
-    parts += [f"+{name}" for name in ("bias", "residual", "statistics") if getattr(epilogue, name)]
-    parts += [f"+{epilogue.activation}"] * (epilogue.activation is not Activation.IDENTITY)
-    return " ".join(parts)
+    return Row(kind.value, problem.summary, plan.family, plan.tile, workspace_bytes, floor_us(problem))

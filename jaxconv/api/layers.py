@@ -1,6 +1,7 @@
 """What the linen and the nnx layers compute. Flax gives both the same attributes, which is all that these read."""
 
 from collections.abc import Callable
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,7 +13,9 @@ from jaxconv.api.arguments import trace_lax
 from jaxconv.api.functions import conv_general_dilated
 from jaxconv.api.fused import fuse
 from jaxconv.api.fused_arguments import parse_activation, per_axis
+from jaxconv.api.rewrite import on_mesh
 from jaxconv.ops.epilogue import ACTIVATIONS, Addends, Outputs, wide
+from jaxconv.ops.normalise import normalise
 
 ActivationLike = str | Callable[[jax.Array], jax.Array] | None
 
@@ -111,14 +114,22 @@ def conv_batch_norm(
         mean, variance = whole_mean, lax.pmean(variance + (mean - whole_mean) ** 2, norm.axis_name)
     if addends.residual is not None and addends.residual.shape != y.shape:
         raise ValueError(f"residual must have the result's shape, {y.shape}, got {addends.residual.shape}")
-    shift, factor, offset = (
-        lax.expand_dims(each.astype(wide(y.dtype)), range(y.ndim - 1))
-        for each in (mean, norm.scale * lax.rsqrt(variance + norm.epsilon), norm.offset)
+    vectors = (
+        each.astype(wide(y.dtype)) for each in (mean, norm.scale * lax.rsqrt(variance + norm.epsilon), norm.offset)
     )
-    normalised = (y.astype(shift.dtype) - shift) * factor + offset
-    if addends.residual is not None:
-        normalised += addends.residual.astype(shift.dtype)
-    return activation_function(layer.activation)(normalised.astype(y.dtype)), mean, variance
+    name = _fusable(layer.activation)
+    operands = jax.tree.leaves((y, *vectors, addends.residual))
+    result = on_mesh(partial(normalise, activation_function(name)), operands, jax.typeof(y).sharding)
+    return result if name else activation_function(layer.activation)(result), mean, variance
+
+
+def _fusable(activation: ActivationLike) -> str | None:
+    """Any function may be the activation. This is its name, if the kernels have it."""
+    return (
+        next((name for known, name in _FUSABLE.items() if known is activation), None)
+        if callable(activation)
+        else activation
+    )
 
 
 def _fused(
@@ -130,13 +141,7 @@ def _fused(
     activation: ActivationLike,
     statistics: bool = False,
 ) -> Outputs:
-    """Any function may be the activation. Those that the kernels have are fused."""
-    name = (
-        next((name for known, name in _FUSABLE.items() if known is activation), None)
-        if callable(activation)
-        else activation
-    )
-    out_dtype = getattr(layer, "preferred_element_type", None)
+    name, out_dtype = _fusable(activation), getattr(layer, "preferred_element_type", None)
     outputs = fuse(x, kernel, addends, geometry, name, out_dtype, layer.precision, statistics, forward_mode=True)
     return outputs if name else outputs._replace(result=activation_function(activation)(outputs.result))
 

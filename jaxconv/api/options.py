@@ -9,6 +9,7 @@ import jax
 
 from jaxconv.gpu import TARGETS
 from jaxconv.ops.convolution import Options
+from jaxconv.tuning import Tuning
 
 # A user context is part of jit's cache key, so a function traced under other options is traced again.
 _context = jax.make_user_context(Options())
@@ -24,7 +25,9 @@ def changed(**changes: Any) -> Iterator[None]:
         yield
 
 
-def options(*, strict: bool | None = None, target: str | None = None) -> AbstractContextManager[None]:
+def options(
+    *, strict: bool | None = None, target: str | None = None, tuning: Tuning | None = None
+) -> AbstractContextManager[None]:
     """Sets options for the convolutions traced inside a `with` block. One that is left out keeps its value.
 
     Args:
@@ -32,6 +35,7 @@ def options(*, strict: bool | None = None, target: str | None = None) -> Abstrac
         serves runs on lax, and so does what lax is known to run faster.
       target: The GPU architecture to plan for, such as "sm_90a". By default it is that of the first GPU, or "sm_90a"
         on a machine without one.
+      tuning: Choices from `autotune` or `Tuning.load`. The planner chooses for the passes that it does not hold.
     """
     if strict is not None and not isinstance(strict, bool):
         raise TypeError(f"strict must be True or False, got {strict!r}")
@@ -39,4 +43,7 @@ def options(*, strict: bool | None = None, target: str | None = None) -> Abstrac
         target = "sm_90a"
     if target is not None and not (isinstance(target, str) and target in TARGETS):
         raise ValueError(f"target must be one of {', '.join(TARGETS)}, got {target!r}")
-    return changed(**{name: value for name, value in (("strict", strict), ("target", target)) if value is not None})
+    if tuning is not None and not isinstance(tuning, Tuning):
+        raise TypeError(f"tuning must come from jaxconv.autotune or jaxconv.Tuning.load, got {tuning!r}")
+    given = {"strict": strict, "target": target, "tuning": tuning}
+    return changed(**{name: value for name, value in given.items() if value is not None})

@@ -14,8 +14,9 @@ from jax.core import ShapedArray
 from jaxconv import planner
 from jaxconv.gpu import Gpu
 from jaxconv.ops.epilogue import Addends
-from jaxconv.plan import Plan
+from jaxconv.plan import Plan, UnservedError
 from jaxconv.problem import NO_EPILOGUE, Axis, Epilogue, Pass, Problem
+from jaxconv.tuning import LAX, Tuning, tuned
 
 # The tensors that carry a vmapped axis decide which of the problem's axes it joins.
 INSTANCES, BATCH, CHANNELS, FEATURES = "wxy", "xy", "wx", "wy"
@@ -41,10 +42,16 @@ class Options:
 
     strict: bool = False
     target: str | None = None
+    tuning: Tuning | None = None
     choose: Callable[[Problem, Gpu], Plan] = planner.cheapest
 
     def plan(self, problem: Problem, gpu: Gpu) -> Plan:
         """Raises UnservedError, with the reason, if the pass is not for our kernels."""
+        choice = self.tuning and tuned(self.tuning, problem, gpu)
+        if isinstance(choice, Plan):
+            return choice
+        if choice == LAX and not self.strict:
+            raise UnservedError("autotune found lax faster")
         plan = self.choose(problem, gpu)
         if not self.strict:
             planner.check_worthwhile(problem, gpu)

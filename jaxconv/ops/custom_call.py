@@ -31,26 +31,28 @@ def call_plan(problem: Problem, plan: Plan, gpu: Gpu, first: jax.Array, second: 
         second = swap_filter(second.reshape(*leading, *plan.swapped_shape), problem.groups)
 
     result = ((*leading, *shape), problem.out_dtype)
-    results = [result, ((*leading, max(plan.workspace_bytes, 16)), "uint8")]
+    results = [result, ((*leading, plan.workspace_bytes), "uint8")]
     results += [result] * problem.epilogue.keeps_sum
     results += [((*leading, 2, shape[-1]), problem.sum_dtype)] * problem.epilogue.statistics
-    value, _, *further = _call.bind(
+    # XLA's scheduler counts a tuple's own bytes, and for their sake would put other large results ahead of this one.
+    is_alone = len(results) == 2 and not leading and not plan.workspace_bytes
+    values = _call.bind(
         *jax.tree.leaves((first, second, addends)),
         target=handlers.target_name(problem.kind),
         plan=attribute.encode(plan.launches, gpu.capability),
-        results=tuple(results),
+        results=tuple(results[:1] if is_alone else results),
+        leading=len(leading),
     )
-    kept = further.pop(0) if problem.epilogue.keeps_sum else None
-    return Outputs(value, kept, *further)
+    epilogue = problem.epilogue
+    return Outputs(values[0], values[2] if epilogue.keeps_sum else None, values[-1] if epilogue.statistics else None)
 
 
-def _abstract(*operands: ShapedArray, results: Sequence[Any], **_: str) -> list[ShapedArray]:
+def _abstract(*operands: ShapedArray, results: Sequence[Any], **_: Any) -> list[ShapedArray]:
     return [shaped_like(operands[0], shape, jnp.dtype(dtype)) for shape, dtype in results]
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *operands: ir.Value, target: str, plan: str, results: Sequence[Any]) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *operands: ir.Value, target: str, plan: str, leading: int, **_: Any) -> Any:
     """Shardy needs the rule, and the partitioner behind it the number of leading axes. Either alone would gather."""
-    leading = len(results[1][0]) - 1
     attributes = {
         "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(leading)}),
         "sdy.sharding_rule": ir.Attribute.parse(_sharding_rule(leading, ctx.avals_in, ctx.avals_out)),

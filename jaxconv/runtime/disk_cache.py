@@ -8,6 +8,7 @@ from hashlib import sha256
 from pathlib import Path
 
 _DIGEST_BYTES = sha256().digest_size
+_DEFAULT_MIB = 256
 
 
 def folder() -> Path:
@@ -15,16 +16,35 @@ def folder() -> Path:
     return Path(os.environ.get("JAXCONV_CACHE_DIR") or Path(user_cache, "jaxconv"))
 
 
+def limit() -> int:
+    text = os.environ.get("JAXCONV_CACHE_MIB") or str(_DEFAULT_MIB)
+    if not text.isdecimal():
+        raise ValueError(f"JAXCONV_CACHE_MIB must be a whole number of MiB, 0 or more, got {text!r}")
+    return int(text) << 20
+
+
+def entries() -> dict[Path, os.stat_result]:
+    """With the drafts that a killed process has left. Other files in the folder are not ours."""
+    found = {}
+    with suppress(OSError):
+        for path in folder().glob("[0-9a-f]" * 2 * _DIGEST_BYTES + ".cubin*"):
+            with suppress(OSError):  # Another process may have removed it.
+                found[path] = path.stat()
+    return found
+
+
 def cached(key: str, make: Callable[[], bytes]) -> bytes:
     """The entry for `key`. If it is missing or damaged it is made again, and stored if the folder allows."""
-    path = folder() / f"{sha256(key.encode()).hexdigest()}.cubin"
+    path, most_bytes = folder() / f"{sha256(key.encode()).hexdigest()}.cubin", limit()
     with suppress(OSError):
         entry = path.read_bytes()
         if sha256(entry[_DIGEST_BYTES:]).digest() == entry[:_DIGEST_BYTES]:
+            with suppress(OSError):
+                os.utime(path)
             return entry[_DIGEST_BYTES:]
 
     content = make()
-    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    draft = path.with_suffix(f".cubin-{uuid.uuid4().hex}")
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -32,4 +52,12 @@ def cached(key: str, make: Callable[[], bytes]) -> bytes:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+        _trim(most_bytes)
     return content
+
+
+def _trim(most_bytes: int) -> None:
+    """Removes the entries that have gone unused the longest."""
+    for path, status in sorted(entries().items(), key=lambda entry: -entry[1].st_mtime_ns):
+        if (most_bytes := most_bytes - status.st_size) < 0:
+            path.unlink(missing_ok=True)

@@ -5,14 +5,34 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 
 _LABEL = "timed call "
 # Quiet time around a call, which is far more than the skew between the host's clock and the device's.
 _MARGIN_S = 2e-4
+
+
+def normal_operands(sets: Sequence[Sequence[jax.ShapeDtypeStruct]]) -> Iterator[list[jax.Array]]:
+    """Each set in turn. On normal values tensor cores draw more power, and run slower, than on integers.
+
+    All compiling is done before this returns, and so before a trace starts.
+    """
+    pool = jax.random.normal(
+        jax.random.key(0, impl="rbg"), (max(like.size for each in sets for like in each),), jnp.float32
+    )
+    with ThreadPoolExecutor() as threads:
+        makers = list(threads.map(lambda each: jax.jit(partial(_cut, each)).lower(pool).compile(), sets))
+    return (jax.block_until_ready(make(pool)) for make in makers)
+
+
+def _cut(shapes: Sequence[jax.ShapeDtypeStruct], pool: jax.Array) -> list[jax.Array]:
+    return [pool[: like.size].reshape(like.shape).astype(like.dtype) for like in shapes]
 
 
 def device_times_us(batches: Iterable[Sequence[Callable[[], object]]], repeats: int) -> list[float]:

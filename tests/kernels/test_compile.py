@@ -1,17 +1,17 @@
 """The kernels that the planner picks for real layers compile under NVRTC with no warning and no spill."""
 
 import re
+from dataclasses import replace
 
-import jax
 import pytest
 
 import jaxconv
 from benchmarks import workloads
-from jaxconv.api import options
 from jaxconv.gpu import TARGETS
 from jaxconv.planner import cheapest
-from jaxconv.problem import Pass
+from jaxconv.problem import Activation, Epilogue, Pass
 from jaxconv.runtime import nvrtc
+from tests.harness import offered
 
 WORKLOADS = workloads.read()
 # The other targets share all their sources, so each takes one layer of every few.
@@ -19,22 +19,29 @@ CASES = [(workload, "sm_90a") for workload in WORKLOADS]
 CASES += [(workload, target) for i, target in enumerate(TARGETS) if target != "sm_90a" for workload in WORKLOADS[i::7]]
 
 
+def check_compiles(plan, target, most_spilled=0):
+    for launch in plan.launches:
+        _, log = nvrtc.compile_cubin(launch.source, target, "--ptxas-options=-v", "--no-cache")
+        (stack_bytes,) = re.findall(r"(\d+) bytes stack frame", log)
+        assert int(stack_bytes) <= most_spilled, f"{launch.name} {plan.tile}: {log}"
+        assert not re.search("warning|Performance Loss", log), f"{launch.name} {plan.tile}: {log}"
+
+
+def problems(workload):
+    shapes = {kind: [*map(workload.abstract, kind.operands)] for kind in Pass}
+    return [next(iter(offered(workload.function(kind, jaxconv.conv_general_dilated), shapes[kind]))) for kind in Pass]
+
+
 @pytest.mark.parametrize(("workload", "target"), CASES, ids=[f"{each.name}-{target}" for each, target in CASES])
 def test_no_spills(workload, target):
-    plans = []
+    for problem in problems(workload):
+        check_compiles(cheapest(problem, TARGETS[target]), target)
 
-    def choose(problem, _):
-        plans.append(cheapest(problem, TARGETS[target]))
-        return plans[-1]
 
-    with options.changed(choose=choose, strict=True), jax.default_device(jax.devices("cpu")[0]):
-        for kind in Pass:
-            function = workload.function(kind, jaxconv.conv_general_dilated)
-            jaxconv.explain(function, *map(workload.abstract, kind.operands))
-    assert len(plans) == 3
-    for plan in plans:
-        for launch in plan.launches:
-            _, log = nvrtc.compile_cubin(launch.source, target, "--ptxas-options=-v", "--no-cache")
-            found = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log)
-            assert found == [("0", "0")], f"{launch.name} {plan.tile}: {log}"
-            assert not re.search("warning|Performance Loss", log), f"{launch.name} {plan.tile}: {log}"
+@pytest.mark.parametrize(
+    ("workload", "target"), CASES[::4], ids=[f"{each.name}-{target}" for each, target in CASES[::4]]
+)
+def test_epilogues_spill_little(workload, target):
+    """Beside the largest tiles an epilogue may spill a few registers, which costs less than a smaller tile."""
+    for epilogue in (Epilogue(statistics=True), Epilogue("float32", workload.dtype, Activation.GELU, keeps_sum=True)):
+        check_compiles(cheapest(replace(problems(workload)[0], epilogue=epilogue), TARGETS[target]), target, 128)

@@ -5,11 +5,10 @@ import numpy as np
 import pytest
 
 from jaxconv.planner import FAMILIES
-from tests.fusion import FusedExpectation, Fusion, with_gradients
-from tests.harness import Pick, describe, every_candidate, layer, running_on
+from tests.fusion import EVERYTHING, FusedExpectation, Fusion, check_fusion, with_gradients
+from tests.harness import Pick, layer, running_on
 from tests.layers import LAYERS, showcase
 
-EVERYTHING = Fusion("float32", "bfloat16", "gelu", statistics=True, offset=100)
 OWN_LAYERS = {
     "transposed_patches": (layer(3, (9, 10), 32, 8, (2, 2), lhs_dilation=(2, 2), padding=[(1, 1)] * 2), {}),
     "transposed_to_rgb": (layer(2, (9, 12), 24, 3, (4, 4), lhs_dilation=(2, 2), padding=[(2, 2)] * 2), {}),
@@ -37,19 +36,6 @@ CASES = {
     "exact_f32": Fusion("float32", None, "leaky_relu", statistics=True),
     "f64": Fusion("float64", "float64", "gelu", statistics=True, offset=1e9),
 }
-
-
-def check_fusion(backend, case, fusion, dtype="bfloat16", wanted=(2, 3), sms=3):
-    """The gradients of the addends take no further kernel, and show the sum that the forward pass has kept."""
-    with jax.enable_x64(dtype == "float64"):
-        drawn = {integers: fusion.draw(case, dtype, integers=integers) for integers in (True, False)}
-        program, runs = every_candidate(backend, with_gradients(fusion.function(case), wanted), drawn[True], sms)
-        for integers, inputs in drawn.items():
-            expectation = FusedExpectation(case, fusion, *inputs, integers=integers)
-            for (outputs, gradients), plans in zip(program(*inputs), runs, strict=True):
-                expectation.check(outputs, describe(plans))
-                expectation.check_gradients(gradients, describe(plans))
-    return [plan for plans in runs for plan in plans.values()]
 
 
 @pytest.mark.parametrize("name", CASES)

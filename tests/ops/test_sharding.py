@@ -1,37 +1,98 @@
-"""Sharded programs give the right values, on four CPU devices."""
+"""Sharded programs on four CPU devices, through the emulator, and their partitioning on the CUDA plugin."""
+
+import subprocess
+import sys
+from functools import partial
 
 import jax
+import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 
-from tests.harness import Expectation, draw, layer, passes
+import jaxconv
+from tests.harness import Expectation, Pick, draw, layer, passes, running_on
+from tests.ops import sharded
+from tests.ops.sharded import BIAS, CASE, MODELS, MODES, W, X, Y
 
-CASE = layer(8, (6,), 3, 4, (3,))
-INPUTS = draw(CASE, "float32", integers=True)
-SPECS = (jax.P("data"), jax.P(), jax.P("data"))
-
-
-def placed(axis_type):
-    mesh = jax.make_mesh((4,), ("data",), (axis_type,), devices=jax.devices("cpu"))
-    return mesh, [jax.device_put(each, NamedSharding(mesh, spec)) for each, spec in zip(INPUTS, SPECS, strict=True)]
+P = jax.P
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_a_sharded_batch(axis_type):
-    mesh, inputs = placed(axis_type)
+def on_four_devices(name, mode):
+    mesh, function, shardings = sharded.sharded_step(name, mode, jax.devices("cpu"))
+    arguments = jax.device_put([X, W, BIAS, Y], shardings)
     with jax.set_mesh(mesh):
-        results = jax.jit(passes(CASE))(*inputs)
-    Expectation(CASE, INPUTS).check(results)
-    assert results["forward"].sharding.spec[0] == "data"
+        compiled = function.lower(*arguments).compile()
+    return compiled(*arguments), compiled.as_text()
 
 
-def test_shard_map():
-    mesh, inputs = placed(AxisType.Auto)
-    out_specs = {"forward": SPECS[2], "backward_data": SPECS[0], "backward_weight": SPECS[1]}
-    mapped = jax.shard_map(
-        lambda *shards: {str(k): v for k, v in passes(CASE)(*shards).items()},
-        mesh=mesh,
-        in_specs=SPECS,
-        out_specs=out_specs,
-    )
-    Expectation(CASE, INPUTS).check(jax.jit(mapped)(*inputs))
+def per_shard_statistics(x, w, bias, y):
+    """In shard_map each shard has its own, as with jnp.mean."""
+    x, y = (each.reshape(4, -1, *each.shape[1:]) for each in (x, y))
+    return jax.vmap(sharded.normalised, (0, None, None, 0))(x, w, bias, y).reshape(Y.shape)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", MODELS)
+def test_a_sharded_batch(name, mode):
+    with jax.default_device(jax.devices("cpu")[0]):
+        model = per_shard_statistics if (name, mode) == ("statistics", "shard_map") else MODELS[name]
+        wanted = jax.jit(partial(sharded.step, model))(X, W, BIAS, Y)
+        on_lax, _ = on_four_devices(name, mode)
+    with running_on("emulated", Pick()):
+        emulated, text = on_four_devices(name, mode)
+    for results in (on_lax, emulated):
+        for got, want in zip(results, wanted, strict=True):
+            np.testing.assert_allclose(got, want, 0, 1e-5 * np.abs(want).max() * (name == "statistics"), strict=True)
+    assert emulated[0].sharding.spec[0] == emulated[1].sharding.spec[0] == "data"
+    sharded.check_collectives(name, text)
+
+
+@pytest.mark.gpu
+def test_the_cuda_plugin_partitions_the_calls():
+    done = subprocess.run([sys.executable, "-m", sharded.__name__], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert len(done.stdout.splitlines()) == len(MODELS) * len(MODES)
+
+
+OTHER_SPECS = {
+    "fsdp": (P(("a", "b")), P(None, None, None, ("a", "b")), P(("a", "b"))),
+    "data_and_model": (P("a"), P(None, None, None, "b"), P("a", None, None, "b")),
+    "channels": (P(None, None, None, "a"), P(None, None, "a"), P("b")),
+    "space": (P("b", "a"), P(), P(None, "a")),
+    "replicated": (P(), P(), P()),
+}
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("name", OTHER_SPECS)
+def test_other_shardings(name, axis_type):
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (axis_type,) * 2, devices=jax.devices("cpu"))
+    specs, is_explicit = OTHER_SPECS[name], axis_type is AxisType.Explicit
+    inputs = jax.device_put([X, W, Y], [NamedSharding(mesh, spec) for spec in specs])
+    convolve = partial(jaxconv.conv_general_dilated, out_sharding=specs[2] if is_explicit else None)
+    with jax.set_mesh(mesh), running_on("emulated", Pick()):
+        results = jax.jit(passes(CASE, convolve))(*inputs)
+        y, mean, variance = jax.jit(partial(sharded.fuse, return_stats=True))(*inputs[:2], BIAS, residual=inputs[2])
+    expectation = Expectation(CASE, (X, W, Y))
+    expectation.check(results)
+    wanted = np.maximum(expectation.values[0] + BIAS + Y, 0)
+    np.testing.assert_array_equal(y, wanted)
+    np.testing.assert_allclose([mean, variance], [wanted.mean((0, 1, 2)), wanted.var((0, 1, 2))], 1e-6)
+    if is_explicit:
+        for kind, result in results.items():
+            assert result.sharding.is_equivalent_to(inputs["xwy".index(kind.result)].sharding, 4)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("batch", [6, 7, 16])
+def test_the_shards_of_a_gradient_are_added_before_rounding(batch):
+    """Its sums pass 256, where bfloat16 starts to round integers. Some batches do not divide among the devices."""
+    case = layer(batch, (400,), 3, 4, (2,))
+    inputs = [abs(each) for each in draw(case, "bfloat16", integers=True)]
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2, devices=jax.devices("cpu"))
+    spec = {6: P("a"), 7: P(), 16: P(("a", "b"))}[batch]
+    with running_on("emulated", Pick()):
+        results = jax.jit(passes(case))(*jax.device_put(inputs, [NamedSharding(mesh, s) for s in (spec, P(), spec)]))
+    Expectation(case, inputs).check(results)

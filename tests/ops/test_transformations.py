@@ -1,6 +1,5 @@
 """JAX's transformations give what they give on lax, both on the lax path and on the kernels."""
 
-from contextlib import nullcontext
 from functools import partial
 
 import jax
@@ -10,7 +9,7 @@ import pytest
 from jax import lax
 
 import jaxconv
-from tests.harness import Pick, draw, layer, running_on
+from tests.harness import draw, layer
 
 CASE = layer(2, (5,), 4, 4, (2,), groups=2, precision="highest")
 X, W, _ = (np.sign(each) for each in draw(CASE, "float32", integers=True))
@@ -62,17 +61,43 @@ FORWARD = {
 
 
 @pytest.mark.parametrize("name", REVERSE | FORWARD)
-@pytest.mark.parametrize(
-    "where", ["lax", pytest.param("emulated", marks=pytest.mark.emulated), pytest.param("gpu", marks=pytest.mark.gpu)]
-)
-def test_transformation(where, name):
+def test_transformation(anywhere, name):
     transform = (REVERSE | FORWARD)[name]
-    ours = partial(jaxconv.conv_general_dilated, **CASE.arguments, forward_mode=name in FORWARD)
-    with jax.default_device(jax.devices("cpu")[0]):
-        wanted = transform(partial(lax.conv_general_dilated, **CASE.arguments))
-        with nullcontext() if where == "lax" else running_on(where, Pick()):
-            got = transform(ours)
+    wanted = transform(partial(lax.conv_general_dilated, **CASE.arguments))
+    with anywhere():
+        got = transform(partial(jaxconv.conv_general_dilated, **CASE.arguments, forward_mode=name in FORWARD))
     jax.tree.map(partial(np.testing.assert_array_equal, strict=True), got, wanted)
+
+
+@pytest.mark.parametrize("name", REVERSE | FORWARD)
+def test_transformation_of_an_accelerated_function(name):
+    plain = partial(lax.conv_general_dilated, **CASE.arguments)
+    got, wanted = ((REVERSE | FORWARD)[name](each) for each in (jaxconv.accelerate(plain), plain))
+    jax.tree.map(partial(np.testing.assert_array_equal, strict=True), got, wanted)
+
+
+def with_epilogue(convolve, x, w):
+    """The addends depend on the operands, so that every transformation reaches them too."""
+    y, mean, variance = convolve(x, w, w.sum((0, 1)) / 4, x[::-1] / 2)
+    return (y - mean / 2) * lax.rsqrt(variance + 1)
+
+
+@pytest.mark.parametrize("name", [name for name in REVERSE if name != "vmap_empty"])
+def test_transformation_of_a_fused_layer(anywhere, name):
+    def plain(x, w, bias, residual):
+        y = jax.nn.silu(lax.conv_general_dilated(x, w, **CASE.arguments) + bias + residual)
+        return y, y.mean((0, 1)), y.var((0, 1))
+
+    def fused(x, w, bias, residual):
+        return jaxconv.fused_conv(
+            x, w, bias, groups=2, residual=residual, activation="silu", precision="highest", return_stats=True
+        )
+
+    wanted = jax.jit(lambda: REVERSE[name](partial(with_epilogue, plain)))()
+    with anywhere():
+        got = jax.jit(lambda: REVERSE[name](partial(with_epilogue, fused)))()
+    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5 * np.abs(theirs).max(), strict=True)
 
 
 def test_it_is_a_custom_vjp_unless_forward_mode_is_asked_for():

@@ -6,9 +6,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 
+import jax
 import pytest
 
-from jaxconv.runtime import compiler, disk_cache, nvrtc
+import jaxconv
+from jaxconv.gpu import H100
+from jaxconv.runtime import compiler, device, disk_cache, nvrtc
 from tests.harness import poison_launch
 
 SOURCE = poison_launch(1).source
@@ -94,3 +97,47 @@ def test_the_default_folder_is_the_users_cache(monkeypatch, tmp_path):
     monkeypatch.delenv("JAXCONV_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert disk_cache.folder() == tmp_path / "jaxconv"
+
+
+def test_the_entries_unused_for_longest_make_room(folder, monkeypatch):
+    monkeypatch.setenv("JAXCONV_CACHE_MIB", "1")
+    folder.mkdir()
+    (folder / "notes.cubin").write_bytes(bytes(2**21))
+    for age, key in enumerate("cba"):
+        before = set(disk_cache.entries())
+        disk_cache.cached(key, lambda key=key: key.encode() * 300_000)
+        os.utime(*set(disk_cache.entries()) - before, (1000 - age,) * 2)
+    assert disk_cache.cached("a", bytes) == b"a" * 300_000
+    disk_cache.cached("d", lambda: b"d" * 300_000)
+    assert sorted(path.read_bytes()[-1:] for path in disk_cache.entries()) == [b"a", b"c", b"d"]
+    assert (folder / "notes.cubin").exists()
+
+
+def test_a_limit_of_zero_keeps_nothing(folder, cubin, monkeypatch):
+    monkeypatch.setenv("JAXCONV_CACHE_MIB", "0")
+    assert compiled() == cubin
+    assert not list(folder.iterdir())
+
+
+@pytest.mark.parametrize("text", ["-1", "1G", "0.5"])
+def test_a_bad_limit_is_named(text, monkeypatch):
+    monkeypatch.setenv("JAXCONV_CACHE_MIB", text)
+    with pytest.raises(ValueError, match=f"JAXCONV_CACHE_MIB must be a whole number.*{text}"):
+        compiled()
+
+
+def test_identical_layers_compile_once(monkeypatch):
+    sources = []
+    monkeypatch.setattr(nvrtc, "compile_cubin", lambda source, _: (sources.append(source) or b"cubin", ""))
+    monkeypatch.setattr(compiler, "_cubins", {})
+    monkeypatch.setattr(device, "present_gpu", lambda: H100)
+
+    def model(x, filters):
+        for w in filters:
+            x = jax.jit(lambda x, w: jaxconv.fused_conv(x, w, activation="relu"))(x, w)
+        return x
+
+    x, w = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((64, 20, 20, 64), (3, 3, 64, 64)))
+    text = jax.jit(model).trace(x, [w] * 5).lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("@jaxconv_forward") == 5
+    assert [future.result() for future in compiler._cubins.values()] == [b"cubin"] == [b"cubin"] * len(sources)

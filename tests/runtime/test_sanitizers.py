@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from jaxconv.planner import FAMILIES
+from tests.fusion import EVERYTHING, check_fusion
 from tests.harness import check_layer
 from tests.layers import LAYERS, showcase
 
@@ -27,4 +28,6 @@ def test_sanitizer(tool, subject):
 
 if __name__ == "__main__":
     case, settings = LAYERS[sys.argv[1]] if sys.argv[1] in MORE else (showcase(sys.argv[1]), {"family": sys.argv[1]})
+    if sys.argv[1] in FAMILIES:
+        check_fusion("gpu", case, EVERYTHING, **settings)
     print(len(check_layer("gpu", case, **settings)), "plans ran")

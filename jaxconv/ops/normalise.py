@@ -1,0 +1,60 @@
+"""The elementwise half of a batch norm, with a backward pass that XLA runs in two sweeps over the cotangent.
+
+From the derivative that JAX would give, XLA makes three sweeps and an intermediate tensor.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+Function = Callable[[jax.Array], jax.Array]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def normalise(activation: Function, y: jax.Array, *rest: jax.Array) -> jax.Array:
+    """`activation((y - mean) * factor + offset + residual)`. `rest` is those three vectors, and any residual."""
+    return activation(_sum(y, *rest)).astype(y.dtype)
+
+
+def _sum(y: jax.Array, mean: jax.Array, factor: jax.Array, offset: jax.Array, *residual: jax.Array) -> jax.Array:
+    """The residual is added in the narrow type. Otherwise XLA skips its rounding, and keeps it in the wide one."""
+    z = _distance(y, mean) * jnp.broadcast_to(factor, y.shape) + jnp.broadcast_to(offset, y.shape)
+    return z.astype(y.dtype) + residual[0].astype(y.dtype) if residual else z
+
+
+def _distance(y: jax.Array, mean: jax.Array) -> jax.Array:
+    return y.astype(mean.dtype) - jnp.broadcast_to(mean, y.shape)
+
+
+def _forward(activation: Function, y: jax.Array, *rest: jax.Array) -> tuple[jax.Array, Any]:
+    """After a residual, ReLU's result is less to read than the terms of its sum."""
+    result = activation(_sum(y, *rest)).astype(y.dtype)
+    return result, (y, rest, result if activation is jax.nn.relu and rest[3:] else None)
+
+
+def _backward(activation: Function, saved: Any, cotangent: jax.Array) -> tuple[jax.Array, ...]:
+    y, (mean, factor, offset, *residual), result = saved
+    z = _sum(y, mean, factor, offset, *residual) if result is None else result
+    gradient, zero = (
+        jax.vjp(activation, z.astype(mean.dtype))[1](cotangent.astype(mean.dtype))[0],
+        jnp.zeros((), mean.dtype),
+    )
+    if residual:  # Then the gradient goes to memory, and should do so in the narrow type.
+        gradient = lax.reduce_precision(
+            gradient.astype(y.dtype), jnp.finfo(mean.dtype).nexp, jnp.finfo(y.dtype).nmant
+        ).astype(mean.dtype)
+    total, moment = lax.reduce(
+        (gradient, gradient * _distance(y, mean)),
+        (zero, zero),
+        lambda a, b: (a[0] + b[0], a[1] + b[1]),
+        range(y.ndim - 1),
+    )
+    scaled = (gradient * jnp.broadcast_to(factor, y.shape)).astype(y.dtype)
+    return scaled, -factor * total, moment, total, *(gradient.astype(each.dtype) for each in residual)
+
+
+normalise.defvjp(_forward, _backward)

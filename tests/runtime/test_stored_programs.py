@@ -1,0 +1,96 @@
+"""A program runs in a new process, from jax.export or from JAX's persistent cache, with our own cache empty."""
+
+import lzma
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxconv
+from jaxconv.problem import Pass
+from jaxconv.runtime import handlers, nvrtc
+from tests import emulator
+from tests.fusion import EVERYTHING, FusedExpectation, with_gradients
+from tests.harness import Expectation, Pick, draw, layer, running_on
+
+CASE = layer(3, (13, 11), 64, 64, (3, 3))
+INPUTS = EVERYTHING.draw(CASE, "bfloat16", integers=False)
+CHECKS = [jax.export.DisabledSafetyCheck.custom_call(f"jaxconv_{kind}") for kind in Pass]
+
+
+def step():
+    return jax.jit(with_gradients(EVERYTHING.function(CASE)))
+
+
+def check(results):
+    expectation = FusedExpectation(CASE, EVERYTHING, *INPUTS, integers=False)
+    expectation.check(results[0])
+    expectation.check_gradients(results[1])
+
+
+def in_a_new_process(action, backend, folder, cache):
+    """Returns what it printed, and how many kernels it compiled."""
+    variables = {"JAXCONV_CACHE_DIR": str(folder / cache)} | ({"JAX_PLATFORMS": "cpu"} if backend == "emulated" else {})
+    command = [sys.executable, "-m", __name__, action, backend, folder]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout.split(), len(list((folder / cache).glob("*")))
+
+
+def test_an_exported_program(backend, tmp_path):
+    with running_on(backend, Pick()):
+        exported = jax.export.export(step(), platforms=["cuda" if backend == "gpu" else "cpu"], disabled_checks=CHECKS)(
+            *INPUTS
+        )
+    assert exported.mlir_module().count("@jaxconv_") == 3
+    (tmp_path / "program").write_bytes(exported.serialize())
+    printed, compiled = in_a_new_process("load", backend, tmp_path, "empty")
+    assert printed == ["right"]
+    assert compiled >= 3 or backend == "emulated"
+
+
+def test_jaxs_persistent_cache(backend, tmp_path):
+    assert in_a_new_process("compile", backend, tmp_path, "first")[0] == ["right"]
+    printed, compiled = in_a_new_process("compile", backend, tmp_path, "empty")
+    assert printed == ["hit", "right"]
+    assert compiled >= 3 or backend == "emulated"
+
+
+def stored_plan():
+    return lzma.decompress(Path(__file__).with_name("plan_v1.json.xz").read_bytes()).decode()
+
+
+def test_a_plan_of_version_1_still_compiles():
+    loaded = handlers.load(stored_plan())
+    assert loaded.least_driver_version == 1000 * nvrtc.version()[0]
+    assert [launch.name.encode() in cubin for launch, cubin in zip(loaded.launches, loaded.cubins, strict=True)] == [
+        True
+    ] * 2
+
+
+@pytest.mark.gpu
+def test_a_plan_of_version_1_still_runs():
+    """It is CASE's weight gradient, with tensor maps and a split sum."""
+    jaxconv.register()
+    x, _, y = inputs = draw(CASE, "bfloat16", integers=True)
+    results = jax.ShapeDtypeStruct((1, *CASE.rhs_shape), "bfloat16"), jax.ShapeDtypeStruct((1, 2**20), np.uint8)
+    gradient, _ = jax.ffi.ffi_call("jaxconv_backward_weight", results)(x[None], y[None], plan=stored_plan())
+    Expectation(CASE, inputs).check({Pass.BACKWARD_WEIGHT: gradient[0]})
+
+
+if __name__ == "__main__":
+    action, backend, folder = sys.argv[1:]
+    if action == "load":
+        jaxconv.register() if backend == "gpu" else emulator.register()
+        check(jax.export.deserialize(bytearray(Path(folder, "program").read_bytes())).call(*INPUTS))
+    else:
+        jax.config.update("jax_compilation_cache_dir", f"{folder}/jax")
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        jax.monitoring.register_event_listener(lambda event, **_: event.endswith("cache_hits") and print("hit"))
+        with running_on(backend, Pick()):
+            check(step()(*INPUTS))
+    print("right")
