@@ -67,7 +67,7 @@ class Folding:
         result, kept, statistics = outputs
         if statistics is not None and part_axes:
             statistics = merge_statistics(statistics, part_axes)
-        return Outputs(*jax.tree.map(unfolded, (result, kept)), statistics)
+        return Outputs(unfolded(result), jax.tree.map(unfolded, kept), statistics)
 
     def _folded(self, tensor: str, array: jax.Array) -> jax.Array:
         split, order = self._arrangement(tensor, array.shape)

@@ -60,7 +60,7 @@ def _on_xla(
     return folding.unfold(jax.tree.map(lambda each: each.reshape(*leading, *each.shape[1:]), run(problem, *flat)))
 
 
-def register_lowering(primitive: Primitive, runner: Runner, platform: str | None = None, **fixed: Pass) -> None:
+def register_lowering(primitive: Primitive, runner: Runner, platform: str | None = None, **fixed: Any) -> None:
     """`fixed` gives the `kind` of a primitive that has no such parameter."""
 
     def rule(
