@@ -14,11 +14,12 @@ import jaxconv
 from benchmarks import results, tables, workloads
 from jaxconv.runtime.timing import device_times_us, normal_operands
 
-EPILOGUES = ("plain", "relu", "gelu", "statistics")  # The activations follow a bias.
+ACTIVATIONS = ("relu", "leaky_relu", "gelu", "silu")  # Each follows a bias.
+EPILOGUES = ("plain", *ACTIVATIONS, "statistics")
 
 
 def fused(epilogue: str, arguments: dict[str, Any], x: jax.Array, w: jax.Array, bias: jax.Array) -> Any:
-    activation = epilogue if epilogue in ("relu", "gelu") else None
+    activation = epilogue if epilogue in ACTIVATIONS else None
     return jaxconv.fused_conv(
         *(x, w, bias if activation else None),
         stride=arguments["window_strides"],

@@ -1,7 +1,7 @@
 """The rows of each benchmark as Markdown tables. Averages are geometric means."""
 
 from collections.abc import Callable, Iterable, Sequence
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 from typing import Any
 
 from tabulate import tabulate
@@ -20,7 +20,13 @@ MODELS = {
     "unet_3d": "3-D U-Net",
     "wrn16_per_example": "WRN-16-4, per example",
 }
-_FUSED = {"relu": "Bias and ReLU", "gelu": "Bias and GELU", "statistics": "Statistics"}
+_FUSED = {
+    "relu": "Bias, ReLU",
+    "leaky_relu": "Bias, leaky ReLU",
+    "gelu": "Bias, GELU",
+    "silu": "Bias, SiLU",
+    "statistics": "Statistics",
+}
 
 
 def table(headers: Sequence[str], cells: Iterable[Sequence[Any]]) -> str:
@@ -92,12 +98,12 @@ def picks(rows: Sequence[Row]) -> str:
             len(own),
             ratio(own, "us", "best_us"),
             ratio(own, "us", "best_us", max),
-            ratio(own, "lax_us"),
-            ratio(own, "lax_us", mean=min),
+            ratio(own, "torch_us"),
+            ratio(own, "torch_us", mean=min),
         ]
         for name, own in (grouped(rows, "family") | {"all": rows}).items()
     )
-    return table(("Layers", "Passes", "Pick over best candidate", "Worst pass", "Over lax", "Worst pass"), cells)
+    return table(("Layers", "Passes", "Pick over best candidate", "Worst pass", "Over PyTorch", "Worst pass"), cells)
 
 
 def fusion(rows: Sequence[Row]) -> str:
@@ -148,3 +154,14 @@ def start_up(rows: Sequence[Row]) -> str:
         (f"First call on {rows[0]['cores']} cores", "Seconds"),
         ([titles[row["run"]], f"{row['s']:.0f}"] for row in rows),
     )
+
+
+def rates(rows: Sequence[Row]) -> str:
+    """Arithmetic means."""
+    teraflops = [row["flops"] / row["us"] / 1e6 for row in rows]
+    cells = [len(rows), *(f"{each(teraflops):.0f}" for each in (fmean, min, max))]
+    return table(("Passes", "Mean TFLOP/s", "Least", "Most"), [cells])
+
+
+def setting(rows: Sequence[Row]) -> str:
+    return "All figures are from an {gpu}, with JAX {jax} and NVRTC {nvrtc}.".format(**rows[0])

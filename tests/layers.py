@@ -22,6 +22,8 @@ LAYERS = {
     "depthwise": (layer(2, (11, 9), 6, 12, (3, 5), groups=6), {}),
     "odd_channels": (layer(2, (17, 9), 3, 37, (5, 3), window_strides=(2, 1)), {}),
     "stem": (layer(2, (30, 32), 3, 64, (7, 7), window_strides=(2, 2), padding=[(3, 3)] * 2), {}),
+    "odd_rows": (layer(3, (23, 79), 3, 40, (5, 7), window_strides=(4, 2), padding=[(2, 1), (0, 3)]), {"maps": BOTH}),
+    "odd_rows_tf32": (layer(2, (3, 5, 43), 1, 16, (2, 2, 4), padding=[(1, 0), (0, 0), (-2, 0)]), {"dtype": "float32"}),
     "head": (layer(2, (12, 17), 48, 3, (3, 3)), {"dtype": "float16"}),
     "volume_stem": (layer(1, (6, 7, 16), 1, 24, (3, 3, 3)), {}),
     "patches": (layer(3, (16, 24), 3, 168, (4, 4), window_strides=(4, 4)), {}),

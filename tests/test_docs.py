@@ -1,14 +1,39 @@
 import re
 from pathlib import Path
 
+import jax
 import pytest
 
+from benchmarks import report, results
+from jaxconv.runtime.device import present_gpu
+
 ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))}
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/usage.md"])
-def test_the_code_in_a_page_runs(name):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)
+def blocks(name):
+    return re.findall(r"```python\n(.*?)```", PAGES[name].read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=[pytest.mark.gpu, pytest.mark.alone])])
+@pytest.mark.parametrize("name", sorted(name for name in PAGES if blocks(name)))
+def test_the_code_in_a_page_runs(name, on_gpu, monkeypatch, tmp_path):
+    """Each page leaves a result in `y`. A block that says so needs a GPU."""
+    if not on_gpu and present_gpu():
+        pytest.skip("JAX would use the GPU")
+    monkeypatch.chdir(tmp_path)
     names = {}
-    exec("\n".join(blocks), names)
-    assert names["y"].shape == (8, 16, 16, 128)
+    exec("\n".join(block for block in blocks(name) if on_gpu or "# Needs a GPU" not in block), names)
+    assert names["y"].shape[0] == 8
+    assert jax.numpy.isfinite(names["y"]).all()
+
+
+@pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
+def test_the_tables_are_those_of_the_results(page):
+    assert report.filled(page.read_text(), results.read(results.PUBLISHED)) == page.read_text()
+
+
+@pytest.mark.parametrize("name", sorted(PAGES))
+def test_links_lead_somewhere(name):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", PAGES[name].read_text())
+    assert [target for target in targets if not (PAGES[name].parent / target).exists()] == []

@@ -1,6 +1,7 @@
 """Keeps cubins between processes. An entry is the SHA-256 of its content, then the content."""
 
 import os
+import threading
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,6 +10,9 @@ from pathlib import Path
 
 _DIGEST_BYTES = sha256().digest_size
 _DEFAULT_MIB = 256
+
+_lock = threading.Lock()
+_room: dict[tuple[Path, int], int] = {}
 
 
 def folder() -> Path:
@@ -52,12 +56,22 @@ def cached(key: str, make: Callable[[], bytes]) -> bytes:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
-        _trim(most_bytes)
+        _keep_within(most_bytes, _DIGEST_BYTES + len(content))
     return content
 
 
-def _trim(most_bytes: int) -> None:
-    """Removes the entries that have gone unused the longest."""
-    for path, status in sorted(entries().items(), key=lambda entry: -entry[1].st_mtime_ns):
-        if (most_bytes := most_bytes - status.st_size) < 0:
-            path.unlink(missing_ok=True)
+def _keep_within(most_bytes: int, added_bytes: int) -> None:
+    """Listing the folder is slow, so it is done only when the room that was last seen is used up."""
+    with _lock:
+        key = (folder(), most_bytes)
+        _room[key] = _room.get(key, 0) - added_bytes
+        if _room[key] >= 0:
+            return
+        found = entries()
+        used = sum(status.st_size for status in found.values())
+        allowed = most_bytes if used <= most_bytes else 0.9 * most_bytes
+        for path in sorted(found, key=lambda path: found[path].st_mtime_ns):
+            if used > allowed:
+                path.unlink(missing_ok=True)
+                used -= found[path].st_size
+        _room[key] = most_bytes - used

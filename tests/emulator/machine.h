@@ -44,7 +44,7 @@ void wgmma_wait(int pending);
 void store_matrices(u32 row, const u32* matrices, bool transposed);
 
 // mma.cc
-void copy_async(u32 to, const void* from, u32 bytes, bool exists);
+void copy_async(u32 to, const void* from, u32 bytes, u32 read_bytes);
 void copy_commit();
 void copy_wait(int pending);
 void load_matrices(u32* matrices, u32 row, bool transposed);

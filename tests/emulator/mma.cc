@@ -1,16 +1,18 @@
 // cp.async, ldmatrix and mma.sync. A copy lands only when a wait forces it to.
 #include <bit>
+#include <cstdint>
 #include <cstring>
 
 #include "state.h"
 
 namespace emulator {
 
-void copy_async(u32 to, const void* from, u32 bytes, bool exists) {
-  if (exists) check_global(from, bytes, false);
+void copy_async(u32 to, const void* from, u32 bytes, u32 read_bytes) {
+  require(!read_bytes || reinterpret_cast<uintptr_t>(from) % bytes == 0, "a misaligned cp.async");
+  for (u32 at = 0; at < read_bytes; at += 2) check_global(static_cast<const char*>(from) + at, 2, false);
   void* place = shared(to, bytes, true);
   std::memset(place, 0xff, bytes);
-  const auto land = [=] { exists ? std::memcpy(place, from, bytes) : std::memset(place, 0, bytes); };
+  const auto land = [=] { std::memcpy(std::memset(place, 0, bytes), from, read_bytes); };
   self().copies.push_back({self().copy_groups, land});
 }
 

@@ -162,6 +162,17 @@ JAXCONV_INLINE void probe_convert(const Arguments& arguments) {
   }
 }
 
+template <class C>
+JAXCONV_INLINE void probe_short_copy(const Arguments& arguments) {
+  const Probe<C> probe{arguments};
+  ptx::copy_async_start(probe.base + 16 * probe.thread, static_cast<char*>(arguments.buffers[0]) + 16 * probe.thread,
+                        probe.thread % 9 * 2);
+  ptx::copy_commit();
+  ptx::copy_wait<0>();
+  ptx::sync_block();
+  probe.dump_shared();
+}
+
 // The hardware approximates, so only the leading bits are kept.
 template <class C>
 JAXCONV_INLINE void probe_math(const Arguments& arguments) {

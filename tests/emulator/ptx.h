@@ -87,8 +87,9 @@ inline u32 pack_finite(float low, float high) {
 using emulator::copy_commit;
 template <int bytes, bool reread = false>
 void copy_async(u32 to, const void* from, bool exists) {
-  emulator::copy_async(to, from, bytes, exists);
+  emulator::copy_async(to, from, bytes, exists * bytes);
 }
+inline void copy_async_start(u32 to, const void* from, u32 bytes) { emulator::copy_async(to, from, 16, bytes); }
 template <int pending>
 void copy_wait() {
   emulator::copy_wait(pending);

@@ -132,6 +132,7 @@ CASES = {
         f"convert_{t}": probe("probe_convert", awkward_floats(), 2048, bytes=8192, In=CType[t], finite=False)
         for t in ("bfloat16", "float16")
     },
+    "short_copy": probe("probe_short_copy", RANDOM.random(512, np.float32), 512, bytes=2048),
     "math": probe("probe_math", np.float32([np.nan, np.inf, -np.inf, -0.0, *np.arange(-62, 62) / 5]), 640, bytes=0),
     "convert_finite": probe("probe_convert", awkward_floats(), 2048, bytes=8192, In=CType.bfloat16, finite=True),
 }

@@ -9,7 +9,16 @@ from tests.harness import describe, draw, every_candidate, mapped_oracle, passes
 from tests.layers import LAYERS
 
 NAMES = ["3x3", "pointwise", "strided", "causal_3d", "grouped", "depthwise", "odd_channels", "instances"]
-NAMES += ["tf32", "exact_instances", "stem", "narrow_groups", "depthwise_strided", "stencil", "depthwise_large"]
+NAMES += [
+    "tf32",
+    "exact_instances",
+    "stem",
+    "odd_rows",
+    "narrow_groups",
+    "depthwise_strided",
+    "stencil",
+    "depthwise_large",
+]
 
 
 def allowed(problem, plan, tensor, required):

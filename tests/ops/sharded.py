@@ -63,7 +63,7 @@ def elements(shape):
 def check_collectives(name, text):
     """Only sums of the parameters' size cross devices, and every call has a quarter of the batch."""
     assert not re.search("all-gather|all-to-all|collective-permute", text), name
-    reduced = re.findall(r"= (.*?) all-reduce(?:-start)?\(", text)
+    reduced = re.findall(r"= (.*?) all-reduce(?:-done)?\(", text)
     sizes = [elements(shape) for each in reduced for shape in re.findall(r"\[([\d,]*)\]", each)]
     filters = 2 * W.size if name == "vmap_ensemble" else W.size
     assert sum(size > 2 * BIAS.size for size in sizes) == 1, reduced

@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from math import prod
 
 import jax
 import jax.numpy as jnp
@@ -105,3 +106,20 @@ def test_default_matmul_precision_is_read_at_the_call():
     assert (
         by_context == jaxconv.explain(partial(convolve, precision="highest"), x, w) != jaxconv.explain(convolve, x, w)
     )
+
+
+@pytest.mark.gpu
+def test_a_channels_first_model_has_no_transposes_between_its_layers():
+    def loss(filters, x):
+        for w in filters:
+            y = jaxconv.conv_general_dilated(x, w, (1, 1), "SAME")
+            x = x + jax.nn.relu((y - y.mean((0, 2, 3), keepdims=True)) / y.std((0, 2, 3), keepdims=True))
+        return x.sum()
+
+    def transposes(layers):
+        x, w = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((16, 64, 28, 28), (64, 64, 3, 3)))
+        text = jax.jit(jax.grad(loss)).lower([w] * layers, x).compile().as_text()
+        shapes = re.findall(r"= \w+\[([\d,]+)\]\S* (?:transpose|copy)\(", text)
+        return sum(prod(map(int, shape.split(","))) == x.size for shape in shapes)
+
+    assert transposes(5) == transposes(2) <= 2

@@ -37,7 +37,7 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
 
 
 def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
-    for patch in _patches(problem):
+    for patch in _patches(problem, gpu):
         if patch.bytes > gpu.shared_bytes or patch.tiles >= 2**30:
             continue
         for whole in (_weight_warps if problem.kind is Pass.BACKWARD_WEIGHT else _convolve_warps)(problem, patch):
@@ -50,7 +50,7 @@ def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
                     yield replace(tiling, tile_blocks=min(patch.tiles, max(1, gpu.sms * resident // others)))
 
 
-def _patches(problem: Problem) -> Iterator[Patch]:
+def _patches(problem: Problem, gpu: Gpu) -> Iterator[Patch]:
     kind = problem.kind
     if kind is Pass.BACKWARD_WEIGHT:
         # The patch is on the narrower image. That can be y only if each of its pixels has a window of its own.
@@ -62,7 +62,7 @@ def _patches(problem: Problem) -> Iterator[Patch]:
     pack = max(count for count in divisors if count == 1 or count * max(problem.channels, problem.features) <= 16)
     counts = [count for count in range(1, 17) if problem.groups // pack % count == 0]
     for packs in [count for count in counts if count == 1 or count * pack * gemm.source_channels <= 128][-2:]:
-        yield from Patch(gemm, pack, packs).with_tiles((32, 64, 128, 256, 512, 1024))
+        yield from Patch(gemm, pack, packs, gpu.capability >= 80).with_tiles((32, 64, 128, 256, 512, 1024))
 
 
 def _columns(patch: Patch, widest: int) -> Iterator[tuple[int, int]]:

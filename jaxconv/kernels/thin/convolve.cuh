@@ -74,7 +74,7 @@ struct ThinConvolve : PatchBlock<C> {
   JAXCONV_INLINE void compute(u32 patch, const typename Block::Tile& tile, u32 item) {
     const u32 share = take_digit(item, shares), pack = share / C::column_parts;
     const u32 first_row = item * 16 * C::warp_down, lane = this->lane;
-    const Fragments rows(patch + pack * Block::pack_channels * Block::itemsize, first_row);
+    const Fragments rows(patch + (this->skew(tile) + pack * Block::pack_channels) * Block::itemsize, first_row);
     const u32 columns = filter() + (share * slices * C::warp_across * 32 + lane) * 8;
     float sums[C::warp_down][C::warp_across][4] = {};
 #pragma unroll C::unrolled

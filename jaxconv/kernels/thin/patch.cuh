@@ -135,6 +135,18 @@ struct PatchBlock {
     return exists ? offset : -1;
   }
 
+  // If the patch is `skewed`, its pitches are those of the source modulo 16 bytes, and it starts this many elements
+  // late. Each row then lies as it does in memory, and can be copied 16 bytes at a time however odd its length.
+  JAXCONV_INLINE u32 skew(const Tile& tile) const {
+    if constexpr (!C::skewed) return 0;
+    u32 offset = u32(instance) * u32(C::source_elements), pitch = C::groups * C::source_channels;
+    unroll_down<axes>([&](auto a) {
+      constexpr PatchAxis axis = C::axes[a];
+      offset += (tile.origin[a] * axis.step + axis.start) * pitch, pitch *= axis.source;
+    });
+    return offset % C::source_vector;
+  }
+
   // A line of the patch is a pixel's channels or, if `merged`, a whole row.
   JAXCONV_INLINE void load_patch(u32 to, int buffer, const Tile& tile) const {
     constexpr int vectors = C::line / C::source_vector, channels = C::groups * C::source_channels;
@@ -143,14 +155,15 @@ struct PatchBlock {
     // Copies of 2 bytes go through registers, and wait for memory once for all that overlap.
     share_out<C, C::lines * vectors, C::source_vector * itemsize == 2 ? 24 : 8>([&](u32 piece) {
       u32 place = take_digit(piece, vectors) * C::source_vector;
-      Index offset = place, pitch = channels;
+      Index offset = place, pitch = channels, in_row = 0;
       bool inside = true;
       unroll_down<axes>([&](auto a) {
         constexpr PatchAxis axis = C::axes[a];
         const int first = tile.origin[a] * axis.step + axis.start;
         if constexpr (C::merged && a == last) {
           offset += Index(first) * channels - C::lead;
-          inside = offset >= 0 && offset < Index(axis.source) * channels;
+          in_row = Index(axis.source) * channels - offset;
+          inside = C::skewed || (offset >= 0 && in_row > 0);
         } else {
           const int at = take_digit(piece, axis.extent);
           inside &= u32(first + at) < u32(axis.source);
@@ -158,7 +171,13 @@ struct PatchBlock {
         }
         pitch *= axis.source;
       });
-      ptx::copy_async<C::source_vector * itemsize>(to + place * itemsize, source + offset, inside);
+      if constexpr (C::skewed) {
+        const u32 early = (place += skew(tile)) % C::source_vector;
+        const u32 count = inside * lesser<Index>(greater<Index>(in_row + early, 0), C::source_vector);
+        ptx::copy_async_start(to + (place - early) * itemsize, source + offset - early, count * itemsize);
+      } else {
+        ptx::copy_async<C::source_vector * itemsize>(to + place * itemsize, source + offset, inside);
+      }
     });
   }
 

@@ -43,6 +43,7 @@ class Patch:
     gemm: Gemm
     pack: int
     packs: int
+    may_skew: bool
     tile: tuple[int, ...] = ()
 
     @cached_property
@@ -88,8 +89,18 @@ class Patch:
         return self.packs * self.pack == self.gemm.problem.groups and self.channels * self.itemsize % 16 != 0
 
     @cached_property
+    def skewed(self) -> bool:
+        """See thin/patch.cuh. A row's first copy also takes what lies before it, so no padding may be there."""
+        return self.may_skew and self.merged and self.windows[-1].start >= 0 and self._aligned * self.itemsize <= 4
+
+    @property
     def vector(self) -> int:
-        """The elements in one copy. The tiles of a row must agree on their alignment."""
+        """The elements in one copy."""
+        return 16 // self.itemsize if self.skewed else self._aligned
+
+    @cached_property
+    def _aligned(self) -> int:
+        """The elements to which all rows, and all tiles of a row, are aligned."""
         walk, tile = self.windows[-1].walk, self.tile[-1]
         pixels = gcd(walk.source, tile * walk.step * (tile < walk.positions)) if self.merged else 1
         return gcd(pixels * self.channels, 16 // self.itemsize)
@@ -97,11 +108,12 @@ class Patch:
     @property
     def lead(self) -> int:
         """The elements that a merged row starts early, to be aligned."""
-        return self.windows[-1].start * self.channels % self.vector
+        return 0 if self.skewed else self.windows[-1].start * self.channels % self.vector
 
     @cached_property
     def line(self) -> int:
-        return round_up(self.lead + self.extents[-1] * self.channels, self.vector) if self.merged else self.channels
+        lead = self.vector - 1 if self.skewed else self.lead
+        return round_up(lead + self.extents[-1] * self.channels, self.vector) if self.merged else self.channels
 
     @cached_property
     def lines(self) -> int:
@@ -111,12 +123,16 @@ class Patch:
     def pitches(self) -> list[int]:
         """In elements. An odd number of 16 bytes from pixel to pixel keeps ldmatrix free of bank conflicts."""
         pixel = self.channels + 16 // self.itemsize * (self.channels * self.itemsize % 32 == 0)
-        row = self.line if self.merged else pixel * self.extents[-1]
-        return [*(row * prod(self.extents[a + 1 : -1]) for a in range(len(self.tile) - 1)), pixel]
+        pitches, least = [pixel], self.line if self.merged else pixel * self.extents[-1]
+        for a in reversed(range(len(self.tile) - 1)):
+            source_pitch = self.channels * prod(window.walk.source for window in self.windows[a + 1 :])
+            pitches.insert(0, round_up(least, self.vector) + self.skewed * (source_pitch % self.vector))
+            least = pitches[0] * self.extents[a] + self.skewed * self.vector
+        return pitches
 
     @cached_property
     def bytes(self) -> int:
-        return round_up(self.pitches[0] * self.extents[0] * self.itemsize, 16)
+        return round_up(self.pitches[0] * self.extents[0] * self.itemsize, 16) + 16 * self.skewed
 
     def with_tiles(self, volumes: tuple[int, ...]) -> Iterator["Patch"]:
         """For each volume, the tile of at most so many positions that loads and computes the least in vain."""
@@ -166,7 +182,7 @@ class Patch:
         } | {name: getattr(self, name) for name in _MEMBERS}
 
 
-_MEMBERS = ("pack", "packs", "depth", "positions", "tiles", "merged", "lead", "line", "lines")
+_MEMBERS = ("pack", "packs", "depth", "positions", "tiles", "merged", "skewed", "lead", "line", "lines")
 
 
 @dataclass(frozen=True)

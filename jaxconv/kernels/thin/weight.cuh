@@ -66,13 +66,13 @@ struct ThinWeight : PatchBlock<C> {
       this->load_patch(stage, C::backward ? Arguments::second : Arguments::first, tile);
       load_target(stage + C::patch_bytes, tile);
     };
-    const auto compute = [&](u32 stage, const auto&) {
+    const auto compute = [&](u32 stage, const auto& tile) {
       const u32 columns = stage + C::patch_bytes + (pack * staged_columns + first_column) * itemsize;
 #pragma unroll C::unrolled
       for (int turn = 0; turn < slices / C::teams; ++turn) {
         const u32 slice = turn * C::teams + team;
         u32 a[C::warp_down][4], b[4] = {};
-        rows.load(a, stage, this->table, slice);
+        rows.load(a, stage + this->skew(tile) * itemsize, this->table, slice);
 #pragma unroll
         for (int j = 0; j < C::warp_across; ++j) {
           if (j % 2 == 0)

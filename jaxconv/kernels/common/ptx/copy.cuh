@@ -18,6 +18,11 @@ JAXCONV_INLINE void copy_async(u32 to, const void* from, bool exists) {
   }
 }
 
+// Copies the first `bytes` of 16, and writes zeros for the rest. Turing has no such copy.
+JAXCONV_INLINE void copy_async_start(u32 to, const void* from, u32 bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
+}
+
 JAXCONV_INLINE void copy_commit() {
   if constexpr (__CUDA_ARCH__ >= 800) asm volatile("cp.async.commit_group;");
 }

@@ -1,0 +1,81 @@
+"""Writes the tables of the README and the docs, and the chart, from benchmarks/results.json."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from benchmarks import results, tables
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "docs/performance.md", ROOT / "docs/gpus.md"]
+
+# A page names a table between two comments. Each comes from one section of the results.
+_TABLES: dict[str, tuple[str, Callable[[Sequence[results.Row]], str]]] = {
+    "setting": ("setting", tables.setting),
+    "models": ("models", tables.models),
+    "families": ("layers", tables.families),
+    "losses": ("layers", tables.losses),
+    "layers": ("layers", tables.layers),
+    "picks": ("held_out", tables.picks),
+    "fusion": ("fusion", tables.fusion),
+    "fusion_by_layer": ("fusion", tables.fusion_by_layer),
+    "start_up": ("start_up", tables.start_up),
+    "sm_80": ("sm_80", tables.rates),
+}
+_BLOCK = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def filled(page: str, sections: dict[str, Any]) -> str:
+    def block(match: re.Match[str]) -> str:
+        section, table = _TABLES[match[2]]
+        return f"{match[1]}{table(sections[section])}\n{match[3]}"
+
+    return _BLOCK.sub(block, page)
+
+
+def chart(sections: dict[str, Any]) -> Figure:
+    layers, steps = sections["layers"], {}
+    for name, (on_lax, *others) in tables.grouped(sections["models"], "model").items():
+        runs = {row["variant"]: row["ms"] for row in others}
+        steps[tables.MODELS[name]] = on_lax["ms"] / runs["drop_in"]
+        if "fused" in runs:
+            steps["with fused layers"] = on_lax["ms"] / runs["fused"]
+        if "lax_with_zeros" in runs:
+            steps["if lax gets zeros by hand"] = runs["lax_with_zeros"] / runs["drop_in"]
+    families = {name: tables.ratio(own, "lax_us") or 0 for name, own in tables.grouped(layers, "family").items()}
+    ranked = dict(sorted(families.items(), key=lambda item: -item[1])) | {
+        f"all {len(layers)} passes": tables.ratio(layers, "lax_us") or 0
+    }
+
+    figure = Figure(figsize=(9.5, 3.8), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    _bars(left, "Whole training steps", steps)
+    _bars(right, "Single passes, by kind of layer", ranked)
+    figure.supxlabel(f"Speed-up over lax on an {sections['setting'][0]['gpu']} (log scale)", fontsize=10)
+    return figure
+
+
+def _bars(axes: Axes, title: str, speed_ups: dict[str, float]) -> None:
+    bars = axes.barh(list(speed_ups), [value - 1 for value in speed_ups.values()], 0.65, left=1, color="#2a6fb0")
+    axes.bar_label(bars, [f"{value:.2f}" if value < 10 else f"{value:.0f}" for value in speed_ups.values()], padding=3)
+    axes.set(xscale="log", xlim=(1, 50))
+    axes.set_title(title, loc="left", fontsize=11)
+    axes.set_xticks([1, 2, 5, 10, 20], ["1", "2", "5", "10", "20"])
+    axes.minorticks_off()
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def main() -> None:
+    sections = results.read(results.PUBLISHED)
+    for page in PAGES:
+        page.write_text(filled(page.read_text(), sections))
+    chart(sections).savefig(ROOT / "docs/speed.png", dpi=130, metadata={"Software": None})
+
+
+if __name__ == "__main__":
+    main()
