@@ -5,6 +5,7 @@ from jaxconv.kernels.geometry import ceil_div
 
 CYCLES_PER_US = 1750.0
 LAUNCH_US = 2.4
+_L2_BYTES = 36e6  # What stays in it.
 
 
 def overlap(power: float, *times: float) -> float:
@@ -18,4 +19,6 @@ def waves_cycles(gpu: Gpu, blocks: int, resident: int, busy: float, alone: float
 
 
 def kernel_us(cycles: float, memory_bytes: float) -> float:
-    return LAUNCH_US + overlap(3, cycles / CYCLES_PER_US, memory_bytes / BYTES_PER_US)
+    """Tensors that fit in L2 are mostly there already, and move about twice as fast."""
+    cached = 0.5 / (1 + (memory_bytes / _L2_BYTES) ** 6)
+    return LAUNCH_US + overlap(3, cycles / CYCLES_PER_US, memory_bytes * (1 - cached) / BYTES_PER_US)

@@ -66,9 +66,7 @@ def check_collectives(name, text):
     reduced = re.findall(r"= (.*?) all-reduce(?:-done)?\(", text)
     sizes = [elements(shape) for each in reduced for shape in re.findall(r"\[([\d,]*)\]", each)]
     filters = 2 * W.size if name == "vmap_ensemble" else W.size
-    assert sum(size > 2 * BIAS.size for size in sizes) == 1, reduced
-    assert max(sizes) <= filters, reduced
-    assert len(sizes) <= {"fused": 2, "statistics": 8}.get(name, 1), reduced
+    assert filters <= sum(sizes) <= filters + {"fused": 1, "statistics": 8}.get(name, 0) * BIAS.size, reduced
     results = re.findall(r'= \(?f32\[([\d,]*)\].*custom_call_target="jaxconv_backward_data"', text)
     assert [elements(shape) for shape in results] == [
         X.size // 4 * (2 if name in ("vmap_views", "vmap_ensemble") else 1)

@@ -14,23 +14,25 @@ from jaxconv.kernels.split_sum import split_cost_us
 from jaxconv.problem import ITEMSIZE
 
 # Instructions, fitted to an H100.
-_WIDENING = 0.81
-_LOAD = 0.87
-_CHECK = 5.3  # More, for a load that may fall on padding.
-_HELD_ACCESS = 2.1
-_TURN = 45
-_TAP_LOAD = 4.2
-_TAP_SUM = 27
+_WIDENING = 1.6
+_LOAD = 0.75
+_CHECK = 3.7  # More, for a load that may fall on padding.
+_HELD_ACCESS = 1.8
+_TURN = 35
+_TAP_LOAD = 2.6
+_TAP_SUM = 26
+_EPILOGUE = 0.81
 
-_ISSUE_CYCLES = 0.78
-_LONE_WARP_CYCLES = 0.89
-_LONG_CODE = 4.5e-05  # The slowdown for each instruction of the loop, as it outgrows the instruction caches.
-_LOAD_LATENCY = 520
-_SEGMENT_BYTES = 6.8  # What it adds to a run of a pixel's bytes that other blocks take the rest.
-_WINDOW_TRAFFIC = 0.091  # The share of the windows' bytes that adds to the time of memory.
+_ISSUE_CYCLES = 0.9
+_LONE_WARP_CYCLES = 0.85
+_LONG_CODE = 6.8e-05  # The slowdown for each instruction of the loop, as it outgrows the instruction caches.
+_LOAD_LATENCY = 260
+_EPILOGUE_WAIT = 1.9  # For each of its instructions, during which a warp has no load under way.
+_SEGMENT_BYTES = 4.3  # What it adds to a run of a pixel's bytes that other blocks take the rest.
+_WINDOW_TRAFFIC = 0.08  # The share of the windows' bytes that adds to the time of memory.
 # Stores reach memory further apart if a thread has a large tile, and if blocks drift apart over many tiles.
-_SCATTER_A_SUM = 0.0009
-_SCATTER_OF_ROUNDS = 0.059
+_SCATTER_A_SUM = 0.001
+_SCATTER_OF_ROUNDS = 0.046
 
 
 def cost_us(tiling: Tiling, gpu: Gpu) -> float:
@@ -42,13 +44,14 @@ def cost_us(tiling: Tiling, gpu: Gpu) -> float:
     turn = turn + (streamed + held / 2) * (itemsize == 2) * _WIDENING + taps * (turns > 1) * _TAP_LOAD
     # A chunk that sees only padding is skipped.
     kept = prod(min(1, (each.streamed.extent + each.chunk) / each.taps) for each in tiling.slides)
-    finish = held / tiling.pieces[0] * _HELD_ACCESS + held * instructions(problem.epilogue)
+    epilogue = held * instructions(problem.epilogue) * _EPILOGUE
+    finish = held / tiling.pieces[0] * _HELD_ACCESS + epilogue
     tile = (kept * turns * turn + finish) * (1 + turn * _LONG_CODE)
 
     rounds = ceil_div(tiling.tiles, tiling.slots * tiling.tile_blocks)
     thread = rounds * tile + taps * (_TAP_SUM if tiling.is_weight else _TAP_LOAD) + 100
     busy = thread * _ISSUE_CYCLES * tiling.threads / 128
-    alone = thread * _LONE_WARP_CYCLES + rounds * kept * turns * _LOAD_LATENCY
+    alone = thread * _LONE_WARP_CYCLES + rounds * (kept * turns * _LOAD_LATENCY + epilogue * _EPILOGUE_WAIT)
     blocks = problem.instances * tiling.other_blocks * tiling.tile_blocks
     cycles = waves_cycles(gpu, blocks, tiling.blocks_an_sm(gpu), busy, alone)
 

@@ -13,22 +13,21 @@ from jaxconv.problem import ITEMSIZE
 
 # Cycles, fitted to an H100.
 _MMA = 1.4
-_READ = 0.69  # Of 128 bytes of shared memory.
-_ROUNDING = 0.46  # More, if they are TF32.
-_COPY = 0.1
-_PADDED_COPY = 0.018  # More, for the first operand, whose copies check the bounds.
-_SHORT_COPY = 0.26  # More, for one of 2 bytes, which goes through a register.
-_RESULT_BYTE = 0.11
-_BLOCK = 770
-_BARRIER = 530
-_UNHIDDEN_LOAD = (
-    710  # With two stages, or with copies that go through registers. A weight gradient's miss L2, and wait twice.
-)
+_READ = 0.81  # Of 128 bytes of shared memory.
+_ROUNDING = 0.52  # More, if they are TF32.
+_COPY = 0.13
+_PADDED_COPY = 0.021  # More, for the first operand, whose copies check the bounds.
+_SHORT_COPY = 0.24  # More, for one of 2 bytes, which goes through a register.
+_RESULT_BYTE = 0.059
+_BLOCK = 520
+_BARRIER = 270
+# With two stages, or with copies that go through registers. A weight gradient's miss L2, and wait twice.
+_UNHIDDEN_LOAD = 400
 
 _LONE_WARP = 1  # The time that one warp takes for a block's work, over the time that it keeps the SM busy.
 # The shares of narrow copies' bytes that add to the time of memory.
-_KEPT_TRAFFIC = 0.32
-_LOST_TRAFFIC = 0.43
+_KEPT_TRAFFIC = 0.28
+_LOST_TRAFFIC = 0.38
 
 
 def cost_us(tiling: Tiling, gpu: Gpu) -> float:

@@ -13,23 +13,23 @@ from jaxconv.kernels.split_sum import split_cost_us
 from jaxconv.kernels.thin.tiling import Tiling
 
 # Cycles, fitted to an H100.
-_MMA = 1.4
-_READ = 0.89  # Of 128 bytes of shared memory.
-_ELEMENT_READ = 1.3  # The same, element by element.
-_COPY = 0.047
-_TARGET_ACCESS = 0.2
-_WARP_TURN = 18
-_FILTER_BYTE = 0.28
-_BLOCK = 1500
-_BARRIER = 290
-_UNHIDDEN_LOAD = 470  # With one stage, and then for each byte of it.
-_UNHIDDEN_BYTE = 0.036
-_UNHIDDEN_COPY = 7.8  # Of 2 bytes, for each in a warp.
+_MMA = 1.5
+_READ = 0.81  # Of 128 bytes of shared memory.
+_ELEMENT_READ = 1.4  # The same, element by element.
+_COPY = 0.07
+_TARGET_ACCESS = 0.26
+_WARP_TURN = 21
+_FILTER_BYTE = 0.26
+_BLOCK = 1700
+_BARRIER = 410
+_UNHIDDEN_LOAD = 350  # With one stage, and then for each byte of it.
+_UNHIDDEN_BYTE = 0.035
+_UNHIDDEN_COPY = 7.5  # Of 2 bytes, for each in a warp.
 
-_LONE_WARP = 3.2  # The time that one warp takes for a block's work, over the time that it keeps the SM busy.
-_SEGMENT_BYTES = 12  # What it adds to a run of a pixel's bytes that other blocks take the rest.
-_BROKEN_SECTORS = 0.1  # More, if that run is no multiple of 32 bytes.
-_PATCH_TRAFFIC = 0.018  # The share of the patches' bytes that adds to the time of memory.
+_LONE_WARP = 2.8  # The time that one warp takes for a block's work, over the time that it keeps the SM busy.
+_SEGMENT_BYTES = 8.4  # What it adds to a run of a pixel's bytes that other blocks take the rest.
+_BROKEN_SECTORS = 0.11  # More, if that run is no multiple of 32 bytes.
+_PATCH_TRAFFIC = 0.019  # The share of the patches' bytes that adds to the time of memory.
 
 
 def cost_us(tiling: Tiling, gpu: Gpu) -> float:

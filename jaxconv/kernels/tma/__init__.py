@@ -126,6 +126,8 @@ def _config(layout: Layout) -> dict[str, object]:
         }
     )
     if gemm.is_weight:
+        at_once = max(1, layout.slots * layout.splits // layout.tiles)
+        config["turns"] = min(layout.splits, at_once) if layout.panels > layout.chunks else 1
         return config | {"panels": layout.panels, "flat_target": is_dense(gemm), "may_be_empty": False}
 
     skips_padding = _skips_padding(layout)

@@ -1,6 +1,6 @@
 """Estimates the time of a Hopper kernel from what bounds a step, what a tile's results add, and the rounds of tiles."""
 
-from math import prod
+from math import gcd, prod
 
 from jaxconv.kernels.cost import kernel_us, overlap
 from jaxconv.kernels.epilogue import (
@@ -13,22 +13,26 @@ from jaxconv.kernels.tma.layout import Layout, Slab
 from jaxconv.problem import ITEMSIZE
 
 # Cycles, fitted to an H100.
-_SHARED_BYTE = 0.0062
+_SHARED_BYTE = 0.0058
 _BOX_ROW = 1.6  # TMA takes about as long for a narrow row as for a wide one.
-_RAGGED_ROW = 2.8  # More, for a row that runs past the last channel.
-_SPLIT_BYTE = 0.03  # For each part.
-_LOAD_LATENCY = 1900
-_STEP = 37
-_FINISH = 69
-_RESULT_BYTE = 0.032
-_UNBUFFERED_BYTE = 0.045  # More, for results that wait for a staging buffer.
-_RESIDENT_BYTE = 0.0092
+_RAGGED_ROW = 1.6  # More, for a row that runs past the last channel.
+_CROSSING_ROW = 1  # More, for one that crosses a cache line.
+_SPLIT_BYTE = 0.022  # For each part.
+_LOAD_LATENCY = 1800
+_START = 330
+_CLUSTER_START = 490
+_STEP = 49
+_FINISH = 53
+_RESULT_BYTE = 0.033
+_UNBUFFERED_BYTE = 0.043  # More, for results that wait for a staging buffer.
+_CROSSING_BYTE = 0.029  # More, for results whose rows cross a cache line.
+_RESIDENT_BYTE = 0.012
 
-_MULTICAST_SHARE = 0.53  # Of a shared row's time.
-_SHALLOW_RING = 0.19  # The slowdown with one stage. More stages even out late loads.
-_CLUSTER_SLOWDOWN = 0.035  # Each block waits for the slower one.
-_IDLE_GAIN = 0.11  # The busy SMs run faster, by this power of the share that they are.
-_UNEVEN_PHASES = 0.89
+_MULTICAST_SHARE = 0.54  # Of a shared row's time.
+_SHALLOW_RING = 0.26  # The slowdown with one stage. More stages even out late loads.
+_CLUSTER_SLOWDOWN = 0.024  # Each block waits for the slower one.
+_IDLE_GAIN = 0.095  # The busy SMs run faster, by this power of the share that they are.
+_UNEVEN_PHASES = 0.61
 
 
 def cost_us(layout: Layout) -> float:
@@ -36,7 +40,9 @@ def cost_us(layout: Layout) -> float:
     multiply = _step_cycles(layout) * layout.steps / layout.splits
     unbuffered = 0 if layout.scatters else max(0, 1 - layout.patch_buffers / layout.patches)
     result_bytes = groups.tile_rows * groups.tile_columns * ITEMSIZE[layout.stored_dtype]
-    finish = _FINISH + result_bytes * (_RESULT_BYTE + _UNBUFFERED_BYTE * unbuffered) + _epilogue_cycles(layout)
+    crossing = _crossing(gemm.columns * ITEMSIZE[layout.stored_dtype], 128)
+    byte_cycles = _RESULT_BYTE + _UNBUFFERED_BYTE * unbuffered + _CROSSING_BYTE * crossing
+    finish = _FINISH + result_bytes * byte_cycles + _epilogue_cycles(layout)
     tile = overlap(6, multiply, (multiply + finish) / 2) if groups.teams > 1 else multiply + finish
 
     rounds = ceil_div(problem.instances * layout.clusters, layout.slots) * ceil_div(layout.tiles, layout.clusters)
@@ -46,8 +52,14 @@ def cost_us(layout: Layout) -> float:
     cycles = rounds * tile + uneven + finish * (groups.teams > 1) + layout.resident_bytes * _RESIDENT_BYTE
     busy = problem.instances * layout.tiles / (layout.slots * rounds)
     cycles = cycles * (1 + _CLUSTER_SLOWDOWN * (layout.tiling.cluster > 1)) * busy**_IDLE_GAIN
+    cycles = cycles + _START + _CLUSTER_START * (layout.tiling.cluster > 1)
     second_us = split_cost_us(problem, layout.splits) + moments_cost_us(problem, layout.moment_parts)
     return kernel_us(cycles, problem.least_bytes) + second_us
+
+
+def _crossing(pitch: int, row_bytes: int) -> float:
+    """The share of rows of this length, `pitch` bytes apart, that cross from one cache line into the next."""
+    return max(0, min(pitch, row_bytes) - gcd(pitch, 128)) / 128
 
 
 def _epilogue_cycles(layout: Layout) -> float:
@@ -67,9 +79,14 @@ def _step_cycles(layout: Layout) -> float:
         rows = slab.panels * slab.rows * ceil_div(layout.raw_scale * slab.row_bytes, 128)
         return rows * _MULTICAST_SHARE if slab.sharers > 1 else rows
 
+    def row_cycles(slab: Slab, channels: int) -> float:
+        pitch = channels * ITEMSIZE[gemm.problem.dtype]
+        return _BOX_ROW + _CROSSING_ROW * _crossing(pitch, min(128, layout.raw_scale * slab.row_bytes))
+
     ragged = (gemm.source_channels % tiling.width > 0) / layout.chunks
-    loads = box_rows(layout.row_slab) * (_BOX_ROW + _RAGGED_ROW * ragged)
-    loads = loads + layout.column_slabs * box_rows(layout.column_slab) * _BOX_ROW
+    loads = box_rows(layout.row_slab) * (row_cycles(layout.row_slab, gemm.source_channels) + _RAGGED_ROW * ragged)
+    inner = gemm.source_channels if layout.column_slab.k_major else gemm.columns
+    loads = loads + layout.column_slabs * box_rows(layout.column_slab) * row_cycles(layout.column_slab, inner)
     shared = (wgmmas * (2048 + 32 * n) + layout.loaded_bytes) * _SHARED_BYTE
     splitting = (layout.parts > 1) * layout.parts * layout.loaded_bytes * _SPLIT_BYTE
     stages = layout.stages + layout.split_stages

@@ -24,11 +24,9 @@ struct WeightTile {
   static constexpr int chunks = ceil_div(C::source_channels, width), last_taps = C::walks[last].taps;
   static constexpr int last_groups = ceil_div(last_taps, x.shifts);
   static constexpr int all_steps = ceil_div(C::positions, C::depth);
-  // Splits that take turns move through x together, so that L2 still has a pixel when a distant tap wants it.
-  static constexpr bool interleaves = C::panels > chunks;
 
   const Arguments& arguments;
-  int rank, column, first_panel, group, split, instance, steps, position;
+  int rank, column, first_panel, group, split, instance, steps, turns, position;
 
   JAXCONV_INLINE WeightTile(const Arguments& arguments, u32 index, int rank) : arguments(arguments), rank(rank) {
     column = tile_column<C>(take_digit(index, C::column_tiles), rank);
@@ -36,12 +34,15 @@ struct WeightTile {
     group = take_digit(index, C::groups);
     split = take_digit(index, C::splits);
     instance = index;
-    const Share<int> share(all_steps, split, C::splits);
-    steps = interleaves ? ceil_div(all_steps - split, C::splits) : share.end - share.first;
-    position = (interleaves ? split : share.first) * C::depth;
+    // The splits that run at once take turns in one section of x, so that L2 still has a pixel when a distant tap wants it.
+    const int turn = split % C::turns;
+    turns = C::splits % C::turns == 0 ? C::turns : lesser(C::turns, C::splits - (split - turn));
+    const int first = Share<int>(all_steps, split - turn, C::splits).first + turn;
+    steps = ceil_div(Share<int>(all_steps, split - turn + turns - 1, C::splits).end - first, turns);
+    position = first * C::depth;
   }
 
-  JAXCONV_INLINE void advance() { position += (interleaves ? C::splits : 1) * C::depth; }
+  JAXCONV_INLINE void advance() { position += turns * C::depth; }
 
   JAXCONV_INLINE void load(u32 stage, u32 barrier) const {
     for_own_boxes<C, x>(stage, rank, [&](u32 to, int own_panel, int first, int element) {
