@@ -14,7 +14,9 @@ from typing import Any
 
 import jax
 
-from jaxconv.problem import Pass
+import jaxconv
+from jaxconv.api.autotune import served_problems
+from jaxconv.problem import Pass, Problem
 from tests.oracle import Layer
 
 _DTYPES = {"bf16": "bfloat16", "f16": "float16", "tf32": "float32", "f32": "float32"}
@@ -56,6 +58,13 @@ class Workload:
         if not self.mapped:
             return passes[kind]
         return jax.vmap(passes[kind], [0 if tensor in self.mapped else None for tensor in kind.operands])
+
+    def problem(self, kind: Pass) -> Problem:
+        """What the planner gets for a pass."""
+        (problem,) = served_problems(
+            self.function(kind, jaxconv.conv_general_dilated), [*map(self.abstract, kind.operands)], {}
+        )
+        return problem
 
 
 def read(name: str = "workloads") -> list[Workload]:

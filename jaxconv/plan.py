@@ -67,10 +67,10 @@ class Plan:
 
     family: str
     tile: str
-    cost_us: float
     launches: tuple[Launch, ...]
     workspace_bytes: int = 0
     swapped_shape: tuple[int, ...] = ()
+    cost_us: float = 0.0
 
 
 class UnservedError(Exception):

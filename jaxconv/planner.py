@@ -1,35 +1,35 @@
 """Chooses a plan. The choice is a pure function of the problem and the GPU: nothing is timed."""
 
-from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 from jaxconv.gpu import OLDEST_CAPABILITY, Gpu
 from jaxconv.kernels import depthwise, halo, im2col, mma, simt, thin, toeplitz
+from jaxconv.kernels.family import Family
 from jaxconv.plan import Plan, UnservedError
 from jaxconv.problem import ITEMSIZE, MAX_EXTENT, Axis, Pass, Problem
 
-# A family yields its candidates, cheapest first, or raises UnservedError.
-FAMILIES: dict[str, Callable[[Problem, Gpu], Iterator[Plan]]] = {
-    "im2col": im2col.candidates,
-    "halo": halo.candidates,
-    "thin": thin.candidates,
-    "depthwise": depthwise.candidates,
-    "toeplitz": toeplitz.candidates,
-    "mma": mma.candidates,
-    "simt": simt.candidates,
+FAMILIES: dict[str, Family[Any]] = {
+    "im2col": im2col.FAMILY,
+    "halo": halo.FAMILY,
+    "thin": thin.FAMILY,
+    "depthwise": depthwise.FAMILY,
+    "toeplitz": toeplitz.FAMILY,
+    "mma": mma.FAMILY,
+    "simt": simt.FAMILY,
 }
 
 
 def candidates(problem: Problem, gpu: Gpu) -> list[Plan]:
     """Every family's plans, cheapest first."""
     _check_served(problem, gpu)
-    problem = _with_patches_merged(problem)
+    problem = with_patches_merged(problem)
     plans: list[Plan] = []
     for family in FAMILIES.values():
         with suppress(UnservedError):
-            plans.extend(family(problem, gpu))
+            plans.extend(family.candidates(problem, gpu))
     return sorted(plans, key=lambda plan: plan.cost_us)
 
 
@@ -46,7 +46,7 @@ def check_worthwhile(problem: Problem, gpu: Gpu) -> None:
         raise UnservedError(f"cuDNN runs wide dense layers on {gpu.architecture}'s newer tensor cores, and we do not")
 
 
-def _with_patches_merged(problem: Problem) -> Problem:
+def with_patches_merged(problem: Problem) -> Problem:
     """Windows that tile the last axis are pixels of more channels. The tensors' bytes are the same."""
     *outer, last = problem.axes
     tiles = last.taps == last.stride and last.dilation == 1 and last.low == 0 and last.size == last.out * last.taps

@@ -1,8 +1,12 @@
 import json
+from statistics import fmean
+from unittest import mock
 
 import pytest
 
-from benchmarks import layers, tables, workloads
+from benchmarks import fit, layers, tables, workloads
+from jaxconv import planner
+from jaxconv.gpu import H100
 from jaxconv.problem import Pass
 from jaxconv.runtime import timing
 
@@ -50,3 +54,33 @@ def test_one_layer_end_to_end(tmp_path):
     assert all(
         record["lax_us"] > 0 and plan["right"] and plan["us"] > 0 for record in records for plan in record["candidates"]
     )
+
+
+def test_the_fit_recovers_choices_from_times():
+    """The times are those of the model with other constants."""
+    family, module = planner.FAMILIES["mma"], "jaxconv.kernels.mma.cost"
+    samples = [fit.sampled(family, each.problem(kind), 5) for each in workloads.read("fitting")[:8] for kind in Pass]
+    with mock.patch.multiple(module, _BLOCK=4000, _RESULT_BYTE=0.2):
+        samples = [each._replace(us=[family.cost_us(tiling, H100) for tiling in each.tilings]) for each in samples]
+
+    def error():
+        return fmean(abs(family.cost_us(each.tilings[0], H100) / each.us[0] - 1) for each in samples)
+
+    before = error()
+    with mock.patch.multiple(module, **fit.fitted(family, samples)):
+        assert error() < before / 4
+
+
+def test_no_held_out_layer_is_among_the_fitted_ones():
+    held_out = [each.layer for each in workloads.read("held_out")]
+    assert len(held_out) >= 40
+    assert not [
+        each.name for name in ("workloads", "fitting") for each in workloads.read(name) if each.layer in held_out
+    ]
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+def test_the_fit_end_to_end(tmp_path, capsys):
+    fit.main(["/a15$", "--family=depthwise", f"--json={tmp_path}/results.json"])
+    assert "_LOAD_LATENCY = " in capsys.readouterr().out

@@ -28,7 +28,7 @@ def autotune(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tuning:
     `fn` is only traced, and takes its arguments as for `explain`. A candidate whose result is wrong is rejected with a
     warning. In strict mode lax is not a candidate. It uses JAX's profiler, so no other trace may be running.
     """
-    problems = _problems(fn, args, kwargs)
+    problems = served_problems(fn, args, kwargs)
     gpu = device.present_gpu()
     if gpu is None:
         raise RuntimeError("autotune needs an NVIDIA GPU, and JAX finds none. Run `python -m jaxconv` to see why.")
@@ -57,7 +57,7 @@ def autotune(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tuning:
     return Tuning(gpu, tuple(choices))
 
 
-def _problems(fn: Callable[..., Any], args: Any, kwargs: Any) -> list[Problem]:
+def served_problems(fn: Callable[..., Any], args: Any, kwargs: Any) -> list[Problem]:
     """Lowering finds them, because on several devices it is only then that a pass becomes one device's problem."""
     found: dict[Problem, None] = {}
 

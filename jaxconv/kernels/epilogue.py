@@ -1,12 +1,7 @@
-"""The config, the cost and the memory of common/epilogue.cuh and common/moments.cuh, which all families use."""
+"""The config and the cost of common/epilogue.cuh and common/moments.cuh, which all families use."""
 
-from dataclasses import replace
-
-from jaxconv.gpu import BYTES_PER_US
-from jaxconv.kernels.cost import LAUNCH_US
-from jaxconv.kernels.geometry import ceil_div
-from jaxconv.kernels.source import CType, kernel_source
-from jaxconv.plan import Buffer, Launch, Plan
+from jaxconv.kernels.source import CType
+from jaxconv.plan import Buffer
 from jaxconv.problem import ITEMSIZE, NO_EPILOGUE, Activation, Epilogue, Problem
 
 _ACTIVATION_INSTRUCTIONS = {Activation.RELU: 1, Activation.LEAKY_RELU: 3, Activation.GELU: 12, Activation.SILU: 12}
@@ -40,7 +35,7 @@ def epilogue_config(problem: Problem, splits: int = 1, moment_parts: int = 0) ->
         "activation": epilogue.activation,
         "splits": splits,
         "result_elements": problem.elements(problem.kind.result),
-        "channels": _channels(problem),
+        "channels": result_channels(problem),
         "merges_pixels": problem.epilogue.pixels > 1,
         "moment_parts": moment_parts * epilogue.pixels * epilogue.statistics,
     }
@@ -55,33 +50,12 @@ def instructions(epilogue: Epilogue) -> int:
 
 
 def moments_shared_bytes(problem: Problem, threads: int) -> int:
-    return problem.epilogue.statistics * 4 * threads * _record_bytes(problem)
+    return problem.epilogue.statistics * 4 * threads * record_bytes(problem)
 
 
-def moments_cost_us(problem: Problem, parts: int) -> float:
-    return problem.epilogue.statistics * (
-        LAUNCH_US + 4 * problem.instances * _workspace_bytes(problem, parts) / BYTES_PER_US
-    )
-
-
-def with_moments(plan: Plan, problem: Problem, parts: int) -> Plan:
-    """Completes a plan whose launch writes `parts` moments for each channel, if statistics are wanted."""
-    if not problem.epilogue.statistics:
-        return plan
-    lanes, threads = 2 if parts >= 64 else 16, 256
-    name, config = "jaxconv_merge_moments", epilogue_config(problem, 1, parts) | {"lanes": lanes, "threads": threads}
-    source = kernel_source("common/moments.cuh", "merge_moments", name, config)
-    launch = Launch(name, source, ceil_div(_channels(problem), lanes), threads, threads * _record_bytes(problem))
-    return replace(plan, launches=(*plan.launches, launch), workspace_bytes=_workspace_bytes(problem, parts))
-
-
-def _channels(problem: Problem) -> int:
+def result_channels(problem: Problem) -> int:
     return problem.shape(problem.kind.result)[-1] // problem.epilogue.pixels
 
 
-def _record_bytes(problem: Problem) -> int:
+def record_bytes(problem: Problem) -> int:
     return 4 * ITEMSIZE[problem.sum_dtype]
-
-
-def _workspace_bytes(problem: Problem, parts: int) -> int:
-    return parts * problem.shape(problem.kind.result)[-1] * _record_bytes(problem)

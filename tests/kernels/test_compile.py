@@ -5,13 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-import jaxconv
 from benchmarks import workloads
 from jaxconv.gpu import TARGETS
 from jaxconv.planner import cheapest
 from jaxconv.problem import Activation, Epilogue, Pass
 from jaxconv.runtime import nvrtc
-from tests.harness import offered
 
 WORKLOADS = workloads.read()
 # The other targets share all their sources, so each takes one layer of every few.
@@ -27,14 +25,9 @@ def check_compiles(plan, target, most_spilled=0):
         assert not re.search("warning|Performance Loss", log), f"{launch.name} {plan.tile}: {log}"
 
 
-def problems(workload):
-    shapes = {kind: [*map(workload.abstract, kind.operands)] for kind in Pass}
-    return [next(iter(offered(workload.function(kind, jaxconv.conv_general_dilated), shapes[kind]))) for kind in Pass]
-
-
 @pytest.mark.parametrize(("workload", "target"), CASES, ids=[f"{each.name}-{target}" for each, target in CASES])
 def test_no_spills(workload, target):
-    for problem in problems(workload):
+    for problem in map(workload.problem, Pass):
         check_compiles(cheapest(problem, TARGETS[target]), target)
 
 
@@ -44,4 +37,6 @@ def test_no_spills(workload, target):
 def test_epilogues_spill_little(workload, target):
     """Beside the largest tiles an epilogue may spill a few registers, which costs less than a smaller tile."""
     for epilogue in (Epilogue(statistics=True), Epilogue("float32", workload.dtype, Activation.GELU, keeps_sum=True)):
-        check_compiles(cheapest(replace(problems(workload)[0], epilogue=epilogue), TARGETS[target]), target, 128)
+        check_compiles(
+            cheapest(replace(workload.problem(Pass.FORWARD), epilogue=epilogue), TARGETS[target]), target, 128
+        )

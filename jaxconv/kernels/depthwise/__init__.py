@@ -11,12 +11,11 @@ from jaxconv.kernels.depthwise.slide import Slide, slide
 from jaxconv.kernels.depthwise.tiling import Tiling
 from jaxconv.kernels.epilogue import (
     epilogue_config,
-    with_moments,
 )
+from jaxconv.kernels.family import Family
 from jaxconv.kernels.geometry import ceil_div, even_extents
-from jaxconv.kernels.shortlist import shortlist
+from jaxconv.kernels.second_launch import completed
 from jaxconv.kernels.source import CType, kernel_source
-from jaxconv.kernels.split_sum import with_split_sum
 from jaxconv.plan import MAX_GRID, Launch, Plan, UnservedError
 from jaxconv.problem import ITEMSIZE, Pass, Problem
 
@@ -25,14 +24,9 @@ _MOST_PRODUCTS = 4096  # They are all unrolled, and more would take seconds to c
 _MOST_ROWS = 15  # Streamed ones, beyond those of a single window.
 
 
-def candidates(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
+def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
     if problem.channels > 1 or problem.features > _MOST_MULTIPLIER:
         raise UnservedError(f"a group must have one channel of x, and up to {_MOST_MULTIPLIER} of y")
-    priced = ((cost_us(tiling, gpu), tiling.vector, tiling) for tiling in tilings(problem, gpu))
-    return (build(tiling, gpu) for tiling in shortlist(priced, 2))
-
-
-def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
     itemsize = ITEMSIZE[problem.dtype]
     widest = gcd(problem.groups, 16 // itemsize)
     for vector in (count for count in (1, 2, 4, 8) if min(widest, 4 // itemsize) <= count <= widest):
@@ -118,5 +112,7 @@ def build(tiling: Tiling, gpu: Gpu) -> Plan:
     launch = Launch(name, source, tiling.other_blocks * tiling.tile_blocks, tiling.threads, tiling.shared_bytes)
     size = "x".join(str(count) for count in (*(each.held.count for each in tiling.slides), tiling.vector))
     chunks = f" chunks {tiling.chunks}" * (tiling.chunks > 1)
-    plan = with_moments(Plan("depthwise", size + chunks, cost_us(tiling, gpu), (launch,)), problem, tiling.tile_blocks)
-    return with_split_sum(plan, problem, gpu, tiling.splits)
+    return completed("depthwise", size + chunks, launch, problem, gpu, tiling.splits, tiling.tile_blocks)
+
+
+FAMILY = Family(tilings, cost_us, build, kind=lambda tiling: tiling.vector)

@@ -7,10 +7,9 @@ from jaxconv.kernels.cost import kernel_us, waves_cycles
 from jaxconv.kernels.depthwise.tiling import Tiling
 from jaxconv.kernels.epilogue import (
     instructions,
-    moments_cost_us,
 )
 from jaxconv.kernels.geometry import ceil_div
-from jaxconv.kernels.split_sum import split_cost_us
+from jaxconv.kernels.second_launch import second_launch_us
 from jaxconv.problem import ITEMSIZE
 
 # Instructions, fitted to an H100.
@@ -60,5 +59,4 @@ def cost_us(tiling: Tiling, gpu: Gpu) -> float:
     waste = waste + (not tiling.is_weight) * (held * _SCATTER_A_SUM + (rounds > 1) * _SCATTER_OF_ROUNDS)
     loaded = problem.instances * tiling.tiles * tiling.chunks * problem.groups / tiling.vector * streamed * itemsize
     memory_bytes = problem.least_bytes * (1 + waste) + loaded * _WINDOW_TRAFFIC
-    second_us = split_cost_us(problem, tiling.splits) + moments_cost_us(problem, tiling.tile_blocks)
-    return kernel_us(cycles, memory_bytes) + second_us
+    return kernel_us(cycles, memory_bytes) + second_launch_us(problem, tiling.splits, tiling.tile_blocks)

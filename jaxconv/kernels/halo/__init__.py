@@ -8,25 +8,18 @@ more positions than the target has pixels.
 from collections.abc import Iterator
 from dataclasses import replace
 
-from jaxconv.gpu import Gpu
 from jaxconv.kernels import tma
 from jaxconv.kernels.geometry import Gemm, ceil_div, round_up
-from jaxconv.kernels.tma.maps import check_addressable
 from jaxconv.kernels.tma.tiling import Tiling, Warpgroups, arrangements
-from jaxconv.plan import Plan, UnservedError
+from jaxconv.plan import UnservedError
 from jaxconv.problem import Problem
 
 _MOST_TAPS = 16  # Their wgmmas are unrolled.
 _MOST_REACH = 256
 
 
-def candidates(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
-    gemm = with_halo(Gemm.of(problem))
-    check_addressable(gemm, gpu)
-    return tma.plans("halo", gemm, gpu, tilings(gemm))
-
-
-def with_halo(gemm: Gemm) -> Gemm:
+def with_halo(problem: Problem) -> Gemm:
+    gemm = Gemm.of(problem)
     walk = gemm.walks[-1]
     lowest, highest = walk.span
     reach = highest - lowest
@@ -50,3 +43,6 @@ def tilings(gemm: Gemm) -> Iterator[Tiling]:
                 if groups.fit() and groups.tile_columns - 64 < gemm.columns:
                     for depth in {min(depth, round_up(gemm.positions, 16)) for depth in tma.weight_depths(gemm)}:
                         yield Tiling(groups, depth, width, shifts)
+
+
+FAMILY = tma.family("halo", with_halo, tilings)

@@ -2,19 +2,9 @@
 
 from collections.abc import Iterator
 
-from jaxconv.gpu import Gpu
 from jaxconv.kernels import tma
 from jaxconv.kernels.geometry import Gemm, round_up
-from jaxconv.kernels.tma.maps import check_addressable
 from jaxconv.kernels.tma.tiling import Tiling, arrangements
-from jaxconv.plan import Plan
-from jaxconv.problem import Problem
-
-
-def candidates(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
-    gemm = Gemm.of(problem)
-    check_addressable(gemm, gpu)
-    return tma.plans("im2col", gemm, gpu, tilings(gemm))
 
 
 def tilings(gemm: Gemm) -> Iterator[Tiling]:
@@ -29,3 +19,6 @@ def tilings(gemm: Gemm) -> Iterator[Tiling]:
                 breadth, shallow = groups.tile_rows + groups.tile_columns, tma.weight_depths(gemm)[0]
                 depth = 2 * shallow if breadth <= 192 else shallow if breadth <= 448 else shallow // 2
                 yield Tiling(groups, min(depth, round_up(gemm.positions, 16)), width)
+
+
+FAMILY = tma.family("im2col", Gemm.of, tilings)

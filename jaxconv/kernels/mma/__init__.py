@@ -6,35 +6,35 @@ from math import gcd
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.epilogue import (
     stored_dtype,
-    with_moments,
 )
+from jaxconv.kernels.family import Family
 from jaxconv.kernels.gather import GemmTile
 from jaxconv.kernels.geometry import Gemm
 from jaxconv.kernels.mma.cost import cost_us
 from jaxconv.kernels.mma.tiling import Tiling
-from jaxconv.kernels.shortlist import shortlist
+from jaxconv.kernels.second_launch import completed, split_counts
 from jaxconv.kernels.source import kernel_source
-from jaxconv.kernels.split_sum import split_counts, with_split_sum
 from jaxconv.plan import Launch, Plan
 from jaxconv.problem import ITEMSIZE, Problem
 
 # Rows and columns of a block's tile, then of a warp's.
 _SHAPES = (
-    *((128, 256, 64, 64), (256, 128, 64, 64), (128, 128, 64, 64), (256, 64, 64, 64), (128, 160, 32, 80)),
-    *((192, 128, 48, 64), (96, 256, 48, 64), (96, 128, 48, 64), (256, 96, 64, 48), (128, 96, 64, 48)),
+    *((128, 256, 64, 64), (256, 128, 64, 64), (128, 128, 64, 64), (128, 160, 32, 80)),
+    *(
+        (192, 128, 48, 64),
+        (96, 256, 48, 64),
+        (96, 128, 48, 64),
+        (256, 96, 64, 48),
+    ),
     *((256, 48, 64, 48), (128, 128, 64, 32), (256, 32, 64, 32), (128, 64, 64, 32), (64, 128, 32, 64)),
     *((128, 64, 32, 32), (128, 48, 32, 48), (128, 32, 32, 32), (64, 64, 32, 32), (128, 16, 32, 16)),
     *((64, 32, 16, 32), (64, 16, 16, 16), (32, 32, 16, 16)),
 )
 
 
-def candidates(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
+def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
     gpu.check_mma(problem)
-    priced = ((cost_us(tiling, gpu), tiling.tile[1:3], tiling) for tiling in tilings(Gemm.of(problem), gpu))
-    return (build(tiling, gpu) for tiling in shortlist(priced, 2))
-
-
-def tilings(gemm: Gemm, gpu: Gpu) -> Iterator[Tiling]:
+    gemm = Gemm.of(problem)
     for rows, columns, warp_rows, warp_columns in _SHAPES:
         if rows > max(64, 2 * gemm.rows) or columns > max(32, 2 * gemm.columns):
             continue
@@ -58,5 +58,7 @@ def build(tiling: Tiling, gpu: Gpu) -> Plan:
     source = kernel_source("mma/mma.cuh", "mma", name, config, tiling.blocks_an_sm(gpu))
     launch = Launch(name, source, tile.tiles * tiling.splits, tiling.threads, tiling.shared_bytes)
     size = f"{tile.rows}x{tile.columns}x{tile.depth} warps {tiling.threads // 32} stages {tiling.stages}"
-    plan = with_moments(Plan("mma", size, cost_us(tiling, gpu), (launch,)), problem, tile.moment_parts)
-    return with_split_sum(plan, problem, gpu, tiling.splits)
+    return completed("mma", size, launch, problem, gpu, tiling.splits, tile.moment_parts)
+
+
+FAMILY = Family(tilings, cost_us, build, kind=lambda tiling: tiling.tile[1:3])

@@ -3,12 +3,11 @@
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us, overlap, waves_cycles
 from jaxconv.kernels.epilogue import (
-    moments_cost_us,
     stored_dtype,
 )
 from jaxconv.kernels.geometry import ceil_div
 from jaxconv.kernels.mma.tiling import Tiling
-from jaxconv.kernels.split_sum import split_cost_us
+from jaxconv.kernels.second_launch import second_launch_us
 from jaxconv.problem import ITEMSIZE
 
 # Cycles, fitted to an H100.
@@ -53,5 +52,4 @@ def cost_us(tiling: Tiling, gpu: Gpu) -> float:
     # L1 is what shared memory leaves, and only with a third of it can it keep a line for the next tap.
     has_room = 3 * resident * tiling.shared_bytes <= 2 * gpu.shared_bytes
     reread = tiling.rereads * blocks * steps * tiling.step_bytes * (_KEPT_TRAFFIC if has_room else _LOST_TRAFFIC)
-    second_us = split_cost_us(problem, tiling.splits) + moments_cost_us(problem, tile.moment_parts)
-    return kernel_us(cycles, problem.least_bytes + reread) + second_us
+    return kernel_us(cycles, problem.least_bytes + reread) + second_launch_us(problem, tiling.splits, tile.moment_parts)

@@ -7,18 +7,15 @@ from typing import NamedTuple
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us
 from jaxconv.kernels.epilogue import (
-    moments_cost_us,
     moments_shared_bytes,
-    with_moments,
 )
+from jaxconv.kernels.family import Family
 from jaxconv.kernels.gather import GemmTile
 from jaxconv.kernels.geometry import Gemm, ceil_div, round_up
+from jaxconv.kernels.second_launch import completed, second_launch_us, split_counts
 from jaxconv.kernels.source import kernel_source
-from jaxconv.kernels.split_sum import split_cost_us, split_counts, with_split_sum
 from jaxconv.plan import Launch, Plan
 from jaxconv.problem import ITEMSIZE, Problem
-
-SHORTLIST = 2
 
 # Rows and columns of a block's tile, then of a thread's.
 _SHAPES = (
@@ -41,15 +38,8 @@ class Tiling(NamedTuple):
         return gpu.sms * 512 // self.threads
 
 
-def candidates(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
-    def cost(tiling: Tiling) -> float:
-        return cost_us(tiling, gpu)
-
-    best = [min(_with_splits(tiling, gpu), key=cost) for tiling in tilings(Gemm.of(problem))]
-    return (build(tiling, gpu) for tiling in sorted(best, key=cost)[:SHORTLIST])
-
-
-def tilings(gemm: Gemm) -> Iterator[Tiling]:
+def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
+    gemm = Gemm.of(problem)
     for rows, columns, thread_rows, thread_columns in _SHAPES:
         tiling, sums = (
             Tiling(GemmTile(gemm, rows, columns, 16), thread_rows, thread_columns),
@@ -60,15 +50,8 @@ def tilings(gemm: Gemm) -> Iterator[Tiling]:
             tiling = tiling._replace(tile=tiling.tile._replace(depth=8))
         # 64 sums of 8 bytes would leave no registers for the operands.
         if sums * ITEMSIZE[gemm.problem.sum_dtype] <= 256:
-            yield tiling
-
-
-def _with_splits(tiling: Tiling, gpu: Gpu) -> list[Tiling]:
-    tiles = tiling.tile.gemm.problem.instances * tiling.tile.tiles
-    return [
-        tiling._replace(splits=splits)
-        for splits in split_counts(tiling.tile.gemm.problem, tiles, tiling.tile.steps, tiling.slots(gpu))
-    ]
+            counts = split_counts(problem, problem.instances * tiling.tile.tiles, tiling.tile.steps, tiling.slots(gpu))
+            yield from (tiling._replace(splits=splits) for splits in counts)
 
 
 def cost_us(tiling: Tiling, gpu: Gpu) -> float:
@@ -79,8 +62,7 @@ def cost_us(tiling: Tiling, gpu: Gpu) -> float:
     step = (products + reads + 40 * tile.loads) / 128
     steps, blocks = ceil_div(tile.steps, tiling.splits) + 2, problem.instances * tile.tiles * tiling.splits
     cycles = steps * max(ceil_div(blocks, gpu.sms) * step, ceil_div(blocks, tiling.slots(gpu)) * 600)
-    second_us = split_cost_us(problem, tiling.splits) + moments_cost_us(problem, tile.moment_parts)
-    return kernel_us(cycles, problem.least_bytes) + second_us
+    return kernel_us(cycles, problem.least_bytes) + second_launch_us(problem, tiling.splits, tile.moment_parts)
 
 
 def build(tiling: Tiling, gpu: Gpu) -> Plan:
@@ -98,5 +80,8 @@ def build(tiling: Tiling, gpu: Gpu) -> Plan:
     name = f"jaxconv_simt_{problem.kind}"
     source = kernel_source("simt/simt.cuh", "simt", name, config)
     launch = Launch(name, source, tile.tiles * tiling.splits, tiling.threads, shared_bytes)
-    plan = Plan("simt", f"{tile.rows}x{tile.columns}x{tile.depth}", cost_us(tiling, gpu), (launch,))
-    return with_split_sum(with_moments(plan, problem, tile.moment_parts), problem, gpu, tiling.splits)
+    size = f"{tile.rows}x{tile.columns}x{tile.depth}"
+    return completed("simt", size, launch, problem, gpu, tiling.splits, tile.moment_parts)
+
+
+FAMILY = Family(tilings, cost_us, build, kind=lambda tiling: tiling.tile[1:3])

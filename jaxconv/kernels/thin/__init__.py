@@ -10,12 +10,11 @@ from dataclasses import replace
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.epilogue import (
     epilogue_config,
-    with_moments,
 )
+from jaxconv.kernels.family import Family
 from jaxconv.kernels.geometry import Gemm, ceil_div, round_up
-from jaxconv.kernels.shortlist import shortlist
+from jaxconv.kernels.second_launch import completed
 from jaxconv.kernels.source import kernel_source
-from jaxconv.kernels.split_sum import with_split_sum
 from jaxconv.kernels.thin.cost import cost_us
 from jaxconv.kernels.thin.patch import Patch
 from jaxconv.kernels.thin.tiling import Tiling
@@ -26,17 +25,12 @@ _MOST_CHANNELS = 32
 _MOST_SUMS = 32  # Fragments of 16 x 8 in a warp.
 
 
-def candidates(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
+def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
     gpu.check_mma(problem)
     if min(problem.channels, problem.features) > _MOST_CHANNELS:
         raise UnservedError(f"a group must have at most {_MOST_CHANNELS} channels on one side")
     if problem.channels == problem.features == 1:
         raise UnservedError("a depthwise layer leaves tensor cores nothing to do")
-    priced = ((cost_us(tiling, gpu), tiling.stages, tiling) for tiling in tilings(problem, gpu))
-    return (build(tiling, gpu) for tiling in shortlist(priced, 2))
-
-
-def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
     for patch in _patches(problem, gpu):
         if patch.bytes > gpu.shared_bytes or patch.tiles >= 2**30:
             continue
@@ -111,11 +105,13 @@ def build(tiling: Tiling, gpu: Gpu) -> Plan:
     launch = Launch(name, source, tiling.other_blocks * tiling.tile_blocks, tiling.threads, tiling.shared_bytes)
     size = f"{'x'.join(map(str, patch.tile))} warps {tiling.warps} of {16 * tiling.warp_down}x{8 * tiling.warp_across}"
     packs = f" groups {patch.packs}x{patch.pack}" * (problem.groups > 1)
-    plan = Plan("thin", f"{size} stages {tiling.stages}{packs}", cost_us(tiling, gpu), (launch,))
-    return with_split_sum(with_moments(plan, problem, tiling.moment_parts), problem, gpu, tiling.splits)
+    tile = f"{size} stages {tiling.stages}{packs}"
+    return completed("thin", tile, launch, problem, gpu, tiling.splits, tiling.moment_parts)
 
 
 _MEMBERS = (
     *("slice", "warp_down", "warp_across", "row_parts", "column_parts", "teams", "unrolled", "threads"),
     *("stages", "stage_bytes", "shared_bytes", "target_vector", "target_pitch", "tile_blocks"),
 )
+
+FAMILY = Family(tilings, cost_us, build, kind=lambda tiling: tiling.stages)

@@ -6,10 +6,9 @@ from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us, overlap, waves_cycles
 from jaxconv.kernels.epilogue import (
     instructions,
-    moments_cost_us,
 )
 from jaxconv.kernels.geometry import ceil_div, round_up
-from jaxconv.kernels.split_sum import split_cost_us
+from jaxconv.kernels.second_launch import second_launch_us
 from jaxconv.kernels.thin.tiling import Tiling
 
 # Cycles, fitted to an H100.
@@ -49,8 +48,7 @@ def cost_us(tiling: Tiling, gpu: Gpu) -> float:
     waste = (tiling.other_blocks > 1) * (_SEGMENT_BYTES / segment + _BROKEN_SECTORS * (segment % 32 > 0))
     loaded = others * patch.tiles * patch.lines * patch.line * patch.itemsize
     memory_bytes = problem.least_bytes * (1 + waste) + loaded * _PATCH_TRAFFIC
-    second_us = split_cost_us(problem, tiling.splits) + moments_cost_us(problem, tiling.moment_parts)
-    return kernel_us(cycles, memory_bytes) + second_us
+    return kernel_us(cycles, memory_bytes) + second_launch_us(problem, tiling.splits, tiling.moment_parts)
 
 
 def _product_cycles(tiling: Tiling, resident: int) -> float:

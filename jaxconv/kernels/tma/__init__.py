@@ -3,26 +3,25 @@
 A family lists its tilings. This package prices them and builds the plans.
 """
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 from math import prod
 
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.epilogue import (
     epilogue_config,
-    with_moments,
 )
+from jaxconv.kernels.family import Family
 from jaxconv.kernels.geometry import Gemm, ceil_div
-from jaxconv.kernels.shortlist import shortlist
+from jaxconv.kernels.second_launch import completed, split_counts
 from jaxconv.kernels.source import CType, kernel_source
-from jaxconv.kernels.split_sum import split_counts, with_split_sum
 from jaxconv.kernels.tma.cost import cost_us
 from jaxconv.kernels.tma.layout import Layout, has_k_major_filter, is_dense, is_flat, operand_dtype, parts
-from jaxconv.kernels.tma.maps import tensor_maps
+from jaxconv.kernels.tma.maps import check_addressable, tensor_maps
 from jaxconv.kernels.tma.tiling import Tiling
 from jaxconv.plan import MAX_GRID, Launch, Plan, UnservedError
-from jaxconv.problem import ITEMSIZE, Pass
-
-SHORTLIST = 4
+from jaxconv.problem import ITEMSIZE, Pass, Problem
 
 
 def source_widths(gemm: Gemm) -> list[int]:
@@ -43,18 +42,23 @@ def weight_depths(gemm: Gemm) -> tuple[int, int]:
     return (64, 128) if parts(gemm) == 1 else (32, 64)
 
 
-def plans(family: str, gemm: Gemm, gpu: Gpu, tilings: Iterable[Tiling]) -> Iterator[Plan]:
-    """The cheapest plans, no two of them alike in both their warpgroups and their way of getting the operands."""
+def family(
+    name: str, as_gemm: Callable[[Problem], Gemm], tilings: Callable[[Gemm], Iterable[Tiling]]
+) -> Family[Layout]:
+    """Its candidates differ in their warpgroups, or in their way of getting the operands."""
 
-    def kind(tiling: Tiling) -> Hashable:
-        return tiling.groups.swapped, tiling.groups.teams, tiling.cluster, tiling.resident
+    def all_layouts(problem: Problem, gpu: Gpu) -> Iterator[Layout]:
+        check_addressable(gemm := as_gemm(problem), gpu)
+        return layouts(gemm, gpu, tilings(gemm))
 
-    priced = ((cost_us(layout), kind(layout.tiling), layout) for layout in layouts(gemm, gpu, tilings))
-    return (build(family, layout, cost_us(layout)) for layout in shortlist(priced, SHORTLIST))
+    def kind(layout: Layout) -> Hashable:
+        return layout.tiling.groups.swapped, layout.tiling.groups.teams, layout.tiling.cluster, layout.tiling.resident
+
+    return Family(all_layouts, cost_us, partial(build, name), kind, offered=4)
 
 
 def layouts(gemm: Gemm, gpu: Gpu, tilings: Iterable[Tiling]) -> Iterator[Layout]:
-    """Each tiling with every way to share operands, stage results and split the sum."""
+    """Each tiling with every way to share operands and to split the sum."""
     for tiling in tilings:
         alone = Layout(gemm, gpu, tiling)
         variants = [tiling]
@@ -64,8 +68,6 @@ def layouts(gemm: Gemm, gpu: Gpu, tilings: Iterable[Tiling]) -> Iterator[Layout]
             variants.append(tiling._replace(cluster_columns=2))
         if not gemm.is_weight and alone.parts == 1 and alone.row_tiles * gemm.phases > 1:
             variants.append(tiling._replace(resident=True))
-        if not alone.scatters and tiling.groups.teams == 1 and gemm.problem.instances * alone.tiles > gpu.sms:
-            variants += [variant._replace(roomy=True) for variant in variants]
         for variant in variants:
             whole = alone if variant is tiling else Layout(gemm, gpu, variant)
             if not whole.fits:
@@ -78,7 +80,7 @@ def layouts(gemm: Gemm, gpu: Gpu, tilings: Iterable[Tiling]) -> Iterator[Layout]
                     yield layout
 
 
-def build(family: str, layout: Layout, cost: float) -> Plan:
+def build(family: str, layout: Layout, gpu: Gpu) -> Plan:
     gemm, tiling, groups = layout.gemm, layout.tiling, layout.tiling.groups
     name = f"jaxconv_{family}_{gemm.problem.kind}"
     header, function = ("tma/weight.cuh", "weight_gradient") if gemm.is_weight else ("tma/convolve.cuh", "convolve")
@@ -102,10 +104,8 @@ def build(family: str, layout: Layout, cost: float) -> Plan:
     size = f"{groups.tile_rows}x{groups.tile_columns}x{tiling.depth} stages {layout.stages}"
     tile = " ".join([size, *(trait for trait, holds in traits.items() if holds)])
     swaps_filter = gemm.problem.kind is Pass.FORWARD and has_k_major_filter(gemm)
-    plan = Plan(family, tile, cost, (launch,), swapped_shape=gemm.problem.shape("w") if swaps_filter else ())
-    return with_split_sum(
-        with_moments(plan, gemm.problem, layout.moment_parts), gemm.problem, layout.gpu, layout.splits
-    )
+    plan = completed(family, tile, launch, gemm.problem, gpu, layout.splits, layout.moment_parts)
+    return replace(plan, swapped_shape=gemm.problem.shape("w")) if swaps_filter else plan
 
 
 def _config(layout: Layout) -> dict[str, object]:

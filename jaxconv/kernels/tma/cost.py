@@ -2,13 +2,13 @@
 
 from math import gcd, prod
 
+from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us, overlap
 from jaxconv.kernels.epilogue import (
     instructions,
-    moments_cost_us,
 )
 from jaxconv.kernels.geometry import ceil_div
-from jaxconv.kernels.split_sum import split_cost_us
+from jaxconv.kernels.second_launch import second_launch_us
 from jaxconv.kernels.tma.layout import Layout, Slab
 from jaxconv.problem import ITEMSIZE
 
@@ -35,7 +35,7 @@ _IDLE_GAIN = 0.095  # The busy SMs run faster, by this power of the share that t
 _UNEVEN_PHASES = 0.61
 
 
-def cost_us(layout: Layout) -> float:
+def cost_us(layout: Layout, gpu: Gpu) -> float:
     gemm, groups, problem = layout.gemm, layout.tiling.groups, layout.gemm.problem
     multiply = _step_cycles(layout) * layout.steps / layout.splits
     unbuffered = 0 if layout.scatters else max(0, 1 - layout.patch_buffers / layout.patches)
@@ -53,8 +53,7 @@ def cost_us(layout: Layout) -> float:
     busy = problem.instances * layout.tiles / (layout.slots * rounds)
     cycles = cycles * (1 + _CLUSTER_SLOWDOWN * (layout.tiling.cluster > 1)) * busy**_IDLE_GAIN
     cycles = cycles + _START + _CLUSTER_START * (layout.tiling.cluster > 1)
-    second_us = split_cost_us(problem, layout.splits) + moments_cost_us(problem, layout.moment_parts)
-    return kernel_us(cycles, problem.least_bytes) + second_us
+    return kernel_us(cycles, problem.least_bytes) + second_launch_us(problem, layout.splits, layout.moment_parts)
 
 
 def _crossing(pitch: int, row_bytes: int) -> float:

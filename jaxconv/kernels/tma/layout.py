@@ -153,8 +153,7 @@ class Layout:
         free -= self.split_stages * self.parts * self.plane_bytes
         stage_bytes = self.raw_scale * self.plane_bytes
         buffer_bytes = groups.warpgroups * self.patch_bytes
-        least_buffers = max(2, self.patches * self.tiling.roomy)
-        self.stages = min(_MOST_STAGES, (free - least_buffers * buffer_bytes) // stage_bytes)
+        self.stages = min(_MOST_STAGES, (free - 2 * buffer_bytes) // stage_bytes)
         free -= self.stages * stage_bytes
         self.patch_buffers = 2 if self.scatters else min(free // buffer_bytes, max(2, self.patches))
         self.shared_bytes = self.gpu.shared_bytes - (free - self.patch_buffers * buffer_bytes)

@@ -42,8 +42,7 @@ class Warpgroups(NamedTuple):
 class Tiling(NamedTuple):
     """`depth` is the part of the sum in one step, and `width` the source channels in one row of shared memory.
 
-    `shifts` taps of the last axis share one load. A `resident` filter stays in shared memory. With `roomy` staging a
-    whole tile of results fits there, so that its store never holds up the next tile.
+    `shifts` taps of the last axis share one load. A `resident` filter stays in shared memory.
     """
 
     groups: Warpgroups
@@ -53,7 +52,6 @@ class Tiling(NamedTuple):
     cluster_rows: int = 1
     cluster_columns: int = 1
     resident: bool = False
-    roomy: bool = False
 
     @property
     def cluster(self) -> int:

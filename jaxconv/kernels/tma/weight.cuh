@@ -34,7 +34,8 @@ struct WeightTile {
     group = take_digit(index, C::groups);
     split = take_digit(index, C::splits);
     instance = index;
-    // The splits that run at once take turns in one section of x, so that L2 still has a pixel when a distant tap wants it.
+    // The splits that run at once take turns in one section of x, so that L2 still has a pixel when a distant tap wants
+    // it.
     const int turn = split % C::turns;
     turns = C::splits % C::turns == 0 ? C::turns : lesser(C::turns, C::splits - (split - turn));
     const int first = Share<int>(all_steps, split - turn, C::splits).first + turn;

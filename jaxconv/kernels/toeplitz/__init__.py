@@ -8,12 +8,11 @@ from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us, waves_cycles
 from jaxconv.kernels.epilogue import (
     epilogue_config,
-    with_moments,
 )
+from jaxconv.kernels.family import Family
 from jaxconv.kernels.geometry import Gemm, ceil_div, even_extents, round_up
-from jaxconv.kernels.shortlist import shortlist
+from jaxconv.kernels.second_launch import completed, second_launch_us
 from jaxconv.kernels.source import kernel_source
-from jaxconv.kernels.split_sum import split_cost_us, with_split_sum
 from jaxconv.plan import MAX_GRID, Launch, Plan, UnservedError
 from jaxconv.problem import ITEMSIZE, Problem
 
@@ -81,7 +80,7 @@ class Tiling(NamedTuple):
         return min(self.tiles, max(1, gpu.sms * self.blocks_an_sm(gpu) // others))
 
 
-def candidates(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
+def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
     gpu.check_mma(problem)
     axes = problem.axes
     if (problem.channels, problem.features, problem.groups % 8) != (1, 1, 0):
@@ -93,11 +92,7 @@ def candidates(problem: Problem, gpu: Gpu) -> Iterator[Plan]:
     pixels = problem.batch * max(axes[0].size * axes[1].size, axes[0].out * axes[1].out)
     if max(pixels, problem.instances * problem.groups) > MAX_GRID:
         raise UnservedError("its pixels and its blocks are counted in 32 bits")
-    priced = ((cost_us(tiling, gpu), tiling, tiling) for tiling in tilings(Gemm.of(problem), gpu))
-    return (build(tiling, gpu) for tiling in shortlist(priced, 2))
-
-
-def tilings(gemm: Gemm, gpu: Gpu) -> Iterator[Tiling]:
+    gemm = Gemm.of(problem)
     rows, columns = (walk.target for walk in gemm.walks)
     for shape in product(even_extents(rows, (16, 32, 64)), even_extents(columns, (16, 32, 64), 8)):
         tiling = Tiling(gemm, *shape)
@@ -113,7 +108,9 @@ def cost_us(tiling: Tiling, gpu: Gpu) -> float:
     busy, waits = rounds * (products * _MMA + moved), rounds * _TILE
     all_blocks = problem.instances * problem.groups // 8 * blocks
     cycles = waves_cycles(gpu, all_blocks, tiling.blocks_an_sm(gpu), busy, busy / 2 + waits)
-    return kernel_us(cycles, 2 * problem.least_bytes) + split_cost_us(problem, blocks if tiling.gemm.is_weight else 1)
+    return kernel_us(cycles, 2 * problem.least_bytes) + second_launch_us(
+        problem, blocks if tiling.gemm.is_weight else 1, blocks
+    )
 
 
 def build(tiling: Tiling, gpu: Gpu) -> Plan:
@@ -129,11 +126,12 @@ def build(tiling: Tiling, gpu: Gpu) -> Plan:
     name = f"jaxconv_toeplitz_{problem.kind}"
     source = kernel_source("toeplitz/toeplitz.cuh", "toeplitz", name, config, tiling.blocks_an_sm(gpu))
     launch = Launch(name, source, problem.groups // 8 * blocks, _THREADS, tiling.shared_bytes)
-    plan = Plan("toeplitz", f"{tiling.tile_rows}x{tiling.tile_columns}x8", cost_us(tiling, gpu), (launch,))
-    return with_split_sum(with_moments(plan, problem, blocks), problem, gpu, splits)
+    return completed("toeplitz", f"{tiling.tile_rows}x{tiling.tile_columns}x8", launch, problem, gpu, splits, blocks)
 
 
 _MEMBERS = (
     *("tile_rows", "tile_columns", "tiles", "down", "across"),
     *("kernel_rows", "kernel_pitch", "patch_rows", "patch_pitch", "shared_bytes"),
 )
+
+FAMILY = Family(tilings, cost_us, build, kind=lambda tiling: tiling)
