@@ -77,7 +77,7 @@ def fitted(family: Family[Any], samples: Sequence[Sample], generations: int = 30
 
 
 def _loss(estimates: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """Mostly what the pick loses to the best. The estimates must also be near the times, for families to be compared."""
+    """Mostly what the pick loses to the best. Estimates must also be near the times, to compare across families."""
     weights, errors = np.exp((estimates.min(0) - estimates) / 0.004), estimates - times
     regret = (weights * (times - times.min())).sum(0) / weights.sum(0)
     return regret + 4 * regret**2 + 0.35 * abs(errors - errors.mean(0)).mean(0) + 0.2 * abs(errors.mean(0))
