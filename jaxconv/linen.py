@@ -24,7 +24,7 @@ class Conv(nn.Conv):
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        if _has_hook(self):
+        if layers.obstacle(self, inputs):
             return layers.activation_function(self.activation)(super().__call__(inputs))
         parameters = _parameters(self, _group_channels(self, inputs), self.features)
         x, kernel, bias = _promoted(self, inputs, *parameters)
@@ -38,6 +38,8 @@ class ConvTranspose(nn.ConvTranspose):
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
+        if layers.obstacle(self, inputs):
+            return layers.activation_function(self.activation)(super().__call__(inputs))
         channels = (inputs.shape[-1], self.features)[:: -1 if self.transpose_kernel else 1]
         return layers.conv_transpose(self, *_promoted(self, inputs, *_parameters(self, *channels)))
 
@@ -59,9 +61,8 @@ class ConvBatchNorm(Conv):
     def __call__(
         self, inputs: jax.Array, use_running_average: bool | None = None, *, residual: jax.Array | None = None
     ) -> jax.Array:
-        if _has_hook(self):
-            hook = self.conv_general_dilated_cls or self.conv_general_dilated
-            raise ValueError(f"conv_general_dilated must be left out of ConvBatchNorm, got {hook}")
+        if obstacle := layers.obstacle(self, inputs):
+            raise ValueError(f"in ConvBatchNorm, {obstacle}")
         is_fixed = nn.merge_param("use_running_average", self.use_running_average, use_running_average)
         kernel, bias = _parameters(self, _group_channels(self, inputs), self.features)
         scale, offset, running = _NormVariables(name="norm")(self.features, self.scale_init, self.param_dtype)
@@ -86,11 +87,6 @@ class _NormVariables(nn.Module):
         ]
         scale = self.param("scale", scale_init, (features,), dtype)
         return scale, self.param("bias", nn.initializers.zeros, (features,), dtype), running
-
-
-def _has_hook(layer: Conv) -> bool:
-    """Whether the layer was given a convolution of its own, which leaves nothing to fuse into."""
-    return not layers.is_plain(layer.conv_general_dilated) or layer.conv_general_dilated_cls is not None
 
 
 def _group_channels(layer: Conv, inputs: jax.Array) -> int:

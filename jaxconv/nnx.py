@@ -25,7 +25,7 @@ class Conv(nnx.Conv):
         self.activation = activation
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        if not layers.is_plain(self.conv_general_dilated):
+        if layers.obstacle(self, inputs):
             return layers.activation_function(self.activation)(super().__call__(inputs, out_sharding))
         x, kernel, bias = self.promote_dtype((inputs, *_parameters(self)), dtype=self.dtype)
         y = layers.conv(self, x, kernel, Addends(bias), self.activation).result
@@ -41,6 +41,8 @@ class ConvTranspose(nnx.ConvTranspose):
         self.activation = activation
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
+        if layers.obstacle(self, inputs):
+            return layers.activation_function(self.activation)(super().__call__(inputs))
         return layers.conv_transpose(self, *self.promote_dtype((inputs, *_parameters(self)), dtype=self.dtype))
 
 
@@ -63,8 +65,6 @@ class ConvBatchNorm(Conv):
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, use_bias=use_bias, rngs=rngs, **kwargs)
-        if not layers.is_plain(self.conv_general_dilated):
-            raise ValueError(f"conv_general_dilated must be left out of ConvBatchNorm, got {self.conv_general_dilated}")
         self.norm = nnx.BatchNorm(
             self.out_features,
             use_running_average=use_running_average,
@@ -79,6 +79,8 @@ class ConvBatchNorm(Conv):
     def __call__(
         self, inputs: jax.Array, use_running_average: bool | None = None, *, residual: jax.Array | None = None
     ) -> jax.Array:
+        if obstacle := layers.obstacle(self, inputs):
+            raise ValueError(f"in ConvBatchNorm, {obstacle}")
         own: Any = self.norm
         is_fixed = own.use_running_average if use_running_average is None else use_running_average
         running = (own.mean[...], own.var[...]) if is_fixed else None

@@ -33,6 +33,7 @@ CASES = [
         (2, 5, 4),
         {"kernel_size": 3, "conv_general_dilated": lambda *a, **k: -jax.lax.conv_general_dilated(*a, **k)},
     ),
+    ("Conv", (2, 3, 2, 3, 2, 4), {"kernel_size": (2, 1, 2, 1)}),
     ("ConvTranspose", (2, 5, 4, 4), {"kernel_size": (4, 2), "strides": (2, 3)}),
     (
         "ConvTranspose",
@@ -175,6 +176,14 @@ def test_conv_batch_norm_sees_the_whole_batch_in_shard_map():
         for f in (sharded, partial(layer.apply, mutable="batch_stats"))
     )
     assert_close(got, wanted)
+
+
+def test_complex_layers_are_left_to_flax():
+    x, arguments = normal((2, 5, 4)) * 1j, {"features": 6, "kernel_size": 3, "param_dtype": jnp.complex64}
+    variables = nn.ConvTranspose(**arguments).init(KEY, x)
+    assert_close(*(module.ConvTranspose(**arguments).apply(variables, x) for module in (jaxconv.linen, nn)))
+    with pytest.raises(ValueError, match="in ConvBatchNorm, inputs must be real, got complex64"):
+        jaxconv.linen.ConvBatchNorm(**arguments).init(KEY, x, False)
 
 
 def test_bad_arguments():

@@ -1,12 +1,19 @@
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from statistics import geometric_mean
 
 import pytest
 
+from benchmarks import workloads
 from jaxconv import planner
-from jaxconv.gpu import H100, TARGETS, Gpu, floor_us
+from jaxconv.gpu import H100, TARGETS, Gpu
 from jaxconv.kernels.source import kernel_source
+from jaxconv.ops import trial
+from jaxconv.ops.convolution import Options
 from jaxconv.plan import UnservedError
 from jaxconv.problem import Axis, Pass, Problem
+from jaxconv.runtime import timing
 
 
 def problem(kind, batch, size, channels, features, taps=3, stride=1, groups=1, dtype="bfloat16"):
@@ -48,11 +55,42 @@ def test_a_small_weight_gradient_is_split_to_fill_the_gpu():
     assert len(plan.launches) == 2
 
 
-@pytest.mark.parametrize("kind", Pass)
-def test_cost_and_workspace_grow_no_faster_than_the_batch(kind):
-    small, large = (planner.cheapest(problem(kind, batch, 24, 128, 192), H100) for batch in (100, 1000))
-    assert floor_us(problem(kind, 1000, 24, 128, 192)) * 0.7 < large.cost_us <= 10.5 * small.cost_us
-    assert large.workspace_bytes <= 10 * small.workspace_bytes
+GROWN = [
+    each
+    for each in workloads.read("held_out")
+    if each.name.startswith(("vgg16_conv2", "yolov8", "segformer_mix", "retinanet", "pix2pix_up"))
+]
+
+
+def at_ten_times_the_batch(workload):
+    return [replace(own, batch=own.batch * factor) for own in map(workload.problem, Pass) for factor in (1, 10)]
+
+
+@pytest.mark.parametrize("workload", workloads.read("held_out"), ids=lambda workload: workload.name)
+def test_cost_and_workspace_grow_no_faster_than_the_batch(workload, monkeypatch):
+    """A sum may be too short to split at the smaller batch. Splits only fill the GPU, which bounds their workspace."""
+    monkeypatch.setattr("jaxconv.kernels.cost._L2_BYTES", 1)  # It would speed up only the smaller batch.
+    plans = [planner.candidates(each, H100)[0] for each in at_ten_times_the_batch(workload)]
+    for small, large in zip(plans[::2], plans[1::2], strict=True):
+        assert large.cost_us <= 10 * small.cost_us
+        assert large.workspace_bytes <= (10 * small.workspace_bytes or 3 * H100.sms * 256 * 256 * 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+def test_time_grows_no_faster_than_the_batch():
+    problems = [each for workload in GROWN for each in at_ten_times_the_batch(workload)]
+    lowered = [trial.lowered(each, planner.cheapest(each, H100), Options()) for each in problems]
+    with ThreadPoolExecutor(8) as threads:
+        programs = list(threads.map(lambda each: each.compile(), lowered))
+    operands = timing.normal_operands([*map(trial.operand_shapes, problems)])
+    times = timing.device_times_us(
+        ([partial(program, *given)] for program, given in zip(programs, operands, strict=True)), 5
+    )
+    growths = [large / small for small, large in zip(times[::2], times[1::2], strict=True)]
+    print("growths", *(f"{each:.1f}" for each in growths))
+    assert geometric_mean(growths) <= 10
+    assert max(growths) <= 12  # Only the smaller batch may fit in L2.
 
 
 def test_what_no_family_serves_has_a_reason():

@@ -89,7 +89,7 @@ def _rewrite_jaxpr(jaxpr: Any) -> Any:
 
 def _rewrite_equation(equation: JaxprEqn) -> JaxprEqn:
     if equation.primitive is lax.conv_general_dilated_p:
-        with equation.ctx.manager:
+        with equation.ctx.manager, jax.disable_jit(False):
             jitted = jax.jit(partial(convolve, call=Call.of(equation), forward_mode=True))
             (ours,) = jax.make_jaxpr(jitted)(*(variable.aval for variable in equation.invars)).eqns
         return equation.replace(primitive=ours.primitive, params=ours.params)

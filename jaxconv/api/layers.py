@@ -27,9 +27,17 @@ def activation_function(activation: ActivationLike) -> Callable[[jax.Array], jax
     return activation if callable(activation) else ACTIVATIONS[parse_activation(activation)]
 
 
-def is_plain(hook: Any) -> bool:
-    """Whether a layer's `conv_general_dilated` computes what ours does."""
-    return hook in (None, lax.conv_general_dilated, conv_general_dilated)
+def obstacle(layer: Any, inputs: jax.Array) -> str | None:
+    """What, if anything, leaves the layer to Flax's own code."""
+    for name in ("conv_general_dilated", "conv_general_dilated_cls"):
+        if (hook := getattr(layer, name, None)) not in (None, lax.conv_general_dilated, conv_general_dilated):
+            return f"{name} must be left out, got {hook}"
+    for name, dtype in (("inputs", inputs.dtype), ("dtype", layer.dtype), ("param_dtype", layer.param_dtype)):
+        if dtype is not None and jnp.issubdtype(dtype, jnp.complexfloating):
+            return f"{name} must be real, got {jnp.dtype(dtype)}"
+    if not isinstance(layer.kernel_size, int) and not 1 <= len(layer.kernel_size) <= 3:
+        return f"kernel_size must have 1 to 3 axes, got {layer.kernel_size}"
+    return None
 
 
 def masked(layer: Any, kernel: jax.Array) -> jax.Array:

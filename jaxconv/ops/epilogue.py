@@ -1,5 +1,6 @@
 """The epilogue in plain JAX, and its derivative. Each function takes one mapped element."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
     Activation.RELU: jax.nn.relu,
     # Only a negative sum may give -0, because the derivative is read from the result's sign.
     Activation.LEAKY_RELU: lambda z: jnp.where(z < 0, 0.01 * z, abs(z)),
-    Activation.GELU: jax.nn.gelu,
+    Activation.GELU: lambda z: z * jax.nn.sigmoid(_gelu_argument(jnp.clip(z, -30, 30))),
     Activation.SILU: jax.nn.silu,
 }
 # The results of these do not tell their derivatives.
@@ -32,6 +33,11 @@ class Outputs(NamedTuple):
     result: Any
     kept: Any = None
     statistics: Any = None
+
+
+def _gelu_argument(z: jax.Array) -> jax.Array:
+    """jax.nn.gelu takes 1 + tanh of half of this, which cancels for negative z."""
+    return (8 / math.pi) ** 0.5 * z * (1 + 0.044715 * z * z)
 
 
 def wide(*dtypes: DTypeLike) -> jnp.dtype:

@@ -77,6 +77,11 @@ def test_arguments_and_results_of_any_kind():
         jaxconv.accelerate(3)
 
 
+def test_with_jit_disabled():
+    with jax.disable_jit():
+        assert_equal(jaxconv.accelerate(NESTED["jit"])(X, W), conv(X, W))
+
+
 def test_an_inner_jit_is_compiled_once(caplog):
     fast = jaxconv.accelerate(jax.jit(conv))
     fast(X, W)

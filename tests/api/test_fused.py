@@ -25,7 +25,8 @@ X, W, BIAS, RESIDUAL = (
 def test_the_activations_are_jaxs(anywhere, activation):
     z = np.float32([*np.linspace(-12, 12, 481), 0, -1e-30, 1e-30, -1e30, 1e30, 200, -200, np.inf, np.nan])
     function = getattr(jax.nn, activation) if activation else jnp.positive
-    wanted, pull_back = jax.vjp(function, z)
+    with jax.enable_x64():
+        wanted, slopes = map(np.asarray, jax.jvp(function, (np.float64(z),), (np.ones(z.shape),)))
     fused = partial(
         jaxconv.fused_conv,
         w=np.ones((1, 1, 1), np.float32),
@@ -37,7 +38,7 @@ def test_the_activations_are_jaxs(anywhere, activation):
         got, ours = jax.vjp(lambda z: fused(z[None, :, None]).ravel(), z)
         (slope,) = ours(np.ones_like(z))
     np.testing.assert_allclose(got, wanted, 1e-6, 1e-6)
-    np.testing.assert_allclose(slope[:-1], pull_back(np.ones_like(z))[0][:-1], 1e-6, 1e-6)
+    np.testing.assert_allclose(slope[:-2], slopes[:-2], 1e-6, 1e-6)
 
 
 def test_leaky_relus_slope_survives_underflow(anywhere):

@@ -1,11 +1,13 @@
 """The epilogue of every candidate plan of every family."""
 
+from random import Random
+
 import jax
 import numpy as np
 import pytest
 
 from jaxconv.planner import FAMILIES
-from tests.fusion import EVERYTHING, FusedExpectation, Fusion, check_fusion, with_gradients
+from tests.fusion import ACTIVATIONS, EVERYTHING, FusedExpectation, Fusion, check_fusion, with_gradients
 from tests.harness import Pick, layer, running_on
 from tests.layers import LAYERS, showcase
 
@@ -72,3 +74,47 @@ def test_instances_keep_their_own_bias_and_statistics(backend, family):
         expectation.check(outputs)
         expectation.check_gradients(gradients)
     assert [np.count_nonzero(np.isnan(np.float32(each[1]))) for each in results[0]] == [1, 1, 1]
+
+
+def drawn_case(seed):
+    """A random small layer and epilogue, with the channel counts of one of the families."""
+    random = Random(seed)
+    rank, dtype = random.choice([1, 2, 2, 3]), random.choice(["bfloat16", "bfloat16", "float16", "float32"])
+    groups, channels, features = random.choice(
+        [
+            (random.choice([1, 1, 2]), 16 * random.randint(1, 5), 8 * random.randint(1, 24)),
+            (1, random.randint(1, 40), random.randint(1, 70)),
+            (random.choice([2, 3, 8]), *random.choices([2, 4, 8, 12], k=2)),
+            (random.choice([1, 2, 5, 8, 40]), 1, random.choice([1, 1, 2, 3])),
+        ]
+    )
+    taps, strides, dilations = (
+        [random.choice(each) for _ in range(rank)] for each in ([1, 2, 3, 4], [1, 1, 2, 3], [1, 1, 1, 2])
+    )
+    padding = [((count - 1) * dilation, random.randint(0, 2)) for count, dilation in zip(taps, dilations, strict=True)]
+    arguments = {
+        random.choice(["window_strides", "window_strides", "lhs_dilation"]): tuple(strides),
+        "rhs_dilation": tuple(dilations),
+    }
+    if dtype != "float32" and random.random() < 0.2:
+        arguments["preferred_element_type"] = "float32"
+    sizes = [random.randint(1, (90, 14, 6)[rank - 1]) for _ in range(rank)]
+    case = layer(
+        random.randint(1, 4), sizes, groups * channels, groups * features, taps, groups, padding=padding, **arguments
+    )
+    bias, residual = random.choice([dtype, "float32"]), random.choice([None, dtype, "float32"])
+    fusion = Fusion(bias, residual, random.choice(list(ACTIVATIONS)), random.random() < 0.7, random.choice([0, 50]))
+    return case, fusion, dtype, random.randint(1, 4)
+
+
+@pytest.mark.parametrize(
+    ("where", "seed"),
+    [
+        pytest.param(where, seed, marks=getattr(pytest.mark, where))
+        for where, count in (("emulated", 6), ("gpu", 64))
+        for seed in range(count)
+    ],
+)
+def test_generated_epilogues(where, seed):
+    case, fusion, dtype, sms = drawn_case(seed)
+    assert check_fusion(where, case, fusion, dtype, (2, 3) if fusion.residual else (2,), sms=sms)

@@ -3,6 +3,7 @@
 As a script it compiles them on the CUDA plugin for a mock topology of four GPUs, and checks those.
 """
 
+import os
 import re
 from functools import partial
 from math import prod
@@ -87,5 +88,7 @@ def compile_all(devices):
 
 
 if __name__ == "__main__":
+    # XLA would otherwise wait for the other, mock, processes to tune their share of its kernels.
+    os.environ["XLA_FLAGS"] = "--xla_gpu_shard_autotuning=false --xla_gpu_autotune_level=0"
     jax.config.update("jax_mock_gpu_topology", "1x4x1")
     compile_all(jax.devices("cuda"))

@@ -50,7 +50,7 @@ def test_a_sharded_batch(name, mode):
 
 @pytest.mark.gpu
 def test_the_cuda_plugin_partitions_the_calls():
-    done = subprocess.run([sys.executable, "-m", sharded.__name__], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-m", sharded.__name__], capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr[-3000:]
     assert len(done.stdout.splitlines()) == len(MODELS) * len(MODES)
 

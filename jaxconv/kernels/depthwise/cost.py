@@ -1,6 +1,6 @@
 """Estimates the time of a depthwise kernel from a thread's instructions and from the bytes that it moves."""
 
-from math import prod
+from math import gcd, prod
 
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us, waves_cycles
@@ -13,25 +13,27 @@ from jaxconv.kernels.second_launch import second_launch_us
 from jaxconv.problem import ITEMSIZE
 
 # Instructions, fitted to an H100.
-_WIDENING = 1.6
-_LOAD = 0.75
-_CHECK = 3.7  # More, for a load that may fall on padding.
-_HELD_ACCESS = 1.8
-_TURN = 35
-_TAP_LOAD = 2.6
-_TAP_SUM = 26
-_EPILOGUE = 0.81
+_WIDENING = 1.4
+_LOAD = 0.7
+_CHECK = 3.2  # More, for a load that may fall on padding.
+_HELD_ACCESS = 1.1
+_TURN = 47
+_TAP_LOAD = 4
+_TAP_SUM = 21
+_EPILOGUE = 0.83
 
-_ISSUE_CYCLES = 0.9
-_LONE_WARP_CYCLES = 0.85
-_LONG_CODE = 6.8e-05  # The slowdown for each instruction of the loop, as it outgrows the instruction caches.
-_LOAD_LATENCY = 260
-_EPILOGUE_WAIT = 1.9  # For each of its instructions, during which a warp has no load under way.
-_SEGMENT_BYTES = 4.3  # What it adds to a run of a pixel's bytes that other blocks take the rest.
+_ISSUE_CYCLES = 0.89
+_LONE_WARP_CYCLES = 0.95
+_LONG_CODE = 7e-05  # The slowdown for each instruction of the loop, as it outgrows the instruction caches.
+_LOAD_LATENCY = 310
+_EPILOGUE_WAIT = 1.6  # For each of its instructions, during which a warp has no load under way.
+_SEGMENT_BYTES = 6.1  # What it adds to a run of a pixel's bytes that other blocks take the rest.
+_DRIFTING_BYTES = 2.8  # More, for stores of blocks that drift apart, so that L2 cannot join them.
+_BROKEN_BYTES = 21  # More again, if they share 32-byte sectors.
 _WINDOW_TRAFFIC = 0.08  # The share of the windows' bytes that adds to the time of memory.
 # Stores reach memory further apart if a thread has a large tile, and if blocks drift apart over many tiles.
-_SCATTER_A_SUM = 0.001
-_SCATTER_OF_ROUNDS = 0.046
+_SCATTER_A_SUM = 0.0011
+_SCATTER_OF_ROUNDS = 0.044
 
 
 def cost_us(tiling: Tiling, gpu: Gpu) -> float:
@@ -55,7 +57,9 @@ def cost_us(tiling: Tiling, gpu: Gpu) -> float:
     cycles = waves_cycles(gpu, blocks, tiling.blocks_an_sm(gpu), busy, alone)
 
     block_groups = tiling.lanes * tiling.vector
-    waste = (block_groups < problem.groups) * _SEGMENT_BYTES / (block_groups * itemsize)
+    is_broken = gcd(block_groups, problem.groups) * itemsize % 32 > 0
+    drift = (not tiling.is_weight and rounds > 1) * (_DRIFTING_BYTES + is_broken * _BROKEN_BYTES)
+    waste = (block_groups < problem.groups) * (_SEGMENT_BYTES + drift) / (block_groups * itemsize)
     waste = waste + (not tiling.is_weight) * (held * _SCATTER_A_SUM + (rounds > 1) * _SCATTER_OF_ROUNDS)
     loaded = problem.instances * tiling.tiles * tiling.chunks * problem.groups / tiling.vector * streamed * itemsize
     memory_bytes = problem.least_bytes * (1 + waste) + loaded * _WINDOW_TRAFFIC

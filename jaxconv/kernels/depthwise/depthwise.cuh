@@ -85,7 +85,9 @@ struct Depthwise {
     constexpr Slide slide = C::slides[last];
 #pragma unroll
     for (int i = 0; i < Held::length * last_taps; ++i) {
-      const int place = i / last_taps, tap = i % last_taps, partner = slide.partner(C::pass, place, tap);
+      // In this order the streamed row is used from its start, which takes fewer registers.
+      const int place = i / last_taps, tap = backward ? last_taps - 1 - i % last_taps : i % last_taps;
+      const int partner = slide.partner(C::pass, place, tap);
       if (partner < 0) continue;
 #pragma unroll
       for (int feature = 0; feature < features; ++feature) {

@@ -11,22 +11,22 @@ from jaxconv.kernels.second_launch import second_launch_us
 from jaxconv.problem import ITEMSIZE
 
 # Cycles, fitted to an H100.
-_MMA = 1.4
-_READ = 0.81  # Of 128 bytes of shared memory.
-_ROUNDING = 0.52  # More, if they are TF32.
-_COPY = 0.13
-_PADDED_COPY = 0.021  # More, for the first operand, whose copies check the bounds.
-_SHORT_COPY = 0.24  # More, for one of 2 bytes, which goes through a register.
-_RESULT_BYTE = 0.059
-_BLOCK = 520
-_BARRIER = 270
+_MMA = 1.3
+_READ = 0.76  # Of 128 bytes of shared memory.
+_ROUNDING = 0.54  # More, if they are TF32.
+_COPY = 0.14
+_PADDED_COPY = 0.024  # More, for the first operand, whose copies check the bounds.
+_SHORT_COPY = 0.21  # More, for one of 2 bytes, which goes through a register.
+_RESULT_BYTE = 0.06
+_BLOCK = 380
+_BARRIER = 340
 # With two stages, or with copies that go through registers. A weight gradient's miss L2, and wait twice.
-_UNHIDDEN_LOAD = 400
+_UNHIDDEN_LOAD = 300
 
-_LONE_WARP = 1  # The time that one warp takes for a block's work, over the time that it keeps the SM busy.
+_LONE_WARP = 0.61  # The time that one warp takes for a block's work, over the time that it keeps the SM busy.
 # The shares of narrow copies' bytes that add to the time of memory.
-_KEPT_TRAFFIC = 0.28
-_LOST_TRAFFIC = 0.38
+_KEPT_TRAFFIC = 0.26
+_LOST_TRAFFIC = 0.33
 
 
 def cost_us(tiling: Tiling, gpu: Gpu) -> float:

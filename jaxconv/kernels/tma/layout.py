@@ -159,11 +159,11 @@ class Layout:
         self.shared_bytes = self.gpu.shared_bytes - (free - self.patch_buffers * buffer_bytes)
         self.fits = (
             self.stages >= (2 if self.split_stages else 3)
-            and groups.fit(copies=2 if self.parts == 3 else 1, more=self._moment_registers())
+            and groups.fit(copies=2 if self.parts == 3 else 1, more=self._epilogue_registers())
             and self.gemm.problem.instances * self.tiles < 2**31
         )
 
-    def _moment_registers(self) -> int:
-        """Unless the warpgroups are swapped, a thread has so many channels that their moments crowd the sums."""
-        groups = self.tiling.groups
-        return (self.gemm.problem.epilogue.statistics and not groups.swapped) * groups.columns
+    def _epilogue_registers(self) -> int:
+        """A residual's loads under way and, unless the warpgroups are swapped, the moments of a thread's channels."""
+        groups, epilogue = self.tiling.groups, self.gemm.problem.epilogue
+        return bool(epilogue.residual) * 64 + (epilogue.statistics and not groups.swapped) * groups.columns
