@@ -133,7 +133,7 @@ def record(trial: Trial) -> dict[str, Any]:
     return names | times | plans[0] | ({"candidates": plans} if len(plans) > 1 else {})
 
 
-def run(trials: Sequence[Trial], repeats: int, *, with_torch: bool) -> None:
+def run(trials: Sequence[Trial], repeats: int) -> None:
     """Compiles everything before the trace starts, and lax alone, because its autotuner needs a quiet GPU."""
     with ThreadPoolExecutor(8) as threads:
         list(tqdm(threads.map(check, trials), "compiling and checking", len(trials)))
@@ -148,8 +148,6 @@ def run(trials: Sequence[Trial], repeats: int, *, with_torch: bool) -> None:
         (c for t in trials for c in t.contenders), device_times_us(batches, repeats), strict=True
     ):
         contender.time_us = time_us
-    if with_torch:
-        time_torch([trial for trial in trials if not trial.workload.mapped], repeats)
 
 
 def time_torch(trials: Sequence[Trial], repeats: int) -> None:
@@ -184,9 +182,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     trials = [
         lower(each, kind, choice, with_lax=not arguments.no_lax) for each in tqdm(chosen, "planning") for kind in Pass
     ]
-    run(trials, arguments.repeats, with_torch=arguments.torch)
-    rows = [record(trial) for trial in trials]
-    results.write(arguments.json, "held_out" if arguments.held_out else arguments.limits or "layers", rows)
+    run(trials, arguments.repeats)
+    section = "held_out" if arguments.held_out else arguments.limits or "layers"
+    results.write(arguments.json, section, rows := [*map(record, trials)])
+    if arguments.torch:
+        time_torch([trial for trial in trials if not trial.workload.mapped], arguments.repeats)
+        results.write(arguments.json, section, rows := [*map(record, trials)])
     print(tables.plans(rows), tables.families(rows), *[tables.picks(rows)] * arguments.candidates, sep="\n\n")
     if any(contender.wrong_share for trial in trials for contender in trial.contenders):
         sys.exit("some results are wrong")

@@ -28,18 +28,16 @@ def accelerate(fn: Callable[..., T]) -> Callable[..., T]:
     It reaches into jit, scan, cond, while, checkpoint and shard_map, but not into the rules of a `custom_jvp` or a
     `custom_vjp`. `explain` lists what is left on lax. `fn` is traced, so its Python control flow may depend on its
     arguments, but not on what it computes from arrays. Changes to the state of nnx modules reach the caller if the
-    modules are among the arguments, or are `fn` itself.
+    modules are among the arguments, or if `fn` is one of them or its method.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {fn!r}")
+    if not jax.tree_util.all_leaves([fn]):  # A module stays a pytree, so that transformations can reach its arrays.
+        return jax.tree_util.Partial(_call, fn)
 
     @wraps(fn, updated=())
     def accelerated(*args: Any, **kwargs: Any) -> T:
-        if "flax.nnx" not in sys.modules:
-            return _run(lambda: fn(*args, **kwargs))
-        from jaxconv.api.nnx_state import call_with_state
-
-        return call_with_state(_run, fn, args, kwargs)
+        return _call(fn, *args, **kwargs)
 
     return accelerated
 
@@ -50,17 +48,29 @@ def dots_saveable(primitive: Primitive, *args: Any, **parameters: Any) -> bool:
     return is_ours or jax.checkpoint_policies.dots_saveable(primitive, *args, **parameters)
 
 
+def _call(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    if "flax.nnx" not in sys.modules:
+        return _run(lambda: fn(*args, **kwargs))
+    from jaxconv.api.nnx_state import call_with_state
+
+    return call_with_state(_run, fn, args, kwargs)
+
+
 def _run(thunk: Callable[[], T]) -> T:
     """All that the thunk closes over stays as it is, so no argument has to be told from a static one."""
     returned: list[Any] = []
 
-    def traced() -> list[jax.core.Tracer]:
-        returned[:] = jax.tree.flatten(thunk())
-        return [leaf for leaf in returned[0] if isinstance(leaf, jax.core.Tracer)]
+    def traced() -> dict[int, jax.core.Tracer]:
+        leaves, tree = jax.tree.flatten(thunk())
+        tracers = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
+        returned[:] = [None if index in tracers else leaf for index, leaf in enumerate(leaves)], tree, list(tracers)
+        return tracers
 
-    computed = iter(jaxpr_as_fun(_rewrite(jax.make_jaxpr(traced)()))())
-    leaves, tree = returned
-    return jax.tree.unflatten(tree, [next(computed) if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves])
+    computed = jaxpr_as_fun(_rewrite(jax.make_jaxpr(traced)()))()
+    leaves, tree, indices = returned
+    for index, value in zip(indices, computed, strict=True):
+        leaves[index] = value
+    return jax.tree.unflatten(tree, leaves)
 
 
 def _rewrite(value: Any) -> Any:

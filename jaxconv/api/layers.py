@@ -109,11 +109,8 @@ def conv_batch_norm(
         factor, dtype = norm.scale * lax.rsqrt(variance + norm.epsilon), promote(x, kernel, addends.bias)[0].dtype
         bias = norm.offset + ((0 if addends.bias is None else addends.bias) - mean) * factor
         scaled = (kernel * jnp.broadcast_to(factor, kernel.shape)).astype(dtype)
-        return (
-            conv(layer, x.astype(dtype), scaled, addends._replace(bias=bias), layer.activation).result,
-            mean,
-            variance,
-        )
+        outputs = conv(layer, x.astype(dtype), scaled, addends._replace(bias=bias), layer.activation)
+        return outputs.result, mean, variance
 
     x, kernel, bias = promote(x, kernel, addends.bias)
     y, _, (mean, variance) = conv(layer, x, kernel, Addends(bias), None, statistics=True)
@@ -133,11 +130,9 @@ def conv_batch_norm(
 
 def _fusable(activation: ActivationLike) -> str | None:
     """Any function may be the activation. This is its name, if the kernels have it."""
-    return (
-        next((name for known, name in _FUSABLE.items() if known is activation), None)
-        if callable(activation)
-        else activation
-    )
+    if callable(activation):
+        return next((name for known, name in _FUSABLE.items() if known is activation), None)
+    return activation
 
 
 def _fused(

@@ -1,6 +1,7 @@
 """Carries the state of nnx modules across a trace, which nnx does not let them be changed in."""
 
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import jax
@@ -13,6 +14,8 @@ def call_with_state(run: Callable[[Callable[[], Any]], Any], fn: Any, args: Any,
     def has_state(value: Any) -> bool:
         return isinstance(value, nnx.Pytree | nnx.Variable)
 
+    if isinstance(fn, MethodType) and has_state(fn.__self__):
+        fn, args = fn.__func__, (fn.__self__, *args)
     leaves, tree = jax.tree.flatten((fn, args, kwargs), has_state)
     originals = [leaf for leaf in leaves if has_state(leaf)]
     if not originals:

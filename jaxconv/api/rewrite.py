@@ -44,6 +44,8 @@ def on_mesh(run: Callable[..., Any], operands: Sequence[Any], out_sharding: Any)
         return lax.pcast(array, tuple(sorted(missing)), to="varying") if missing else array
 
     if explicit := jax.tree.leaves(out_sharding)[0].mesh.explicit_axes:
+        # Under vmap, JAX cannot reshard the gradient of an array that is on no mesh. A product puts it on this one.
+        arrays = [each * jnp.ones((), each.dtype) if jax.typeof(each).sharding.mesh.empty else each for each in arrays]
         run = jax.sharding.auto_axes(run, axes=explicit, out_sharding=out_sharding)
     return run(*map(varied, arrays))
 

@@ -45,6 +45,11 @@ def wide(*dtypes: DTypeLike) -> jnp.dtype:
     return jnp.dtype(jnp.float64 if jnp.float64 in dtypes else jnp.float32)
 
 
+def kept_rounded(values: jax.Array) -> jax.Array:
+    """The same values. Otherwise XLA drops a rounding that a widening follows, and stores the wide ones."""
+    return jax.lax.reduce_precision(values, jnp.finfo(wide(values.dtype)).nexp, jnp.finfo(values.dtype).nmant)
+
+
 def finish(epilogue: Epilogue, out_dtype: DTypeLike, sums: jax.Array, addends: Addends) -> Outputs:
     """`sums` has the wide type, so that the result is rounded once."""
     for addend in jax.tree.leaves(addends):
@@ -71,8 +76,7 @@ def tangents(epilogue: Epilogue, outputs: Outputs, sums: jax.Array, addends: Add
         # A bias is broadcast in the wide type, so that its gradient is summed in it.
         sums += jnp.broadcast_to(addend if addend.ndim > 1 else addend.astype(wide(dtype)), sums.shape).astype(dtype)
     if addends.bias is not None:
-        # This changes no value. Without it, XLA writes the backward pass's unrounded values to memory for the sum.
-        sums = jax.lax.reduce_precision(sums, jnp.finfo(wide(dtype)).nexp, jnp.finfo(dtype).nmant)
+        sums = kept_rounded(sums)  # Transposed, it feeds both the bias's sum and the two passes.
 
     result = sums
     if epilogue.activation is Activation.RELU:

@@ -9,7 +9,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+
+from jaxconv.ops.epilogue import kept_rounded
 
 Function = Callable[[jax.Array], jax.Array]
 
@@ -39,20 +40,16 @@ def _forward(activation: Function, y: jax.Array, *rest: jax.Array) -> tuple[jax.
 def _backward(activation: Function, saved: Any, cotangent: jax.Array) -> tuple[jax.Array, ...]:
     y, (mean, factor, offset, *residual), result = saved
     z = _sum(y, mean, factor, offset, *residual) if result is None else result
-    gradient, zero = (
-        jax.vjp(activation, z.astype(mean.dtype))[1](cotangent.astype(mean.dtype))[0],
-        jnp.zeros((), mean.dtype),
+    z, cotangent = z.astype(mean.dtype), cotangent.astype(mean.dtype)
+    # XLA would store a comparison's mask from the forward pass on, where it computes a sign again.
+    gradient = (
+        cotangent * jnp.sign(jnp.maximum(z, 0))
+        if activation is jax.nn.relu
+        else jax.vjp(activation, z)[1](cotangent)[0]
     )
     if residual:  # Then the gradient goes to memory, and should do so in the narrow type.
-        gradient = lax.reduce_precision(
-            gradient.astype(y.dtype), jnp.finfo(mean.dtype).nexp, jnp.finfo(y.dtype).nmant
-        ).astype(mean.dtype)
-    total, moment = lax.reduce(
-        (gradient, gradient * _distance(y, mean)),
-        (zero, zero),
-        lambda a, b: (a[0] + b[0], a[1] + b[1]),
-        range(y.ndim - 1),
-    )
+        gradient = kept_rounded(gradient.astype(y.dtype)).astype(mean.dtype)
+    total, moment = (each.sum(tuple(range(y.ndim - 1))) for each in (gradient, gradient * _distance(y, mean)))
     scaled = (gradient * jnp.broadcast_to(factor, y.shape)).astype(y.dtype)
     return scaled, -factor * total, moment, total, *(gradient.astype(each.dtype) for each in residual)
 

@@ -78,7 +78,7 @@ def test_arguments_and_results_of_any_kind():
 
 
 def test_with_jit_disabled():
-    with jax.disable_jit():
+    with jax.disable_jit(), jax.checking_leaks():
         assert_equal(jaxconv.accelerate(NESTED["jit"])(X, W), conv(X, W))
 
 
@@ -215,8 +215,9 @@ def test_a_training_step_has_no_lax_convolution_left(training):
 
 def test_an_nnx_modules_state_changes_as_it_would():
     ours, theirs = nnx_model(), nnx_model()
-    for _ in range(2):
-        np.testing.assert_allclose(jaxconv.accelerate(ours)(IMAGES), theirs(IMAGES), atol=1e-5)
+    assert "lax" not in [row.family for row in jaxconv.explain(jaxconv.accelerate(ours), IMAGES)]
+    for function in (ours, ours.__call__):
+        np.testing.assert_allclose(jaxconv.accelerate(function)(IMAGES), theirs(IMAGES), atol=1e-5)
     np.testing.assert_allclose(ours.layers[1].mean[...], theirs.layers[1].mean[...], atol=1e-6)
     assert ours.layers[2].rngs.count[...] == theirs.layers[2].rngs.count[...] > 0
 

@@ -29,6 +29,16 @@ def normalised(x, w, bias, y):
     return (z - mean) * lax.rsqrt(variance + 1)
 
 
+def batch_norm_layer(x, w, bias, y):
+    layer = jaxconv.linen.ConvBatchNorm(16, (3, 3), use_running_average=False, activation="relu", precision="highest")
+    variables = {
+        "params": {"kernel": w, "norm": {"scale": bias, "bias": bias}},
+        "batch_stats": {"norm": {"mean": bias, "var": bias}},
+    }
+    return layer.apply(variables, x, residual=y, mutable="batch_stats")[0]
+
+
+WITH_STATISTICS = ("statistics", "batch_norm_layer")
 MODELS = {
     "plain": lambda x, w, bias, y: convolve(x, w),
     "remat": jax.checkpoint(lambda x, w, bias, y: convolve(x, w) ** 2),
@@ -38,6 +48,7 @@ MODELS = {
     "accelerated": lambda x, w, bias, y: jaxconv.accelerate(lax.conv_general_dilated)(x, w, **CASE.arguments),
     "fused": lambda x, w, bias, y: fuse(x, w, bias, residual=y),
     "statistics": normalised,
+    "batch_norm_layer": batch_norm_layer,
 }
 
 
@@ -67,7 +78,7 @@ def check_collectives(name, text):
     reduced = re.findall(r"= (.*?) all-reduce(?:-done)?\(", text)
     sizes = [elements(shape) for each in reduced for shape in re.findall(r"\[([\d,]*)\]", each)]
     filters = 2 * W.size if name == "vmap_ensemble" else W.size
-    assert filters <= sum(sizes) <= filters + {"fused": 1, "statistics": 8}.get(name, 0) * BIAS.size, reduced
+    assert filters <= sum(sizes) <= filters + (8 if name in WITH_STATISTICS else name == "fused") * BIAS.size, reduced
     results = re.findall(r'= \(?f32\[([\d,]*)\].*custom_call_target="jaxconv_backward_data"', text)
     assert [elements(shape) for shape in results] == [
         X.size // 4 * (2 if name in ("vmap_views", "vmap_ensemble") else 1)

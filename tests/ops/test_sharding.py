@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 import jaxconv
 from tests.harness import Expectation, Pick, draw, layer, passes, running_on
 from tests.ops import sharded
-from tests.ops.sharded import BIAS, CASE, MODELS, MODES, W, X, Y
+from tests.ops.sharded import BIAS, CASE, MODELS, MODES, WITH_STATISTICS, W, X, Y
 
 P = jax.P
 
@@ -25,10 +25,10 @@ def on_four_devices(name, mode):
     return compiled(*arguments), compiled.as_text()
 
 
-def per_shard_statistics(x, w, bias, y):
-    """In shard_map each shard has its own, as with jnp.mean."""
+def per_shard(name, x, w, bias, y):
+    """In shard_map each shard has its own statistics, as with jnp.mean."""
     x, y = (each.reshape(4, -1, *each.shape[1:]) for each in (x, y))
-    return jax.vmap(sharded.normalised, (0, None, None, 0))(x, w, bias, y).reshape(Y.shape)
+    return jax.vmap(MODELS[name], (0, None, None, 0))(x, w, bias, y).reshape(Y.shape)
 
 
 @pytest.mark.emulated
@@ -36,16 +36,28 @@ def per_shard_statistics(x, w, bias, y):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_sharded_batch(name, mode):
     with jax.default_device(jax.devices("cpu")[0]):
-        model = per_shard_statistics if (name, mode) == ("statistics", "shard_map") else MODELS[name]
+        model = partial(per_shard, name) if name in WITH_STATISTICS and mode == "shard_map" else MODELS[name]
         wanted = jax.jit(partial(sharded.step, model))(X, W, BIAS, Y)
         on_lax, _ = on_four_devices(name, mode)
     with running_on("emulated", Pick()):
         emulated, text = on_four_devices(name, mode)
     for results in (on_lax, emulated):
         for got, want in zip(results, wanted, strict=True):
-            np.testing.assert_allclose(got, want, 0, 1e-5 * np.abs(want).max() * (name == "statistics"), strict=True)
+            np.testing.assert_allclose(got, want, 0, 1e-5 * np.abs(want).max() * (name in WITH_STATISTICS), strict=True)
     assert emulated[0].sharding.spec[0] == emulated[1].sharding.spec[0] == "data"
     sharded.check_collectives(name, text)
+
+
+@pytest.mark.emulated
+def test_per_example_gradients_of_a_filter_that_is_on_no_mesh():
+    each = jax.vmap(jax.grad(lambda w, x: sharded.fuse(x[None], w, BIAS).sum()), (None, 0))
+    with jax.default_device(jax.devices("cpu")[0]):
+        wanted = each(W, X)
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh), running_on("emulated", Pick()):
+        compiled = jax.jit(partial(each, W)).lower(x := jax.device_put(X, P("data"))).compile()
+    np.testing.assert_array_equal(compiled(x), wanted)
+    assert "all-" not in compiled.as_text()
 
 
 @pytest.mark.gpu
