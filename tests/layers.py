@@ -17,6 +17,10 @@ LAYERS = {
     "causal_3d": (layer(1, (3, 20, 21), 16, 32, (3, 2, 3), padding=[(2, 0), (1, 0), (0, 2)]), {}),
     "large_dilation": (layer(1, (40, 33), 8, 8, (3, 3), rhs_dilation=(18, 12)), {}),
     "long_1d": (layer(2, (500,), 32, 64, (7,), rhs_dilation=(5,)), {}),
+    "strided_padding": (
+        layer(1, (700,), 32, 32, (8,), window_strides=(3,), rhs_dilation=(100,), padding=[(900, 800)]),
+        {},
+    ),
     "long_sum": (layer(1, (5, 5), 520, 16, (3, 3)), {"sms": 4}),
     "grouped": (layer(2, (9, 9), 96, 48, (3, 3), groups=3), {}),
     "depthwise": (layer(2, (11, 9), 6, 12, (3, 5), groups=6), {}),

@@ -68,11 +68,18 @@ struct ConvolveTile {
     phase.start += skipped * walk.tap_distance;
   }
 
+  // Taps that lie a stride apart read the same pixels. They follow one another, so that L2 still has those.
   JAXCONV_INLINE void advance() {
     bool carry = ++chunk == chunks;
     if (carry) chunk = 0;
     unroll_down<C::rank>([&](auto a) {
-      if (carry && (carry = ++taps[a] == tap_steps<a>())) taps[a] = 0;
+      constexpr int stride = C::walks[a].step;
+      if constexpr (C::splits > 1 || stride == 1 || stride >= C::walks[a].taps) {
+        if (carry && (carry = ++taps[a] == tap_steps<a>())) taps[a] = 0;
+      } else if (carry && (carry = (taps[a] += stride) >= tap_steps<a>())) {
+        taps[a] = u32(taps[a]) % stride + 1;
+        if ((carry = taps[a] == lesser(stride, tap_steps<a>()))) taps[a] = 0;
+      }
     });
   }
 

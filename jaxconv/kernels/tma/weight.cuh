@@ -29,8 +29,12 @@ struct WeightTile {
   int rank, column, first_panel, group, split, instance, steps, turns, position;
 
   JAXCONV_INLINE WeightTile(const Arguments& arguments, u32 index, int rank) : arguments(arguments), rank(rank) {
-    column = tile_column<C>(take_digit(index, C::column_tiles), rank);
-    first_panel = tile_row<C>(take_digit(index, C::row_tiles), rank) / (width * x.shifts);
+    // Neighbouring blocks share their part of the wider operand, which is most of what must be fetched.
+    constexpr bool rows_first = C::row_tiles < C::column_tiles;
+    const int inner = take_digit(index, rows_first ? C::row_tiles : C::column_tiles);
+    const int outer = take_digit(index, rows_first ? C::column_tiles : C::row_tiles);
+    column = tile_column<C>(rows_first ? outer : inner, rank);
+    first_panel = tile_row<C>(rows_first ? inner : outer, rank) / (width * x.shifts);
     group = take_digit(index, C::groups);
     split = take_digit(index, C::splits);
     instance = index;
