@@ -202,3 +202,7 @@ def test_bad_arguments():
 def test_importing_jaxconv_does_not_import_flax():
     script = "import sys, jaxconv; jaxconv.accelerate(abs)(-1); assert 'flax' not in sys.modules; jaxconv.nnx.Conv"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_the_public_names():
+    assert jaxconv.linen.__all__ == jaxconv.nnx.__all__ == ["Conv", "ConvBatchNorm", "ConvTranspose"]

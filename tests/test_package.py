@@ -24,4 +24,3 @@ def test_the_public_names():
         *functions.split(),
         *["accelerate", "dots_saveable", "explain", "options", "autotune", "Tuning", "register"],
     }
-    assert jaxconv.linen.__all__ == jaxconv.nnx.__all__ == ["Conv", "ConvBatchNorm", "ConvTranspose"]

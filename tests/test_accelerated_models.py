@@ -1,0 +1,108 @@
+"""Models of linen, nnx and Equinox train through accelerate."""
+
+from functools import partial
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen as nn
+from flax import nnx
+
+import jaxconv
+from tests.api.test_accelerate import assert_equal
+from tests.ops.test_lowering import calls, lowered
+
+IMAGES = np.random.default_rng(0).standard_normal((4, 8, 8, 3), np.float32)
+OPTIMIZER = optax.sgd(0.05, momentum=0.5)
+
+
+def functional_step(loss):
+    def step(model, state):
+        value, gradients = eqx.filter_value_and_grad(loss)(model)
+        updates, state = OPTIMIZER.update(gradients, state)
+        return eqx.apply_updates(model, updates), state, value
+
+    return step
+
+
+def linen_training(wrap):
+    network = nn.Sequential([nn.Conv(8, (3, 3), 2), nn.relu, nn.ConvTranspose(3, (4, 4), (2, 2))])
+    parameters = jax.jit(network.init)(jax.random.key(0), IMAGES)
+    step = functional_step(lambda parameters: jnp.mean((wrap(network.apply)(parameters, IMAGES) - IMAGES) ** 2))
+    return jax.jit(step), parameters, OPTIMIZER.init(parameters)
+
+
+def equinox_training(wrap):
+    keys, images = jax.random.split(jax.random.key(0)), np.moveaxis(IMAGES, -1, 1)
+    up = eqx.nn.ConvTranspose2d(8, 3, 4, 2, padding=1, key=keys[1])
+    model = eqx.nn.Sequential([eqx.nn.Conv2d(3, 8, 3, 2, 1, key=keys[0]), eqx.nn.Lambda(jax.nn.relu), up])
+    step = functional_step(lambda model: jnp.mean((jax.vmap(wrap(model))(images) - images) ** 2))
+    return eqx.filter_jit(step), model, OPTIMIZER.init(eqx.filter(model, eqx.is_array))
+
+
+def nnx_model():
+    rngs = nnx.Rngs(0)
+    stateful = nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)
+    return nnx.Sequential(
+        nnx.Conv(3, 8, (3, 3), 2, rngs=rngs), *stateful, nnx.ConvTranspose(8, 3, (4, 4), 2, rngs=rngs)
+    )
+
+
+def nnx_training(wrap, wraps_step=False):
+    def step(model, optimizer):
+        loss = lambda model: jnp.mean((model(IMAGES) - IMAGES) ** 2)  # noqa: E731
+        value, gradients = nnx.value_and_grad(loss if wraps_step else wrap(loss))(model)
+        optimizer.update(model, gradients)
+        return value
+
+    def pure(model, optimizer):
+        return model, optimizer, (wrap(step) if wraps_step else step)(model, optimizer)
+
+    model = nnx_model()
+    return jax.jit(pure), model, nnx.Optimizer(model, OPTIMIZER, wrt=nnx.Param)
+
+
+TRAININGS = [linen_training, nnx_training, partial(nnx_training, wraps_step=True), equinox_training]
+
+
+@pytest.mark.parametrize("training", TRAININGS)
+def test_a_model_trains_as_on_lax(anywhere, training):
+    def losses(wrap):
+        step, *state = training(wrap)
+        values = []
+        for _ in range(6):
+            *state, value = step(*state)
+            values.append(float(value))
+        return values
+
+    with jax.default_matmul_precision("highest"):
+        wanted = losses(lambda function: function)
+        with anywhere():
+            got = losses(jaxconv.accelerate)
+    np.testing.assert_allclose(got, wanted, 1e-5)
+    assert got[-1] < 0.99 * got[0]
+
+
+@pytest.mark.parametrize("training", TRAININGS)
+def test_a_training_step_has_no_lax_convolution_left(training):
+    step, *state = training(jaxconv.accelerate)
+    with jaxconv.options(strict=True):
+        found = calls(lowered(lambda: eqx.filter(step(*state), eqx.is_array)))
+    assert found == ["jaxconv_backward_data", *["jaxconv_backward_weight"] * 2, *["jaxconv_forward"] * 2]
+
+
+def test_an_nnx_modules_state_changes_as_it_would():
+    ours, theirs = nnx_model(), nnx_model()
+    assert "lax" not in [row.family for row in jaxconv.explain(jaxconv.accelerate(ours), IMAGES)]
+    for function in (ours, ours.__call__):
+        np.testing.assert_allclose(jaxconv.accelerate(function)(IMAGES), theirs(IMAGES), atol=1e-5)
+    np.testing.assert_allclose(ours.layers[1].mean[...], theirs.layers[1].mean[...], atol=1e-6)
+    assert ours.layers[2].rngs.count[...] == theirs.layers[2].rngs.count[...] > 0
+
+    jaxconv.accelerate(lambda model: model.sow(nnx.Intermediate, "seen", jnp.ones(2) + 1))(model=ours)
+    assert_equal(ours.seen.get_value(), (jnp.full(2, 2.0),))
+    ours.eval()
+    assert jax.grad(lambda x: jaxconv.accelerate(ours)(x).sum())(IMAGES).shape == IMAGES.shape
