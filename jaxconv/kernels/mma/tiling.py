@@ -3,10 +3,7 @@
 from typing import NamedTuple
 
 from jaxconv.gpu import Gpu
-from jaxconv.kernels.epilogue import (
-    moments_shared_bytes,
-    stored_dtype,
-)
+from jaxconv.kernels.epilogue import moments_shared_bytes, stored_dtype
 from jaxconv.kernels.gather import GemmTile, index_type
 from jaxconv.kernels.source import CType
 from jaxconv.problem import ITEMSIZE
@@ -44,8 +41,9 @@ class Tiling(NamedTuple):
         words = 1 + (index_type(gemm) is CType.int64) + (gpu.capability < 80) * 3
         copies = self.tile.loads / self.threads * words
         lines = self.tile.rows * min(8, self.tile.depth // self.tile.vectors[0]) / self.threads * (len(gemm.walks) + 1)
+        rest = 28 if gpu.capability >= 100 else 24
         return int(
-            self.warp_rows * self.warp_columns / 32 + (self.warp_rows + self.warp_columns) / 2 + copies + lines + 24
+            self.warp_rows * self.warp_columns / 32 + (self.warp_rows + self.warp_columns) / 2 + copies + lines + rest
         )
 
     def blocks_an_sm(self, gpu: Gpu) -> int:
