@@ -3,9 +3,7 @@
 from math import gcd, prod
 from typing import NamedTuple
 
-from jaxconv.kernels.epilogue import (
-    epilogue_config,
-)
+from jaxconv.kernels.epilogue import epilogue_config
 from jaxconv.kernels.geometry import Gemm, ceil_div
 from jaxconv.kernels.source import CType
 from jaxconv.problem import ITEMSIZE, Pass

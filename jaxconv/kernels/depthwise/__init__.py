@@ -9,9 +9,7 @@ from jaxconv.gpu import Gpu
 from jaxconv.kernels.depthwise.cost import cost_us
 from jaxconv.kernels.depthwise.slide import Slide, slide
 from jaxconv.kernels.depthwise.tiling import Tiling
-from jaxconv.kernels.epilogue import (
-    epilogue_config,
-)
+from jaxconv.kernels.epilogue import epilogue_config
 from jaxconv.kernels.family import Family
 from jaxconv.kernels.geometry import ceil_div, even_extents
 from jaxconv.kernels.second_launch import completed

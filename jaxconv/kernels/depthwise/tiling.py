@@ -6,9 +6,7 @@ from math import gcd, prod
 
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.depthwise.slide import Slide
-from jaxconv.kernels.epilogue import (
-    moments_shared_bytes,
-)
+from jaxconv.kernels.epilogue import moments_shared_bytes
 from jaxconv.kernels.geometry import ceil_div
 from jaxconv.problem import ITEMSIZE, Pass, Problem
 

@@ -4,9 +4,7 @@ from collections.abc import Iterator
 from math import gcd
 
 from jaxconv.gpu import Gpu
-from jaxconv.kernels.epilogue import (
-    stored_dtype,
-)
+from jaxconv.kernels.epilogue import stored_dtype
 from jaxconv.kernels.family import Family
 from jaxconv.kernels.gather import GemmTile
 from jaxconv.kernels.geometry import Gemm
@@ -20,12 +18,7 @@ from jaxconv.problem import ITEMSIZE, Problem
 # Rows and columns of a block's tile, then of a warp's.
 _SHAPES = (
     *((128, 256, 64, 64), (256, 128, 64, 64), (128, 128, 64, 64), (128, 160, 32, 80)),
-    *(
-        (192, 128, 48, 64),
-        (96, 256, 48, 64),
-        (96, 128, 48, 64),
-        (256, 96, 64, 48),
-    ),
+    *((192, 128, 48, 64), (96, 256, 48, 64), (96, 128, 48, 64), (256, 96, 64, 48)),
     *((256, 48, 64, 48), (128, 128, 64, 32), (256, 32, 64, 32), (128, 64, 64, 32), (64, 128, 32, 64)),
     *((128, 64, 32, 32), (128, 48, 32, 48), (128, 32, 32, 32), (64, 64, 32, 32), (128, 16, 32, 16)),
     *((64, 32, 16, 32), (64, 16, 16, 16), (32, 32, 16, 16)),

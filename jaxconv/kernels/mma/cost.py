@@ -2,9 +2,7 @@
 
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us, overlap, waves_cycles
-from jaxconv.kernels.epilogue import (
-    stored_dtype,
-)
+from jaxconv.kernels.epilogue import stored_dtype
 from jaxconv.kernels.geometry import ceil_div
 from jaxconv.kernels.mma.tiling import Tiling
 from jaxconv.kernels.second_launch import second_launch_us

@@ -6,9 +6,7 @@ from typing import NamedTuple
 
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us
-from jaxconv.kernels.epilogue import (
-    moments_shared_bytes,
-)
+from jaxconv.kernels.epilogue import moments_shared_bytes
 from jaxconv.kernels.family import Family
 from jaxconv.kernels.gather import GemmTile
 from jaxconv.kernels.geometry import Gemm, ceil_div, round_up

@@ -8,9 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from jaxconv.gpu import Gpu
-from jaxconv.kernels.epilogue import (
-    epilogue_config,
-)
+from jaxconv.kernels.epilogue import epilogue_config
 from jaxconv.kernels.family import Family
 from jaxconv.kernels.geometry import Gemm, ceil_div, round_up
 from jaxconv.kernels.second_launch import completed

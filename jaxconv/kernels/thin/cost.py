@@ -4,9 +4,7 @@ from math import gcd
 
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us, overlap, waves_cycles
-from jaxconv.kernels.epilogue import (
-    instructions,
-)
+from jaxconv.kernels.epilogue import instructions
 from jaxconv.kernels.geometry import ceil_div, round_up
 from jaxconv.kernels.second_launch import second_launch_us
 from jaxconv.kernels.thin.tiling import Tiling

@@ -9,9 +9,7 @@ from functools import partial
 from math import prod
 
 from jaxconv.gpu import Gpu
-from jaxconv.kernels.epilogue import (
-    epilogue_config,
-)
+from jaxconv.kernels.epilogue import epilogue_config
 from jaxconv.kernels.family import Family
 from jaxconv.kernels.geometry import Gemm, ceil_div
 from jaxconv.kernels.second_launch import completed, split_counts

@@ -4,9 +4,7 @@ from math import gcd, prod
 
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us, overlap
-from jaxconv.kernels.epilogue import (
-    instructions,
-)
+from jaxconv.kernels.epilogue import instructions
 from jaxconv.kernels.geometry import ceil_div
 from jaxconv.kernels.second_launch import second_launch_us
 from jaxconv.kernels.tma.layout import Layout, Slab

@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from math import gcd
 
 from jaxconv.gpu import Gpu
-from jaxconv.kernels.epilogue import (
-    stored_dtype,
-)
+from jaxconv.kernels.epilogue import stored_dtype
 from jaxconv.kernels.geometry import Gemm, ceil_div, round_up
 from jaxconv.kernels.tma.tiling import Tiling
 from jaxconv.problem import ITEMSIZE, Pass

@@ -6,9 +6,7 @@ from typing import NamedTuple
 
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us, waves_cycles
-from jaxconv.kernels.epilogue import (
-    epilogue_config,
-)
+from jaxconv.kernels.epilogue import epilogue_config
 from jaxconv.kernels.family import Family
 from jaxconv.kernels.geometry import Gemm, ceil_div, even_extents, round_up
 from jaxconv.kernels.second_launch import completed, second_launch_us
