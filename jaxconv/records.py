@@ -20,7 +20,7 @@ def write(path: str | os.PathLike[str], record: Any) -> None:
 def read(path: str | os.PathLike[str], kind: type[T], version: int) -> T:
     try:
         value = json.loads(Path(path).read_bytes())
-        if isinstance(value, dict) and value.get("version", version) != version:
+        if isinstance(value, dict) and _parsed(value.get("version", version), int, "version") != version:
             raise ValueError(f"version is {value['version']!r}, but this jaxconv reads version {version}. Upgrade it")
         return _parsed(value, kind, "")
     except (ValueError, RecursionError) as error:

@@ -136,6 +136,7 @@ def test_a_plan_that_no_longer_exists(tmp_path, change):
     ("edit", "message"),
     [
         (lambda s: s.update(version=2), "version is 2, but this jaxconv reads version 1"),
+        (lambda s: s.update(version="1"), 'version must be an integer, got "1"'),
         (lambda s: s.pop("version"), "version is missing"),
         (lambda s: s.update(choices={}), r"choices must be a list, got \{\}"),
         (lambda s: s["gpu"].update(sms=True), r"gpu\.sms must be an integer, got true"),
