@@ -80,14 +80,22 @@ CUfunction Kernel::function(const Driver& driver, CUcontext context) {
   return functions_[context] = function;
 }
 
+const Driver& Program::opened_driver() const {
+  std::scoped_lock lock(mutex_);
+  if (!driver_) driver_.emplace(library_, least_version_);
+  return *driver_;
+}
+
 void Program::load(CUstream stream) const {
+  const Driver& driver = opened_driver();
   const ContextScope scope(driver, stream);
-  for (const Launch& launch : launches) launch.kernel->function(driver, scope.context());
+  for (const Launch& launch : launches_) launch.kernel->function(driver, scope.context());
 }
 
 void Program::run(CUstream stream, Arguments& arguments) const {
+  const Driver& driver = opened_driver();
   const ContextScope scope(driver, stream);
-  for (const Launch& launch : launches) {
+  for (const Launch& launch : launches_) {
     const CUfunction function = launch.kernel->function(driver, scope.context());
     for (size_t i = 0; i < launch.maps.size(); ++i) encode(driver, launch.maps[i], arguments, arguments.maps[i]);
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -46,15 +47,26 @@ struct Launch {
 };
 
 // Its methods throw std::runtime_error.
-struct Program {
-  Driver driver;
-  std::vector<Launch> launches;
+class Program {
+ public:
+  Program(std::string driver_library, int least_driver_version, std::vector<Launch> launches)
+      : library_(std::move(driver_library)), least_version_(least_driver_version), launches_(std::move(launches)) {}
 
   // Loads the kernels onto the stream's device, so that `run` need not.
   void load(CUstream stream) const;
 
   // Enqueues the launches. `arguments` holds all but the tensor maps.
   void run(CUstream stream, Arguments& arguments) const;
+
+ private:
+  // It is opened only to load or run, so that a program can be compiled on a machine that has none.
+  const Driver& opened_driver() const;
+
+  std::string library_;
+  int least_version_;
+  std::vector<Launch> launches_;
+  mutable std::mutex mutex_;
+  mutable std::optional<Driver> driver_;
 };
 
 }  // namespace jaxconv

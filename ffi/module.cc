@@ -38,11 +38,11 @@ TensorMapSpec read_map(nb::handle map) {
 
 // Copies a jaxconv.runtime.handlers.Loaded, so that nothing touches Python afterwards.
 Program read_program(nb::handle loaded) {
-  Program program{Driver(field<std::string>(loaded, "driver"), field<int>(loaded, "least_driver_version")), {}};
+  std::vector<Launch> launches;
   for (nb::handle launch : loaded.attr("launches")) {
-    const auto cubin = nb::cast<nb::bytes>(loaded.attr("cubins")[program.launches.size()]);
+    const auto cubin = nb::cast<nb::bytes>(loaded.attr("cubins")[launches.size()]);
     const auto shared_bytes = field<unsigned>(launch, "shared_bytes");
-    program.launches.push_back({
+    launches.push_back({
         .kernel = &Kernel::intern(std::string(cubin.c_str(), cubin.size()), field<std::string>(launch, "name"),
                                   field<int>(loaded, "capability"), shared_bytes),
         .blocks = field<int64_t>(launch, "blocks"),
@@ -52,9 +52,28 @@ Program read_program(nb::handle loaded) {
         .shared_bytes = shared_bytes,
         .maps = {},
     });
-    for (nb::handle map : launch.attr("maps")) program.launches.back().maps.push_back(read_map(map));
+    for (nb::handle map : launch.attr("maps")) launches.back().maps.push_back(read_map(map));
   }
-  return program;
+  return Program(field<std::string>(loaded, "driver"), field<int>(loaded, "least_driver_version"), std::move(launches));
+}
+
+// Kernels move 16 bytes at a time, and store some results while they still read operands. Lowering keeps XLA from
+// handing them slices that break either, but a stored program may have been lowered without that.
+void check_placement(const std::vector<ffi::AnyBuffer>& buffers, size_t operands) {
+  const auto name = [&](size_t i) {
+    return i < operands ? "operand " + std::to_string(i) : "result " + std::to_string(i - operands);
+  };
+  const auto start = [&](size_t i) { return reinterpret_cast<uintptr_t>(buffers[i].untyped_data()); };
+  const auto end = [&](size_t i) { return start(i) + buffers[i].size_bytes(); };
+  constexpr auto advice = ". If this program was exported by an older jaxconv, export it again.";
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    if (start(i) % 16 && end(i) > start(i)) throw std::runtime_error(name(i) + " is not aligned to 16 bytes" + advice);
+    for (size_t other = 0; i >= operands && other < i; ++other) {
+      if (std::max(start(i), start(other)) < std::min(end(i), end(other))) {
+        throw std::runtime_error(name(i) + " overlaps " + name(other) + ", which would give wrong values" + advice);
+      }
+    }
+  }
 }
 
 // The workspace's leading axes are the instances, whose number a partitioner may have changed since lowering. A call
@@ -64,16 +83,18 @@ Arguments read_buffers(ffi::RemainingArgs operands, ffi::RemainingRets results) 
       operands.size() + std::max<size_t>(results.size(), 2) > Arguments::max_buffers) {
     throw std::runtime_error("a call has two operands and a result, and room for a workspace and four more buffers");
   }
+  std::vector<ffi::AnyBuffer> buffers;
+  for (size_t i = 0; i < operands.size(); ++i) buffers.push_back(*operands.get<ffi::AnyBuffer>(i));
+  for (size_t i = 0; i < results.size(); ++i) buffers.push_back(**results.get<ffi::AnyBuffer>(i));
+  check_placement(buffers, operands.size());
+
   Arguments arguments{};
   const auto set = [&](size_t index, ffi::AnyBuffer buffer) {
-    if (buffer.size_bytes() && reinterpret_cast<uintptr_t>(buffer.untyped_data()) % 16) {
-      throw std::runtime_error("buffer " + std::to_string(index) + " is not aligned to 16 bytes; pass a copy of it");
-    }
     arguments.buffers[index] = buffer.untyped_data();
     arguments.bytes[index] = buffer.size_bytes();
   };
-  for (size_t i = 0; i < operands.size(); ++i) set(i < 2 ? i : i + 2, *operands.get<ffi::AnyBuffer>(i));
-  for (size_t i = 0; i < results.size(); ++i) set(i + (i < 2 ? 2 : operands.size()), **results.get<ffi::AnyBuffer>(i));
+  for (size_t i = 0; i < operands.size(); ++i) set(i < 2 ? i : i + 2, buffers[i]);
+  for (size_t i = 0; i < results.size(); ++i) set(i + (i < 2 ? 2 : operands.size()), buffers[operands.size() + i]);
   arguments.instances = 1;
   if (results.size() > 1) {
     const auto sizes = (*results.get<ffi::AnyBuffer>(1))->dimensions();
@@ -108,7 +129,7 @@ struct Handlers {
     nb::gil_scoped_acquire gil;
     std::unique_ptr<State> state;
     const ffi::Error error =
-        guarded([&] { state = std::make_unique<State>(read_program(loader(nb::str(plan.data(), plan.size())))); });
+        guarded([&] { state.reset(new State{read_program(loader(nb::str(plan.data(), plan.size())))}); });
     if (error.failure()) return ffi::Unexpected(error);
     return state;
   }

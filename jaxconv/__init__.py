@@ -6,12 +6,13 @@ __path__ = __import__("pkgutil").extend_path(__path__, __name__)
 import importlib
 from types import ModuleType
 
-from jaxconv.api.accelerate import accelerate, dots_saveable
+from jaxconv.api.accelerate import accelerate
 from jaxconv.api.autotune import autotune
 from jaxconv.api.explain import explain
 from jaxconv.api.functions import conv_backward_data, conv_backward_weight, conv_general_dilated, conv_transpose
 from jaxconv.api.fused import fused_conv
 from jaxconv.api.options import options
+from jaxconv.api.policies import dots_saveable
 from jaxconv.runtime.handlers import register
 from jaxconv.tuning import Tuning
 

@@ -1,6 +1,7 @@
 """What the planner knows of a GPU."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 from jaxconv.plan import UnservedError
 from jaxconv.problem import Problem
@@ -58,6 +59,26 @@ TARGETS = {
     )
 }
 H100 = TARGETS["sm_90a"]
+# These take the same instructions as one of the above.
+_RELATIVES = (
+    Gpu(87, 16, 163 * 1024),  # Jetson AGX Orin
+    Gpu(103, 148, 227 * 1024),  # B300
+    Gpu(110, 20, 227 * 1024),  # Jetson AGX Thor
+    Gpu(121, 48, 99 * 1024),  # GB10
+)
+
+
+def named_gpu(target: str) -> Gpu:
+    """A card of an architecture that is written as for NVRTC. An unknown one gets the least memory of its time."""
+    match = re.fullmatch("sm_([0-9]{2,3})[af]?", target) if isinstance(target, str) else None
+    if not match or (capability := int(match[1])) < OLDEST_CAPABILITY:
+        raise ValueError(
+            f"target must be one of {', '.join(TARGETS)}, or another architecture from sm_{OLDEST_CAPABILITY} on, "
+            f"got {target!r}"
+        )
+    known = {gpu.capability: gpu for gpu in (*TARGETS.values(), *_RELATIVES)}
+    return known.get(capability) or replace(known[75 if capability < 80 else 89], capability=capability)
+
 
 BYTES_PER_US = 3.0e6  # What an H100's memory sustains.
 

@@ -90,7 +90,10 @@ class Axis:
 
 @dataclass(frozen=True)
 class Problem:
-    """`channels` and `features` count the channels of x and of y in one group. `exact` forbids TF32."""
+    """`channels` and `features` count the channels of x and of y in one group. `exact` forbids TF32.
+
+    A result that is `rounded_later` is one shard's part of a 16-bit result, so it need be no more accurate than that.
+    """
 
     kind: Pass
     instances: int
@@ -103,6 +106,7 @@ class Problem:
     out_dtype: str
     exact: bool = False
     epilogue: Epilogue = NO_EPILOGUE
+    rounded_later: bool = False
 
     @property
     def sum_dtype(self) -> str:
@@ -122,6 +126,11 @@ class Problem:
     @property
     def taps(self) -> int:
         return prod(axis.taps for axis in self.axes)
+
+    @property
+    def phases(self) -> int:
+        """Backward-data splits x by its position modulo the strides."""
+        return prod(min(axis.stride, axis.size) for axis in self.axes) if self.kind is Pass.BACKWARD_DATA else 1
 
     @property
     def flops(self) -> int:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tabulate import tabulate
@@ -50,7 +50,7 @@ class Tuning:
 
     @cached_property
     def _by_problem(self) -> dict[Problem, Choice]:
-        return {choice.problem: choice for choice in self._choices}
+        return {replace(choice.problem, rounded_later=False): choice for choice in self._choices}
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def tuned(tuning: Tuning, problem: Problem, gpu: Gpu) -> Plan | str | None:
     """The chosen plan or LAX. It is None if the choice is left to the planner."""
     if gpu != tuning._gpu:
         message = f"the tuning is for {tuning._gpu}, but this program is for {gpu}"
-    elif (choice := tuning._by_problem.get(problem)) is None:
+    elif (choice := tuning._by_problem.get(replace(problem, rounded_later=False))) is None:
         return None
     elif choice.family == LAX:
         return LAX

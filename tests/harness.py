@@ -45,7 +45,7 @@ class Pick:
     """Stands in for the planner: it takes each problem's candidate `index`, or its last, with the outputs poisoned.
 
     With `sms` it plans for a GPU that small, so that pipelines wrap around in small problems. With `target` it plans as
-    for that architecture, though the plan still runs on Hopper.
+    for that architecture, though the plan still runs on Hopper. With `family`, a pass that it does not serve fails.
     """
 
     index: int = 0
@@ -57,7 +57,8 @@ class Pick:
     def __call__(self, problem, gpu):
         gpu = replace(gpu if self.target == "sm_90a" else TARGETS[self.target], sms=self.sms or gpu.sms)
         plans = [plan for plan in candidates(problem, gpu) if self.family in (None, plan.family)]
-        plans = self.offered[problem] = plans or candidates(problem, gpu)[:1]
+        assert plans, f"{self.family} does not serve {problem.kind} {problem.summary}"
+        self.offered[problem] = plans
         plan = plans[min(self.index, len(plans) - 1)]
         further = [index for name in ("kept", "statistics") if (index := buffers(problem.epilogue)[name])]
         return replace(plan, launches=(poison_launch(gpu.sms * 8 if gpu.sms > 8 else 1, further), *plan.launches))

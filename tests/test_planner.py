@@ -1,6 +1,10 @@
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from hashlib import sha256
 from statistics import geometric_mean
 
 import pytest
@@ -45,8 +49,27 @@ def test_every_candidate_fits_its_gpu(kind, target):
     gpu = TARGETS[target]
     for case in (problem(kind, 64, 30, 192, 320), problem(kind, 1, 7, 3, 5), problem(kind, 8, 50, 1, 1, 7, groups=96)):
         plans = planner.candidates(case, gpu)
-        assert plans == sorted(plans, key=lambda plan: plan.cost_us) == planner.candidates(case, gpu)
-        assert all(launch.shared_bytes <= gpu.shared_bytes for plan in plans for launch in plan.launches)
+        assert {plan.family for plan in plans} > {"simt"} or gpu.capability < 80
+        assert planner.cheapest(case, gpu).cost_us == min(plan.cost_us for plan in plans) > 0
+        for launch in (launch for plan in plans for launch in plan.launches):
+            assert launch.shared_bytes <= gpu.shared_bytes
+            assert launch.threads in range(32, 1025, 32)
+            assert 0 < min(launch.blocks, launch.max_blocks) < 2**31
+            assert launch.blocks % launch.cluster == 0
+            assert gpu.capability == 90 or (launch.cluster, launch.maps) == (1, ())
+
+
+def test_the_plans_are_the_same_in_every_process():
+    """Python's hashes of strings differ between processes, and with them the order of a set."""
+    command = [sys.executable, "-m", __name__]
+    printed = {subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}, text=True) for seed in "12"}
+    assert printed == {f"{digest_of_plans()}\n"}
+
+
+def digest_of_plans():
+    layers = ((64, 30, 192, 320), (16, 50, 3, 40), (8, 50, 1, 1, 9, 1, 96))
+    plans = [planner.candidates(problem(kind, *sizes), H100) for kind in Pass for sizes in layers]
+    return sha256(repr(plans).encode()).hexdigest()
 
 
 def test_a_small_weight_gradient_is_split_to_fill_the_gpu():
@@ -104,3 +127,7 @@ def test_what_no_family_serves_has_a_reason():
 def test_text_cannot_reach_a_kernels_source():
     with pytest.raises(TypeError, match="integers, enums and records"):
         kernel_source("common/types.cuh", "f", "f", {"threads": "128"})
+
+
+if __name__ == "__main__":
+    print(digest_of_plans())

@@ -1,5 +1,6 @@
 """Moves the lax convolutions of a function to our kernels, by rewriting its jaxpr."""
 
+import copy
 import sys
 from collections.abc import Callable
 from functools import partial, wraps
@@ -8,13 +9,12 @@ from weakref import WeakKeyDictionary
 
 import jax
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
 
 from jaxconv.api import options
 from jaxconv.api.arguments import Call
+from jaxconv.api.policies import AsForLax
 from jaxconv.api.rewrite import convolve
-from jaxconv.ops.fused import FUSED
-from jaxconv.ops.primitives import PRIMITIVES
 
 T = TypeVar("T")
 
@@ -40,12 +40,6 @@ def accelerate(fn: Callable[..., T]) -> Callable[..., T]:
         return _call(fn, *args, **kwargs)
 
     return accelerated
-
-
-def dots_saveable(primitive: Primitive, *args: Any, **parameters: Any) -> bool:
-    """A policy for `jax.checkpoint`: `jax.checkpoint_policies.dots_saveable`, which also saves jaxconv's results."""
-    is_ours = primitive is FUSED or primitive in PRIMITIVES.values()
-    return is_ours or jax.checkpoint_policies.dots_saveable(primitive, *args, **parameters)
 
 
 def _call(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
@@ -78,6 +72,10 @@ def _rewrite(value: Any) -> Any:
     if type(value) in (tuple, list):
         items = [_rewrite(item) for item in value]
         return value if _are_same(items, value) else type(value)(items)
+    if isinstance(value, jax.stages.Traced):
+        return _rewrite_traced(value)
+    if hasattr(value, "expand") and isinstance(getattr(value, "params", None), dict):
+        return _rewrite_high_primitive(value)
     if not isinstance(value, Jaxpr | ClosedJaxpr):
         return value
     known = _rewritten.setdefault(value, {})
@@ -100,15 +98,37 @@ def _rewrite_jaxpr(jaxpr: Any) -> Any:
 def _rewrite_equation(equation: JaxprEqn) -> JaxprEqn:
     if equation.primitive is lax.conv_general_dilated_p:
         with equation.ctx.manager, jax.disable_jit(False):
-            jitted = jax.jit(partial(convolve, call=Call.of(equation), forward_mode=True))
+            jitted = jax.jit(partial(convolve, call=Call.of(equation), forward_mode=True, may_be_gradient=True))
             (ours,) = jax.make_jaxpr(jitted)(*(variable.aval for variable in equation.invars)).eqns
         return equation.replace(primitive=ours.primitive, params=ours.params)
-    parameters = {name: _rewrite(value) for name, value in equation.params.items()}
-    if _are_same(parameters.values(), equation.params.values()):
-        return equation
-    if parameters.get("policy") is jax.checkpoint_policies.dots_saveable:
-        parameters["policy"] = dots_saveable
-    return equation.replace(params=parameters)
+    parameters = _rewrite_parameters(equation.params)
+    return equation if parameters is equation.params else equation.replace(params=parameters)
+
+
+def _rewrite_parameters(parameters: dict[str, Any]) -> dict[str, Any]:
+    rewritten = {name: _rewrite(value) for name, value in parameters.items()}
+    if _are_same(rewritten.values(), parameters.values()):
+        return parameters
+    # JAX knows some policies by their identity, and these do not depend on the primitive.
+    if rewritten.get("policy") not in (None, jax.checkpoint_policies.everything_saveable):
+        rewritten["policy"] = AsForLax(rewritten["policy"])
+    return rewritten
+
+
+def _rewrite_high_primitive(primitive: Any) -> Any:
+    """With `jax_remat3` or `jax_custom_vjp3` on, the body is in such an object, whose parameters are attributes too."""
+    if (parameters := _rewrite_parameters(primitive.params)) is primitive.params:
+        return primitive
+    rewritten = copy.copy(primitive)
+    vars(rewritten).update(parameters, params=parameters)
+    return rewritten
+
+
+def _rewrite_traced(traced: Any) -> Any:
+    if _rewrite(traced.jaxpr) is traced.jaxpr:
+        return traced
+    args, kwargs = jax.tree.unflatten(traced.in_tree, traced.jaxpr.in_avals)
+    return jax.jit(lambda *args, **kwargs: _run(lambda: traced(*args, **kwargs))).trace(*args, **kwargs)
 
 
 def _are_same(these: Any, those: Any) -> bool:

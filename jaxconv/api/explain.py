@@ -49,7 +49,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     It only traces `fn`, and needs no GPU. Arrays may be given as `jax.ShapeDtypeStruct`; leaves that are not arrays are
     passed as they are. A pass in a loop has one row, and one whose result is unused has none.
     """
-    jaxpr = trace(fn, args, kwargs).jaxpr.jaxpr
+    jaxpr = trace(
+        fn, args, kwargs
+    ).lojax.jaxpr.jaxpr  # With `jax_remat3` and the like, only this form shows all bodies.
     return Explanation(_rows(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]))
 
 

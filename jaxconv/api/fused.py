@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxconv.api.arguments import Call
 from jaxconv.api.fused_arguments import float_array, parse_activation, trace_call
 from jaxconv.api.limits import check_limits
+from jaxconv.api.policies import saveable
 from jaxconv.api.rewrite import as_pass, convolve, is_mapped, needs_slicing, on_mesh
 from jaxconv.ops import fused
 from jaxconv.ops.epilogue import Addends, Outputs, finish, wide
@@ -99,7 +100,7 @@ def fuse(
         return finish(epilogue, call.out.dtype, sums, addends)
     bind = fused.bind if forward_mode or is_mapped(*operands) else fused.bind_with_vjp
     out_sharding = Outputs(call.out.sharding, None, call.out.sharding.update(spec=jax.P()) if statistics else None)
-    return on_mesh(partial(_run, bind, call, epilogue), operands, out_sharding)
+    return saveable(on_mesh(partial(_run, bind, call, epilogue), operands, out_sharding))
 
 
 def _addend(name: str, value: Any, shape: tuple[int, ...], meaning: str) -> jax.Array | None:

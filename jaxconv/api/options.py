@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxconv.gpu import TARGETS
+from jaxconv.gpu import named_gpu
 from jaxconv.ops.convolution import Options
 from jaxconv.tuning import Tuning
 
@@ -39,10 +39,8 @@ def options(
     """
     if strict is not None and not isinstance(strict, bool):
         raise TypeError(f"strict must be True or False, got {strict!r}")
-    if target == "sm_90":
-        target = "sm_90a"
-    if target is not None and not (isinstance(target, str) and target in TARGETS):
-        raise ValueError(f"target must be one of {', '.join(TARGETS)}, got {target!r}")
+    if target is not None:
+        target = named_gpu(target).architecture
     if tuning is not None and not isinstance(tuning, Tuning):
         raise TypeError(f"tuning must come from jaxconv.autotune or jaxconv.Tuning.load, got {tuning!r}")
     given = {"strict": strict, "target": target, "tuning": tuning}

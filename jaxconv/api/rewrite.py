@@ -1,5 +1,6 @@
 """Rewrites any lax convolution as one channels-last pass, so that no kernel knows of layouts or lhs dilation."""
 
+import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
@@ -13,17 +14,22 @@ from jax import lax
 from jaxconv.api import options
 from jaxconv.api.arguments import Call
 from jaxconv.api.limits import check_limits
+from jaxconv.api.policies import saveable
 from jaxconv.ops.convolution import Convolution
 from jaxconv.ops.folding import swap_filter
 from jaxconv.ops.primitives import bind, bind_with_vjp
 from jaxconv.problem import Axis, Pass
 
 
-def convolve(lhs: jax.Array, rhs: jax.Array, call: Call, *, forward_mode: bool) -> jax.Array:
+def convolve(
+    lhs: jax.Array, rhs: jax.Array, call: Call, *, forward_mode: bool, may_be_gradient: bool = False
+) -> jax.Array:
+    """Only a call that differentiation may have written can run as a weight gradient, which spreads a NaN further."""
     check_limits(lhs, rhs, call)
     bare = forward_mode or is_mapped(lhs, rhs) or not jnp.issubdtype(lhs.dtype, jnp.inexact)
-    run = partial(_channels_last, call=call, bind=bind if bare else bind_with_vjp)
-    return on_mesh(run, (lhs, rhs), call.out.sharding)
+    read = _weight_gradient if may_be_gradient and _is_weight_gradient(lhs, rhs, call) else _channels_last
+    run = partial(read, call=call, bind=bind if bare else bind_with_vjp)
+    return saveable(on_mesh(run, (lhs, rhs), call.out.sharding))
 
 
 def is_mapped(*operands: Any) -> bool:
@@ -61,7 +67,7 @@ def as_pass(x: jax.Array, w: jax.Array, call: Call) -> tuple[Pass, Convolution, 
     if _dilates(call.lhs_dilation):
         kind, axes = Pass.BACKWARD_DATA, tuple(map(_transposed, axes, call.lhs_dilation))
         w = _transposed_filter(w, groups)
-    return kind, Convolution(axes, groups, call.precision, options.current()), w
+    return kind, Convolution(axes, groups, _precision(call), options.current()), w
 
 
 def needs_slicing(call: Call) -> bool:
@@ -71,8 +77,6 @@ def needs_slicing(call: Call) -> bool:
 def _channels_last(lhs: jax.Array, rhs: jax.Array, *, call: Call, bind: Callable[..., jax.Array]) -> jax.Array:
     if 0 in (*lhs.shape, *rhs.shape, *call.out.shape):
         return jnp.zeros_like(lhs, call.out.dtype, call.out.shape)
-    if _is_weight_gradient(rhs, call):
-        return _weight_gradient(lhs, rhs, call, bind)
     lhs_spec, rhs_spec, out_spec = call.dimension_numbers
     x = lhs.transpose(lhs_spec[0], *lhs_spec[2:], lhs_spec[1])
     if call.batch_group_count > 1:
@@ -87,14 +91,15 @@ def _channels_last(lhs: jax.Array, rhs: jax.Array, *, call: Call, bind: Callable
     return y.transpose(np.argsort([out_spec[0], *out_spec[2:], out_spec[1]]))
 
 
-def _is_weight_gradient(rhs: jax.Array, call: Call) -> bool:
-    """lax writes one as a convolution with batch and channels exchanged, whose filter is the cotangent."""
+def _is_weight_gradient(lhs: jax.Array, rhs: jax.Array, call: Call) -> bool:
+    """lax writes one as a convolution of two images, x and the cotangent, whose batches are the summed channels."""
     lhs_spec, rhs_spec, out_spec = call.dimension_numbers
     taps, outputs = prod(rhs.shape[i] for i in rhs_spec[2:]), prod(call.out.shape[i] for i in out_spec[2:])
     is_comparable = isinstance(taps, int) and isinstance(outputs, int) and jnp.issubdtype(rhs.dtype, jnp.floating)
     has_one_stride = not (_dilates(call.lhs_dilation) and _dilates(call.rhs_dilation))
     return (
-        lhs_spec[1] < lhs_spec[0]
+        rhs_spec[1] == lhs_spec[1] < lhs_spec[0]
+        and 0 not in (*lhs.shape, *rhs.shape, *call.out.shape)
         and call.feature_group_count == 1
         and has_one_stride
         and is_comparable
@@ -102,7 +107,7 @@ def _is_weight_gradient(rhs: jax.Array, call: Call) -> bool:
     )
 
 
-def _weight_gradient(lhs: jax.Array, rhs: jax.Array, call: Call, bind: Callable[..., jax.Array]) -> jax.Array:
+def _weight_gradient(lhs: jax.Array, rhs: jax.Array, *, call: Call, bind: Callable[..., jax.Array]) -> jax.Array:
     """Each of the call's outputs is a tap. In the gradient of a transposed layer, the two images change places."""
     lhs_spec, rhs_spec, out_spec = call.dimension_numbers
     x, y = (image.transpose(spec[1], *spec[2:], spec[0]) for image, spec in ((lhs, lhs_spec), (rhs, rhs_spec)))
@@ -113,10 +118,15 @@ def _weight_gradient(lhs: jax.Array, rhs: jax.Array, call: Call, bind: Callable[
         reach = (taps - 1) * dilation
         low = reach - low if is_transposed else low
         axes.append(Axis(size, taps, stride, dilation, low, (y.shape[1 + i] - 1) * stride + reach + 1 - size - low))
-    convolution = Convolution(tuple(axes), call.batch_group_count, call.precision, options.current())
+    convolution = Convolution(tuple(axes), call.batch_group_count, _precision(call), options.current())
     w = bind(Pass.BACKWARD_WEIGHT, convolution, call.out.dtype, x, y)
     w = _transposed_filter(w, call.batch_group_count) if is_transposed else w
     return w.transpose(np.argsort([*out_spec[2:], *out_spec[:2]]))
+
+
+def _precision(call: Call) -> Any:
+    """People set this variable to rule TF32 out, since cuDNN and cuBLAS honour it."""
+    return (lax.Precision.HIGHEST,) * 2 if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0" else call.precision
 
 
 def _dilates(steps: Sequence[int]) -> bool:

@@ -114,6 +114,11 @@ class Gemm:
         return prod(walk.phases for walk in self.walks)
 
     @property
+    def heaviest_phase(self) -> float:
+        """The most taps that a phase has, over their mean."""
+        return prod(ceil_div(walk.taps, abs(walk.tap_step)) * walk.phases / walk.taps for walk in self.walks)
+
+    @property
     def rows(self) -> int:
         return self.problem.taps * self.source_channels if self.is_weight else self.positions
 

@@ -16,12 +16,14 @@ from jaxconv.gpu import Gpu
 from jaxconv.ops.epilogue import Addends
 from jaxconv.plan import Plan, UnservedError
 from jaxconv.problem import NO_EPILOGUE, Axis, Epilogue, Pass, Problem
+from jaxconv.runtime import handlers
 from jaxconv.tuning import LAX, Tuning, tuned
 
 # The tensors that carry a vmapped axis decide which of the problem's axes it joins.
 INSTANCES, BATCH, CHANNELS, FEATURES = "wxy", "xy", "wx", "wy"
 
-_ONE_PASS_ALGORITHMS = ("DEFAULT", "TF32_TF32_F32", "BF16_BF16_F32", "F16_F16_F32")
+# lax's convolution takes every preset as the default precision. So do we, but for those that name a wide product.
+_EXACT_PRESETS = ("F32_F32_F32", "F64_F64_F64", "TF32_TF32_F32_X3")
 
 
 class Shaped(Protocol):
@@ -47,6 +49,8 @@ class Options:
 
     def plan(self, problem: Problem, gpu: Gpu) -> Plan:
         """Raises UnservedError, with the reason, if the pass is not for our kernels."""
+        if not handlers.HAS_EXTENSION:
+            raise UnservedError("jaxconv was installed without its extension, which is built only on Linux")
         choice = self.tuning and tuned(self.tuning, problem, gpu)
         if isinstance(choice, Plan):
             return choice
@@ -81,7 +85,7 @@ class Convolution:
     def exact(self) -> bool:
         if isinstance(self.precision, tuple):
             return lax.Precision.HIGHEST in self.precision
-        return self.precision is not None and getattr(self.precision, "name", None) not in _ONE_PASS_ALGORITHMS
+        return getattr(self.precision, "name", None) in _EXACT_PRESETS
 
     def addends(self, further: Sequence[Any]) -> Addends:
         """Names the operands that follow those of the pass."""

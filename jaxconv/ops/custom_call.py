@@ -17,12 +17,13 @@ from jaxconv.ops.epilogue import Addends, Outputs
 from jaxconv.ops.folding import swap_filter
 from jaxconv.plan import Plan
 from jaxconv.problem import Problem
-from jaxconv.runtime import attribute, compiler, device, handlers
+from jaxconv.runtime import attribute, compiler, device, handlers, nvrtc
 
 
 def call_plan(problem: Problem, plan: Plan, gpu: Gpu, first: jax.Array, second: jax.Array, addends: Addends) -> Outputs:
     handlers.register()
     if gpu == device.present_gpu():
+        nvrtc.version()  # If NVRTC is missing, this says so plainly. XLA would wrap the error in its own.
         # Lowering is serial, so it only starts the compilations. The handler's instantiate stage waits for them.
         for launch in plan.launches:
             compiler.submit(launch.source, gpu.architecture)
@@ -37,14 +38,23 @@ def call_plan(problem: Problem, plan: Plan, gpu: Gpu, first: jax.Array, second: 
     # XLA's scheduler counts a tuple's own bytes, and for their sake would put other large results ahead of this one.
     is_alone = len(results) == 2 and not leading and not plan.workspace_bytes
     values = _call.bind(
-        *jax.tree.leaves((first, second, addends)),
+        *map(_whole, jax.tree.leaves((first, second, addends))),
         target=handlers.target_name(problem.kind),
         plan=attribute.encode(plan.launches, gpu.capability),
         results=tuple(results[:1] if is_alone else results),
         leading=len(leading),
     )
-    epilogue = problem.epilogue
+    epilogue, values = problem.epilogue, [*map(_whole, values)]
     return Outputs(values[0], values[2] if epilogue.keeps_sum else None, values[-1] if epilogue.statistics else None)
+
+
+def _whole(array: jax.Array) -> jax.Array:
+    """Keeps XLA's dynamic-slice fusion from giving the call a part of a larger buffer in place of this array.
+
+    Such a part may start at any element, and a result's may be the very part that an operand is. The barrier copies
+    nothing by itself. Each array has its own, because XLA looks through the barrier of a tuple.
+    """
+    return jax.lax.optimization_barrier(array)
 
 
 def _abstract(*operands: ShapedArray, results: Sequence[Any], **_: Any) -> list[ShapedArray]:

@@ -36,7 +36,7 @@ class Folding:
         whole, parts = convolution.problem(kind, operands, out_dtype), prod(self.parts)
         self.problem = replace(whole, instances=whole.instances * parts, batch=whole.batch // parts)
         if kind is Pass.BACKWARD_WEIGHT and parts > 1:
-            self.problem = replace(self.problem, out_dtype=whole.sum_dtype)
+            self.problem = replace(self.problem, out_dtype=whole.sum_dtype, rounded_later=out_dtype.itemsize < 4)
         # What one device has is known only after partitioning. This is so if the leading axes are all that is sharded.
         self.local_problem = self.problem
         if devices > 1 and isinstance(whole.instances, int):

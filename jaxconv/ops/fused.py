@@ -79,8 +79,11 @@ def _tangents(
     terms = [plain(*pair) for pair, change in zip(pairs, changes, strict=False) if change is not None]
     sums = sum(terms[1:], terms[0]) if terms else ad.zeros_like_aval(like)
     mapped = convolution.over_mapped(partial(tangents, convolution.epilogue), lambda bias: (0, 0, Addends(bias, 0)))
-    # With the checkpoint, linearisation saves the outputs and not the masks and slopes that follow from them.
-    return jax.checkpoint(mapped, prevent_cse=False)(needed, sums, convolution.addends(changes[2:]))
+    # With the checkpoint, linearisation saves the outputs and not the masks and slopes that follow from them. That of
+    # `jax_remat3` cannot be transposed.
+    if not jax.config.jax_remat3:  # type: ignore[attr-defined]
+        mapped = jax.checkpoint(mapped, prevent_cse=False)
+    return mapped(needed, sums, convolution.addends(changes[2:]))
 
 
 def _jvp(operands: Any, changes: Any, *, kind: Pass, convolution: Convolution, out_dtype: np.dtype) -> tuple[Any, Any]:

@@ -4,7 +4,7 @@ from functools import cache
 
 import jax
 
-from jaxconv.gpu import H100, TARGETS, Gpu
+from jaxconv.gpu import H100, Gpu, named_gpu
 from jaxconv.runtime.nvrtc import bindings
 
 
@@ -34,4 +34,4 @@ def target_gpu(target: str | None) -> Gpu:
     present = present_gpu()
     if present is not None and target in (None, present.architecture):
         return present
-    return H100 if target is None else TARGETS[target]
+    return H100 if target is None else named_gpu(target)

@@ -3,15 +3,17 @@
 import threading
 from collections.abc import Sequence
 from functools import cache
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import jax
 
-from jaxconv import _ffi
 from jaxconv.gpu import architecture
 from jaxconv.plan import Launch
 from jaxconv.problem import Pass
 from jaxconv.runtime import attribute, compiler, nvrtc
+
+HAS_EXTENSION = find_spec("jaxconv._ffi") is not None
 
 _lock = threading.Lock()
 
@@ -51,12 +53,15 @@ def register() -> None:
 
     Tracing and lowering a convolution calls it too. Importing jaxconv does not, because it starts JAX's backends.
     """
-    with _lock:
-        _register_once()
+    if HAS_EXTENSION:
+        with _lock:
+            _register_once()
 
 
 @cache
 def _register_once() -> None:
+    from jaxconv import _ffi
+
     register_bundle(_ffi.handlers(load), "CUDA")
     for kind in Pass:
         jax.ffi.register_ffi_target_as_batch_partitionable(target_name(kind))

@@ -1,11 +1,18 @@
 """Turns kernel source into a cubin."""
 
+import ctypes
 import importlib
 from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 
 OPTIONS = ("-std=c++20", "-default-device")
-_ADVICE = "Install jaxconv with the extra that matches JAX's CUDA plugin: jaxconv[cuda13] or jaxconv[cuda12]."
+
+
+def _advice() -> str:
+    extra = "cuda12" if find_spec("jax_cuda12_plugin") and not find_spec("jax_cuda13_plugin") else "cuda13"
+    return f'Install jaxconv with the extra that matches JAX\'s CUDA plugin: pip install "jaxconv[{extra}]"'
 
 
 def bindings(name: str) -> ModuleType:
@@ -13,7 +20,7 @@ def bindings(name: str) -> ModuleType:
     try:
         return importlib.import_module(f"cuda.bindings.{name}")
     except ImportError as error:
-        raise RuntimeError(f"jaxconv needs the package cuda-bindings to reach NVRTC. {_ADVICE}") from error
+        raise RuntimeError(f"jaxconv needs the package cuda-bindings to reach NVRTC. {_advice()}") from error
 
 
 @cache
@@ -22,7 +29,11 @@ def version() -> tuple[int, int]:
     try:
         _, major, minor = nvrtc.nvrtcVersion()
     except RuntimeError as error:
-        raise RuntimeError(f"jaxconv cannot load NVRTC. {_ADVICE}") from error
+        raise RuntimeError(f"jaxconv cannot load NVRTC. {_advice()}") from error
+    # NVRTC 13.0 cannot find its own second library if another package, such as JAX's CUDA plugin, has loaded it.
+    library = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nvrtc").abs_path
+    for builtins in Path(library).parent.glob(f"libnvrtc-builtins.so.{major}.{minor}"):
+        ctypes.CDLL(builtins)
     return major, minor
 
 

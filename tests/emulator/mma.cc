@@ -65,7 +65,7 @@ void mma(float* d, Type type, const u32* a, u32 b0, u32 b1) {
       }
     }
   });
-  for (int i = 0; i < 4; ++i) d[i] += std::bit_cast<float>(own[6 + i]);
+  for (int i = 0; i < 4; ++i) d[i] = truncated_sum(d[i], std::bit_cast<float>(own[6 + i]));
 }
 
 }  // namespace emulator

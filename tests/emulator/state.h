@@ -6,6 +6,7 @@
 
 #include <setjmp.h>
 
+#include <cmath>
 #include <deque>
 #include <functional>
 #include <map>
@@ -125,6 +126,13 @@ inline void require(bool holds, const char* problem) {
 void with_warp(const char* name, const std::function<void()>& action);
 
 // Where a swizzle with rows of `span` bytes puts the byte at this address.
+// Tensor cores round towards zero as they add. They also drop the last bits of each product, which is not emulated.
+inline float truncated_sum(float sum, float more) {
+  const double exact = double(sum) + more;
+  const float nearest = float(exact);
+  return std::isfinite(nearest) && std::abs(nearest) > std::abs(exact) ? std::nextafter(nearest, 0.0f) : nearest;
+}
+
 inline u32 swizzled(u32 address, u32 span) { return address ^ (address >> 7 & (span / 16 - 1)) << 4; }
 
 }  // namespace emulator

@@ -34,7 +34,7 @@ void multiply(const Product& product) {
     }
     for (int n = 0; n < product.n; ++n) {
       float& sum = product.d[m % 8 * 4 + n % 8 / 2][n / 8 * 4 + m / 8 * 2 + n % 2];
-      sum = product.accumulate ? sum + row[n] : row[n];
+      sum = product.accumulate ? truncated_sum(sum, row[n]) : row[n];
     }
   }
 }

@@ -1,11 +1,15 @@
-"""Exact float32 is as accurate as float32 FMAs, within a factor of two, whichever family runs it."""
+"""The errors that docs/numerics.md promises, whichever family runs a pass."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
+import jaxconv
 from jaxconv.problem import Pass
 from tests import oracle
-from tests.harness import describe, draw, every_candidate, layer, passes
+from tests.harness import Expectation, abstract_inputs, describe, draw, every_candidate, layer, passes
 
 
 def fma_error(first, second):
@@ -33,3 +37,89 @@ def test_error_at_the_highest_precision(channels, mean):
             ratio = np.sqrt(np.mean((np.float64(results[kind]) - want) ** 2)) / bound
             print(f"{ratio:.2f} times the error of FMAs: {describe({p: plans[p] for p in plans if p.kind is kind})}")
             assert ratio <= 2, f"{kind} ({describe(plans)})"
+
+
+def of_one_sign(case, dtype):
+    """Tensor cores truncate as they add, which random signs would hide."""
+    random = np.random.default_rng(0)
+    x, w, y = (random.uniform(0.5, 1, like.shape).astype(jnp.dtype(dtype)) for like in abstract_inputs(case, dtype))
+    return x, w, y.astype(abstract_inputs(case, dtype)[2].dtype)
+
+
+def wide_passes(case, kind):
+    """One pass of 16-bit operands, with a float32 result."""
+    arguments = case.arguments | {"preferred_element_type": "float32"}
+    return {
+        Pass.FORWARD: lambda x, w, y: {kind: jaxconv.conv_general_dilated(x, w, **arguments)},
+        Pass.BACKWARD_DATA: lambda x, w, y: {kind: jaxconv.conv_backward_data(y, w, x.shape, **arguments)},
+        Pass.BACKWARD_WEIGHT: lambda x, w, y: {kind: jaxconv.conv_backward_weight(x, y, w.shape, **arguments)},
+    }[kind]
+
+
+LONG_SUMS = {
+    "emulated": {
+        "forward": (Pass.FORWARD, layer(1, (5,), 8192, 8, (3,))),
+        "strided": (Pass.BACKWARD_DATA, layer(1, (6,), 8, 16384, (3,), window_strides=(2,))),
+        "weight": (Pass.BACKWARD_WEIGHT, layer(1, (60_000,), 8, 8, (2,))),
+    },
+    "gpu": {
+        "forward": (Pass.FORWARD, layer(2, (32, 32), 1024, 128, (3, 3))),
+        "short": (Pass.FORWARD, layer(2, (32, 32), 64, 64, (3, 3))),
+        "pointwise": (Pass.FORWARD, layer(2, (32, 32), 192, 64, (1, 1))),
+        "border": (Pass.FORWARD, layer(2, (2, 9, 9), 96, 64, (3, 3, 3))),
+        "head": (Pass.FORWARD, layer(2, (32, 32), 256, 8, (3, 3))),
+        "long_filter": (Pass.FORWARD, layer(2, (500,), 64, 64, (15,))),
+        "strided": (Pass.BACKWARD_DATA, layer(2, (32, 32), 64, 1024, (3, 3), window_strides=(2, 2))),
+        "weight": (Pass.BACKWARD_WEIGHT, layer(16, (64, 64), 32, 64, (3, 3))),
+    },
+}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("where", "name"),
+    [
+        pytest.param(where, name, marks=getattr(pytest.mark, where))
+        for where, each in LONG_SUMS.items()
+        for name in each
+    ],
+)
+def test_long_sums_of_one_sign_with_a_float32_result(where, name, dtype):
+    kind, case = LONG_SUMS[where][name]
+    inputs, index = of_one_sign(case, dtype), list(Pass).index(kind)
+    expectation = Expectation(case, inputs)
+    program, runs = every_candidate(where, wide_passes(case, kind), inputs, sms=1)
+    for results, plans in zip(program(*inputs), runs, strict=True):
+        error = abs(np.float64(results[kind]) - expectation.values[index]) / expectation.allowance(index, np.float32)
+        print(f"{error.max():.2f} of the bound: {describe(plans)}")
+        assert results[kind].dtype == np.float32
+        assert error.max() <= 1, describe(plans)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_million_terms_of_one_sign(dtype):
+    """TF32 is within the usual bound. A 16-bit result is allowed one epsilon more for each term."""
+    case, kind = layer(1, (2**20,), 16, 16, (2,)), Pass.BACKWARD_WEIGHT
+    inputs = of_one_sign(case, dtype)
+    expectation = Expectation(case, inputs)
+    truncation = (dtype != "float32") * expectation.terms[2] * np.finfo(np.float32).eps * expectation.magnitudes[2]
+    program, runs = every_candidate("gpu", passes(case, kinds=[kind]), inputs, sms=1)
+    for results, plans in zip(program(*inputs), runs, strict=True):
+        error = abs(np.float64(results[kind]) - expectation.values[2])
+        print(f"relative error {(error / expectation.values[2]).max():.1e}: {describe(plans)}")
+        assert (error <= expectation.allowance(2, results[kind].dtype) + truncation).all(), describe(plans)
+
+
+@pytest.mark.gpu
+def test_tf32_rounds_the_largest_float_to_infinity_as_lax_does():
+    case = layer(8, (32, 32), 64, 64, (3, 3))
+    x, w = np.zeros(case.lhs_shape, np.float32), np.full(case.rhs_shape, 0.5, np.float32)
+    x[0, 5, 5, 0] = np.finfo(np.float32).max
+    ours, theirs = (
+        jax.device_get(each(x, w, **case.arguments))
+        for each in (jaxconv.conv_general_dilated, lax.conv_general_dilated)
+    )
+    assert ours[0, 5, 5, 0] == theirs[0, 5, 5, 0] == np.inf
+    exact = jaxconv.conv_general_dilated(x, w, **case.arguments, precision="highest")
+    assert exact[0, 5, 5, 0] == x.max() / 2

@@ -1,12 +1,18 @@
 """NaN and Inf reach the results whose sums hold them, and spread no further than docs/numerics.md says."""
 
+from itertools import permutations
+
 import numpy as np
 import pytest
-from scipy.ndimage import maximum_filter
+from jax import lax
+from scipy.ndimage import maximum_filter, maximum_filter1d
 
+import jaxconv
 from jaxconv.problem import Pass
+from tests import oracle
 from tests.harness import describe, draw, every_candidate, mapped_oracle, passes
 from tests.layers import LAYERS
+from tests.oracle import Layer
 
 NAMES = ["3x3", "pointwise", "strided", "causal_3d", "grouped", "depthwise", "odd_channels", "instances"]
 NAMES += [
@@ -18,20 +24,26 @@ NAMES += [
     "depthwise_strided",
     "stencil",
     "depthwise_large",
+    "depthwise_wide",
 ]
 
 
 def allowed(problem, plan, tensor, required):
     """Where a result may be non-finite, if it must be at `required`. Leading axes are instances."""
     rank = len(problem.axes)
+    if tensor not in problem.kind.operands:
+        return required
     if problem.kind is Pass.BACKWARD_WEIGHT:
         return required | required.any(tuple(range(-2 - rank, -2)), keepdims=True)  # Other taps.
     if tensor == "w":
         return required | required.any(tuple(range(-2 - rank, -1)), keepdims=True)  # Pixels where it meets padding.
     if plan.family == "toeplitz":
-        return required | required.any(-2, keepdims=True)  # The rest of the row.
+        return maximum_filter1d(required, 2 * 22 + 1, -2, mode="constant")
     if plan.family == "thin" and problem.groups > 1 and max(problem.channels, problem.features) <= 8:
-        required = required | required.any(-1, keepdims=True)  # Other groups.
+        groups = required.reshape(*required.shape[:-1], problem.groups, -1).any(-1)
+        reach = 16 // max(problem.channels, problem.features) - 1
+        groups = maximum_filter1d(groups, 2 * reach + 1, mode="constant")
+        required = groups.repeat(required.shape[-1] // problem.groups, -1)
     if plan.family == "thin" and problem.kind is Pass.BACKWARD_DATA:
         size = [1] * (required.ndim - rank - 1) + [2 * axis.stride - 1 for axis in problem.axes] + [1]
         required = maximum_filter(required, size)  # Other phases.
@@ -55,8 +67,29 @@ def test_non_finite_values_stay_in_their_windows(backend, name):
                 kind, want = problem.kind, wanted[list(Pass).index(problem.kind)]
                 label = f"{kind} with a bad {tensor} ({describe(plans)})"
                 got, required = np.float64(results[kind]), ~np.isfinite(want)
-                assert required.any() or tensor not in kind.operands or "strided" in name, label
+                assert required.any() == (tensor in kind.operands), label
                 assert not np.isfinite(got[required]).any(), label
                 free = allowed(problem, plan, tensor, required)
                 sure = ~free | np.isfinite(got)
                 np.testing.assert_array_equal(got[sure], np.float64(want.astype(results[kind].dtype))[sure], label)
+
+
+FILTER_LAYOUTS = ["".join(order) for order in permutations("WIO")]
+
+
+@pytest.mark.parametrize("spread", [1, 2])
+@pytest.mark.parametrize("accelerated", [False, True])
+def test_a_layer_with_its_channels_first_of_all_is_no_weight_gradient(anywhere, accelerated, spread):
+    """Only under `accelerate`, and with the summed channels first in both operands, may a call be one."""
+    x, w = np.ones((8, 2, 8), np.float32), {"W": 2, "I": 8, "O": 8}
+    x[0, 0, 0] = np.nan
+    function = jaxconv.accelerate(lax.conv_general_dilated) if accelerated else jaxconv.conv_general_dilated
+    for layout in (each for each in FILTER_LAYOUTS if not (accelerated and each[0] == "I")):
+        arguments = {"padding": [(0, 2 - spread)], "lhs_dilation": (spread,)}
+        case = Layer(x.shape, tuple(map(w.get, layout)), arguments | {"dimension_numbers": ("CWN", layout, "NWC")})
+        operands = x, np.ones(case.rhs_shape, np.float32)
+        with anywhere():
+            got = function(*operands, **case.arguments)
+        wanted = oracle.passes(case, *operands, np.zeros(case.out_shape))[0]
+        assert np.isnan(wanted).sum() == 8
+        np.testing.assert_array_equal(got, wanted, layout)

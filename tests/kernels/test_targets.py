@@ -1,5 +1,6 @@
 """The plans for GPUs other than Hopper."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ from jaxconv.gpu import TARGETS
 from jaxconv.runtime import compiler, nvrtc
 from tests.harness import abstract_inputs, check_layer, layer, offered, passes
 from tests.layers import LAYERS
+from tests.ops.test_lowering import lowered
 
 OTHERS = [target for target in TARGETS if target != "sm_90a"]
 WIDE = layer(64, (28, 28), 256, 256, (3, 3))
@@ -51,3 +53,16 @@ def test_an_unknown_newer_gpu_gets_ptx():
         ptx = compiler.submit(planner.cheapest(problem, gpu).launches[0].source, gpu.architecture).result()
         assert f".target sm_{max(nvrtc.known_capabilities())}".encode() in ptx
         assert b"mma.sync" in ptx
+
+
+@pytest.mark.parametrize("target", ["sm_87", "sm_90", "sm_100a", "sm_103", "sm_110", "sm_120f", "sm_121", "sm_190"])
+def test_any_architecture_is_a_target(target):
+    with jaxconv.options(target=target, strict=True):
+        text = lowered(passes(WIDE), *abstract_inputs(WIDE, "bfloat16"))
+    assert set(re.findall(r"capability\\22: (\d+)", text)) == {target.strip("sm_af")}
+
+
+@pytest.mark.parametrize("target", ["sm_70", "sm_90\n", "sm_9", "90", 90, "sm_90a; #error"])
+def test_what_is_no_architecture_of_ours(target):
+    with pytest.raises(ValueError, match=f"target must be .* from sm_75 on, got {re.escape(repr(target))}"):
+        jaxconv.options(target=target)

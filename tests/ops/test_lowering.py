@@ -7,6 +7,7 @@ from math import prod
 import jax
 import jax.numpy as jnp
 import pytest
+from jax import lax
 
 import jaxconv
 from tests.harness import abstract_inputs, layer, passes
@@ -123,3 +124,28 @@ def test_a_channels_first_model_has_no_transposes_between_its_layers():
         return sum(prod(map(int, shape.split(","))) == x.size for shape in shapes)
 
     assert transposes(5) == transposes(2) <= 2
+
+
+def planned(**arguments):
+    x, w = (jax.ShapeDtypeStruct(like.shape, jnp.float32) for like in (X, W))
+    return jaxconv.explain(lambda x, w: jax.vjp(partial(convolve, **arguments), x, w)[1](jnp.ones(Y.shape)), x, w)
+
+
+@pytest.mark.parametrize(("value", "precision"), [("0", "highest"), ("1", None), ("", None)])
+def test_nvidias_switch_for_tf32(monkeypatch, value, precision):
+    x, w = (jax.ShapeDtypeStruct(like.shape, jnp.float32) for like in (X, W))
+    others = (
+        jaxconv.accelerate(partial(lax.conv_general_dilated, **CASE.arguments)),
+        partial(jaxconv.fused_conv, stride=2),
+    )
+    wanted = planned(precision=precision), jaxconv.explain(partial(convolve, precision=precision), x, w)
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", value)
+    assert planned() == wanted[0]
+    assert [jaxconv.explain(each, x, w) for each in others] == [wanted[1]] * 2
+
+
+@pytest.mark.parametrize("preset", lax.DotAlgorithmPreset)
+def test_presets_are_the_default_precision_as_for_lax_unless_they_name_a_wide_product(preset):
+    is_wide = preset.name in ("F32_F32_F32", "F64_F64_F64", "TF32_TF32_F32_X3")
+    assert planned(precision=preset) == planned(precision="highest" if is_wide else None)
+    assert "HIGH" not in lowered(partial(lax.conv_general_dilated, precision=preset, **CASE.arguments), X, W)

@@ -78,8 +78,15 @@ def no_nvrtc(request, monkeypatch):
 def test_nvrtc_missing(backend, monkeypatch):
     emulator.register()
     monkeypatch.setattr(emulator, "_compile_kernel", lambda source: compiler.submit(source, "sm_90a").result())
-    with pytest.raises(Exception, match=r"NVRTC\. Install jaxconv with the extra"):
+    with pytest.raises(Exception, match=r'NVRTC\. Install jaxconv with the extra .*"jaxconv\[cuda13\]"'):
         run(backend)
+
+
+@pytest.mark.usefixtures("no_nvrtc")
+def test_the_extra_that_is_named_is_the_plugins(monkeypatch):
+    monkeypatch.setattr(nvrtc, "find_spec", lambda name: name == "jax_cuda12_plugin")
+    with pytest.raises(RuntimeError, match=r'pip install "jaxconv\[cuda12\]"'):
+        nvrtc.version()
 
 
 def test_a_compile_error_carries_the_log():

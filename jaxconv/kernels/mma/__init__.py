@@ -44,7 +44,7 @@ def tilings(problem: Problem, gpu: Gpu) -> Iterator[Tiling]:
 
 def build(tiling: Tiling, gpu: Gpu) -> Plan:
     tile, problem = tiling.tile, tiling.tile.gemm.problem
-    fields = ("warp_rows", "warp_columns", "stages", "rereads", "threads", "shared_bytes")
+    fields = ("warp_rows", "warp_columns", "stages", "rereads", "promotes", "threads", "shared_bytes")
     config = tile.config(tiling.splits) | {field: getattr(tiling, field) for field in fields}
     config["result_vector"] = gcd(tile.gemm.columns, 16 // ITEMSIZE[stored_dtype(problem, tiling.splits)])
     name = f"jaxconv_mma_{problem.kind}"

@@ -6,6 +6,7 @@
 // Shared memory: `stages` times a tile of the first operand and one of the second. Afterwards, the staged results.
 #pragma once
 
+#include "common/accumulate.cuh"
 #include "common/gather.cuh"
 #include "common/ptx/copy.cuh"
 #include "common/ptx/mma.cuh"
@@ -89,7 +90,7 @@ struct MmaWarp {
 #pragma unroll
     for (int n = 0; n < 2 * down * across; ++n) {
       const int i = n / (2 * across), j = i % 2 ? 2 * across - 1 - n % (2 * across) : n % (2 * across);
-      ptx::mma<typename C::In>(sums[i][j], a[k % 2][i], b[k % 2][j / 2][j % 2 * 2], b[k % 2][j / 2][j % 2 * 2 + 1]);
+      accumulate_product<C>(sums[i][j], a[k % 2][i], b[k % 2][j / 2][j % 2 * 2], b[k % 2][j / 2][j % 2 * 2 + 1]);
     }
   }
 

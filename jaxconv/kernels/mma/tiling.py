@@ -6,6 +6,7 @@ from jaxconv.gpu import Gpu
 from jaxconv.kernels.epilogue import moments_shared_bytes, stored_dtype
 from jaxconv.kernels.gather import GemmTile, index_type
 from jaxconv.kernels.source import CType
+from jaxconv.kernels.truncation import longest_run
 from jaxconv.problem import ITEMSIZE
 
 
@@ -21,6 +22,13 @@ class Tiling(NamedTuple):
         """Whether copies go through L1. That pays where a tap reads only part of a cache line."""
         problem = self.tile.gemm.problem
         return problem.taps > 1 and self.tile.gemm.source_channels * ITEMSIZE[problem.dtype] < 128
+
+    @property
+    def promotes(self) -> bool:
+        """Whether the sum is too long for tensor cores to keep."""
+        gemm = self.tile.gemm
+        instructions = gemm.depth * gemm.heaviest_phase * ITEMSIZE[gemm.problem.dtype] / 32 / self.splits
+        return instructions > longest_run(gemm.problem)
 
     @property
     def threads(self) -> int:
@@ -41,7 +49,7 @@ class Tiling(NamedTuple):
         words = 1 + (index_type(gemm) is CType.int64) + (gpu.capability < 80) * 3
         copies = self.tile.loads / self.threads * words
         lines = self.tile.rows * min(8, self.tile.depth // self.tile.vectors[0]) / self.threads * (len(gemm.walks) + 1)
-        rest = 28 if gpu.capability >= 100 else 24
+        rest = (28 if gpu.capability >= 100 else 24) + 16 * self.promotes
         return int(
             self.warp_rows * self.warp_columns / 32 + (self.warp_rows + self.warp_columns) / 2 + copies + lines + rest
         )

@@ -108,7 +108,7 @@ def build(tiling: Tiling, gpu: Gpu) -> Plan:
 
 
 _MEMBERS = (
-    *("slice", "warp_down", "warp_across", "row_parts", "column_parts", "teams", "unrolled", "threads"),
+    *("slice", "warp_down", "warp_across", "row_parts", "column_parts", "teams", "unrolled", "promotes", "threads"),
     *("stages", "stage_bytes", "shared_bytes", "target_vector", "target_pitch", "tile_blocks"),
 )
 

@@ -85,7 +85,7 @@ struct ThinConvolve : PatchBlock<C> {
       for (int j = 0; j < C::warp_across; ++j) {
         const auto b = ptx::load_shared<Vector<u32, 2>>(columns + (slice * C::warp_across + j) * 256);
 #pragma unroll
-        for (int i = 0; i < C::warp_down; ++i) ptx::mma<In>(sums[i][j], a[i], b.at[0], b.at[1]);
+        for (int i = 0; i < C::warp_down; ++i) accumulate_product<C>(sums[i][j], a[i], b.at[0], b.at[1]);
       }
     }
 

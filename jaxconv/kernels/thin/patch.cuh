@@ -2,6 +2,7 @@
 // built from it, and the filter as a matrix. jaxconv/kernels/thin/patch.py fills in the config and describes it.
 #pragma once
 
+#include "common/accumulate.cuh"
 #include "common/epilogue.cuh"
 #include "common/geometry.cuh"
 #include "common/ptx/copy.cuh"

@@ -8,6 +8,7 @@ from jaxconv.gpu import Gpu
 from jaxconv.kernels.epilogue import moments_shared_bytes
 from jaxconv.kernels.geometry import ceil_div, round_up
 from jaxconv.kernels.thin.patch import Patch
+from jaxconv.kernels.truncation import longest_run
 from jaxconv.problem import ITEMSIZE, Pass, Problem
 
 
@@ -46,6 +47,12 @@ class Tiling:
         """Each is 32 bytes of the depth."""
         depth = self.patch.positions if self.is_weight else self.patch.depth
         return round_up(ceil_div(depth * self.patch.itemsize, 32), self.teams)
+
+    @property
+    def promotes(self) -> bool:
+        """Whether the sum is too long for tensor cores to keep. A weight gradient's goes on through a block's tiles."""
+        rounds = ceil_div(self.patch.tiles, self.tile_blocks) if self.is_weight else 1
+        return rounds * self.slices / self.teams > longest_run(self.problem)
 
     @property
     def unrolled(self) -> int:

@@ -78,7 +78,8 @@ struct ThinWeight : PatchBlock<C> {
           if (j % 2 == 0)
             load_columns(b, columns + 32 * slice * C::target_pitch + 8 * j * itemsize, j + 1 == C::warp_across);
 #pragma unroll
-          for (int i = 0; i < C::warp_down; ++i) ptx::mma<In>(sums[i][j], a[i], b[j % 2 * 2], b[j % 2 * 2 + 1]);
+          for (int i = 0; i < C::warp_down; ++i)
+            accumulate_product<C>(sums[i][j], a[i], b[j % 2 * 2], b[j % 2 * 2 + 1]);
         }
       }
     };

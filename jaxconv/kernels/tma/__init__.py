@@ -68,7 +68,7 @@ def layouts(gemm: Gemm, gpu: Gpu, tilings: Iterable[Tiling]) -> Iterator[Layout]
             variants.append(tiling._replace(resident=True))
         for variant in variants:
             whole = alone if variant is tiling else Layout(gemm, gpu, variant)
-            if not whole.fits:
+            if not (whole.fits or whole.run_steps):  # Splits may make the sums short enough for one set of registers.
                 continue
             tiles = gemm.problem.instances * whole.tiles
             may_split = not variant.resident and (gemm.is_weight or tiles < whole.slots)
@@ -142,7 +142,7 @@ def _config(layout: Layout) -> dict[str, object]:
 
 
 _LAYOUT_MEMBERS = (
-    *("row_slab", "column_slab", "parts", "stages", "split_stages"),
+    *("row_slab", "column_slab", "parts", "run_steps", "stages", "split_stages"),
     *("plane_bytes", "loaded_bytes", "resident_bytes", "shared_bytes"),
     *("scatters", "patch_rows", "patch_columns", "patch_row_bytes", "patch_buffers"),
     *("row_tiles", "column_tiles", "tiles", "clusters", "keeps_filter"),

@@ -19,8 +19,9 @@ struct Consumer {
   static constexpr int turn_barriers = 1, team_barriers = 3, group_barriers = 5;
   static constexpr int team_groups = C::row_groups * C::column_groups;
 
-  // Tensor cores truncate as they add. For exact float32 they add one step only, and ordinary additions do the rest.
-  static constexpr bool promotes = C::parts == 3;
+  // Tensor cores truncate as they add. Where that matters they add only C::run_steps steps in a row, and ordinary
+  // additions promote those sums to the totals.
+  static constexpr bool promotes = C::run_steps > 0;
   static constexpr int sum_registers = (1 + promotes) * blocks * n / 2;
 
   int index, warp, lane, team, first_row, first_column;

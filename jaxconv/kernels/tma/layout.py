@@ -7,6 +7,7 @@ from jaxconv.gpu import Gpu
 from jaxconv.kernels.epilogue import stored_dtype
 from jaxconv.kernels.geometry import Gemm, ceil_div, round_up
 from jaxconv.kernels.tma.tiling import Tiling
+from jaxconv.kernels.truncation import longest_run, partial_run
 from jaxconv.problem import ITEMSIZE, Pass
 
 _MOST_STAGES = 12
@@ -81,6 +82,7 @@ class Layout:
         self.stored_dtype = stored_dtype(gemm.problem, splits)
         self.scatters = not gemm.is_weight and not is_dense(gemm)
         self._count_tiles()
+        self._limit_runs()
         self._shape_slabs()
         self._shape_patches()
         self._divide_shared_memory()
@@ -105,6 +107,19 @@ class Layout:
         self.clusters = min(self.tiles, lanes * self.filters) if self.keeps_filter else self.tiles
         groups = tiling.groups
         self.moment_parts = self.clusters // self.filters * tiling.cluster_rows * groups.teams * groups.row_groups
+
+    def _limit_runs(self) -> None:
+        """After `run_steps` steps the sums are added to a second set of registers. 0 means that none is needed."""
+        gemm, tiling, bits = self.gemm, self.tiling, 11 if self.parts == 1 else 16
+        products = self.parts * (self.parts + 1) // 2 * (1 if gemm.is_weight else tiling.shifts)
+        step, longest = products * tiling.depth * self.itemsize / 32, longest_run(gemm.problem, bits)
+        self.is_accurate = self.parts == 3 or step <= longest
+        if self.parts == 3:
+            self.run_steps = 1
+        elif step * self.steps * gemm.heaviest_phase / self.splits > longest:
+            self.run_steps = max(1, int(partial_run(gemm.problem, bits) / step))
+        else:
+            self.run_steps = 0
 
     def _shape_slabs(self) -> None:
         gemm, tiling, groups = self.gemm, self.tiling, self.tiling.groups
@@ -157,7 +172,8 @@ class Layout:
         self.shared_bytes = self.gpu.shared_bytes - (free - self.patch_buffers * buffer_bytes)
         self.fits = (
             self.stages >= (2 if self.split_stages else 3)
-            and groups.fit(copies=2 if self.parts == 3 else 1, more=self._epilogue_registers())
+            and self.is_accurate
+            and groups.fit(copies=2 if self.run_steps else 1, more=self._epilogue_registers())
             and self.gemm.problem.instances * self.tiles < 2**31
         )
 

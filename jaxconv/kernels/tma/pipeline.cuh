@@ -131,28 +131,35 @@ struct Pipeline {
       }
       consumer.begin();
       u32 in_use = 0;  // The `empty` barrier of the stage that unfinished wgmmas read.
+      const auto multiply = [&](int steps) {
+        constexpr bool has_a_step = Consumer<C>::promotes || !C::may_be_empty;
 #pragma unroll 1
-      for (int step = 0; (step == 0 && !C::may_be_empty) || step < tile.steps;
-           ++step, tile.advance(), stages.advance()) {
-        stages.wait_until_full();
-        tile.prepare(consumer, stages.buffer());
-        consumer.fence();
-        bool accumulate = step > 0 && !consumer.promotes;
-        for_products<C::parts>([&](int row_part, int column_part) {
-          tile.multiply(consumer, stages.buffer() + row_part * C::plane_bytes,
-                        stages.buffer() + column_part * C::plane_bytes, resident, accumulate);
-          accumulate = true;
-        });
-        ptx::wgmma_commit();
-        if constexpr (Consumer<C>::promotes) {
-          consumer.wait();
-          stages.release(stages.empty(), consumer.lane);
-          consumer.promote();
-        } else {
+        for (int step = 0; (step == 0 && has_a_step) || step < steps; ++step, tile.advance(), stages.advance()) {
+          stages.wait_until_full();
+          tile.prepare(consumer, stages.buffer());
+          consumer.fence();
+          bool accumulate = step > 0;
+          for_products<C::parts>([&](int row_part, int column_part) {
+            tile.multiply(consumer, stages.buffer() + row_part * C::plane_bytes,
+                          stages.buffer() + column_part * C::plane_bytes, resident, accumulate);
+            accumulate = true;
+          });
+          ptx::wgmma_commit();
           ptx::wgmma_wait<1>();
           if (step > 0) stages.release(in_use, consumer.lane);
           in_use = stages.empty();
         }
+      };
+      if constexpr (Consumer<C>::promotes) {
+#pragma unroll 1
+        for (int left = tile.steps; left > 0; left -= C::run_steps) {
+          multiply(C::run_steps == 1 ? 1 : lesser(left, C::run_steps));
+          consumer.wait();
+          stages.release(in_use, consumer.lane);
+          consumer.promote();
+        }
+      } else {
+        multiply(tile.steps);
       }
       if constexpr (C::teams > 1) {
         if (index + stride < end) ptx::arrive_named(consumer.turn_barriers + 1 - turn, 128 * consumers);

@@ -1,0 +1,37 @@
+"""How long a sum tensor cores may keep.
+
+They truncate as they add, so with terms of one sign their error grows with the length of the sum, where that of
+ordinary additions grows with its root. A kernel therefore hands its sums on to ordinary additions before the error
+passes the bound in docs/numerics.md.
+"""
+
+from math import inf, sqrt
+
+from jaxconv.problem import Pass, Problem
+
+_LOSS = 1.25  # What one instruction adds to the relative error, in float32 epsilons, measured on an H100.
+_SHORT_SUM = 200  # Up to about so many terms, the error is within the bound by itself.
+_TF32_ALLOWANCE = 2.0**13  # The bound's 2**-10, in the same unit.
+
+
+def longest_run(problem: Problem, operand_bits: int = 11) -> float:
+    """The instructions that may add to a whole sum. float32 operands keep `operand_bits` of their significands."""
+    terms = {
+        Pass.FORWARD: problem.taps * problem.channels,
+        Pass.BACKWARD_DATA: problem.taps * problem.features / problem.phases,
+        Pass.BACKWARD_WEIGHT: problem.elements("y") / (problem.groups * problem.features),
+    }[problem.kind]
+    return _allowed(problem, terms, operand_bits)
+
+
+def partial_run(problem: Problem, operand_bits: int) -> float:
+    """The same for a part of a sum. It suits sums of any length, as those at a padded border have fewer terms."""
+    return _allowed(problem, _SHORT_SUM, operand_bits)
+
+
+def _allowed(problem: Problem, terms: float, operand_bits: int) -> float:
+    if problem.out_dtype != "float32" or problem.rounded_later:
+        return inf
+    # Rounded operands err to both sides, so even at 11 bits they leave half of their allowance.
+    spare = _TF32_ALLOWANCE * max(0.5, 1 - 2.0 ** (11 - operand_bits)) if problem.dtype == "float32" else 0
+    return (2 + sqrt(terms) + spare) / _LOSS
