@@ -23,6 +23,8 @@ _TABLES: dict[str, tuple[str, Callable[[Sequence[results.Row]], str]]] = {
     "picks": ("held_out", tables.picks),
     "fusion": ("fusion", tables.fusion),
     "fusion_by_layer": ("fusion", tables.fusion_by_layer),
+    "jobs": ("jobs", tables.jobs),
+    "jobs_by_layer": ("jobs", tables.jobs_by_layer),
     "start_up": ("start_up", tables.start_up),
     "sm_80": ("sm_80", tables.rates),
 }

@@ -16,12 +16,11 @@ Row = dict[str, Any]
 PUBLISHED = Path(__file__).with_name("results.json")
 
 
-def parser(description: str | None, subject: str) -> argparse.ArgumentParser:
+def parser(description: str | None, subject: str, *, json: bool = True) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description)
     made.add_argument("patterns", nargs="*", help=f"run only the {subject} that match one of these regexes")
-    made.add_argument(
-        "--json", type=Path, default=Path("build/results.json"), help="the file to write the results into"
-    )
+    if json:
+        made.add_argument("--json", type=Path, default=Path("build/results.json"), help="the file for the results")
     return made
 
 

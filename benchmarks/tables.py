@@ -20,6 +20,10 @@ MODELS = {
     "unet_3d": "3-D U-Net",
     "wrn16_per_example": "WRN-16-4, per example",
 }
+_JOBS = {
+    "masked_gradient": "Data gradient: two operands, mask, add, store, two sums",
+    "per_example_moments": "Forward: bias, store, moments per example",
+}
 _FUSED = {
     "relu": "Bias, ReLU",
     "leaky_relu": "Bias, leaky ReLU",
@@ -131,6 +135,22 @@ def fusion_by_layer(rows: Sequence[Row]) -> str:
         for row in rows
     )
     return table(("Layer", "Plain", *_FUSED.values()), cells)
+
+
+def jobs(rows: Sequence[Row]) -> str:
+    cells = (
+        [_JOBS[name], len(own), ratio(own, "us", "floor_us"), ratio(own, "us", "floor_us", max)]
+        for name, own in grouped(rows, "job").items()
+    )
+    return table(("Job", "Layers", "Times the floor", "Worst layer"), cells)
+
+
+def jobs_by_layer(rows: Sequence[Row]) -> str:
+    cells = (
+        [row["name"], row["kernels"], f"{row['us']:.0f}", f"{row['floor_us']:.0f}", row["us"] / row["floor_us"]]
+        for row in rows
+    )
+    return table(("Layer", "Family", "Microseconds", "Floor", "Times the floor"), cells)
 
 
 def models(rows: Sequence[Row]) -> str:

@@ -20,29 +20,30 @@ int current_capability(const Driver& driver) {
 }
 
 void encode(const Driver& driver, const TensorMapSpec& spec, const Arguments& arguments, TensorMap& out) {
-  const auto rank = static_cast<cuuint32_t>(spec.extents.size());
+  const auto dimensions = static_cast<cuuint32_t>(spec.extents.size());
   cuuint64_t extents[5];
   std::ranges::copy(spec.extents, extents);
-  extents[rank - 1] *= arguments.instances;
+  extents[dimensions - 1] *= arguments.instances;
   const auto swizzle = spec.swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                        : spec.swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                   : CU_TENSOR_MAP_SWIZZLE_32B;
   constexpr auto interleave = CU_TENSOR_MAP_INTERLEAVE_NONE;
   constexpr auto promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   constexpr auto fill = CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
-  void* base = arguments.buffers[spec.buffer];
+  void* base = arguments.buffer(spec.buffer);
   CUtensorMap map;
   driver.check(
       spec.lower.empty()
-          ? driver.cuTensorMapEncodeTiled(&map, spec.type, rank, base, extents, spec.strides.data(), spec.box.data(),
-                                          spec.steps.data(), interleave, swizzle, promotion, fill)
-          : driver.cuTensorMapEncodeIm2col(&map, spec.type, rank, base, extents, spec.strides.data(), spec.lower.data(),
-                                           spec.upper.data(), spec.box[0], spec.box[1], spec.steps.data(), interleave,
-                                           swizzle, promotion, fill),
+          ? driver.cuTensorMapEncodeTiled(&map, spec.type, dimensions, base, extents, spec.strides.data(),
+                                          spec.box.data(), spec.steps.data(), interleave, swizzle, promotion, fill)
+          : driver.cuTensorMapEncodeIm2col(&map, spec.type, dimensions, base, extents, spec.strides.data(),
+                                           spec.lower.data(), spec.upper.data(), spec.box[0], spec.box[1],
+                                           spec.steps.data(), interleave, swizzle, promotion, fill),
       "encode a tensor map");
   std::memcpy(&out, &map, sizeof out);
   // Drivers up to CUDA 13.1 set bit 85 for tensors under 128 KiB, where NVIDIA's own libraries clear it.
-  if (driver.version <= 13010 && extents[rank - 1] * spec.strides.back() < 128 * 1024) out.opaque[1] &= ~(1ull << 21);
+  if (driver.version <= 13010 && extents[dimensions - 1] * spec.strides.back() < 128 * 1024)
+    out.opaque[1] &= ~(1ull << 21);
 }
 
 }  // namespace

@@ -81,7 +81,8 @@ void check_placement(const std::vector<ffi::AnyBuffer>& buffers, size_t operands
 Arguments read_buffers(ffi::RemainingArgs operands, ffi::RemainingRets results) {
   if (operands.size() < 2 || results.size() < 1 ||
       operands.size() + std::max<size_t>(results.size(), 2) > Arguments::max_buffers) {
-    throw std::runtime_error("a call has two operands and a result, and room for a workspace and four more buffers");
+    throw std::runtime_error("a call has two operands, a result and a workspace, and at most " +
+                             std::to_string(Arguments::max_buffers) + " buffers in all");
   }
   std::vector<ffi::AnyBuffer> buffers;
   for (size_t i = 0; i < operands.size(); ++i) buffers.push_back(*operands.get<ffi::AnyBuffer>(i));
@@ -89,9 +90,8 @@ Arguments read_buffers(ffi::RemainingArgs operands, ffi::RemainingRets results) 
   check_placement(buffers, operands.size());
 
   Arguments arguments{};
-  const auto set = [&](size_t index, ffi::AnyBuffer buffer) {
-    arguments.buffers[index] = buffer.untyped_data();
-    arguments.bytes[index] = buffer.size_bytes();
+  const auto set = [&](size_t i, ffi::AnyBuffer buffer) {
+    arguments.set(i, buffer.untyped_data(), buffer.size_bytes());
   };
   for (size_t i = 0; i < operands.size(); ++i) set(i < 2 ? i : i + 2, buffers[i]);
   for (size_t i = 0; i < results.size(); ++i) set(i + (i < 2 ? 2 : operands.size()), buffers[operands.size() + i]);

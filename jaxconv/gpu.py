@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
-from jaxconv.plan import UnservedError
+from jaxconv.plan import UnservedError, require
 from jaxconv.problem import Problem
 
 OLDEST_CAPABILITY = 75
@@ -28,6 +28,11 @@ class Gpu:
         """How many blocks fit on an SM. Each quarter of it has 512 registers a lane, and a block costs 1 KiB more."""
         warps = 4 * min(8, 512 // (-(-registers // 8) * 8))
         return min(warps * 32 // threads, (self.shared_bytes + 1024) // (shared_bytes + 1024))
+
+    def check_shared(self, shared_bytes: int) -> None:
+        require(
+            shared_bytes <= self.shared_bytes, f"it takes {shared_bytes} bytes of shared memory, of {self.shared_bytes}"
+        )
 
     def check_mma(self, problem: Problem) -> None:
         """Raises UnservedError unless mma.sync can multiply the problem's operands."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from jaxconv.api import layers
-from jaxconv.ops.epilogue import Addends
+from jaxconv.ops.layer import Addends
 
 __all__ = ["Conv", "ConvBatchNorm", "ConvTranspose"]
 

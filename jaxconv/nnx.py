@@ -7,7 +7,7 @@ from flax import nnx
 from jax import lax
 
 from jaxconv.api import layers
-from jaxconv.ops.epilogue import Addends
+from jaxconv.ops.layer import Addends
 
 __all__ = ["Conv", "ConvBatchNorm", "ConvTranspose"]
 

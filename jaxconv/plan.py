@@ -1,13 +1,15 @@
 """How to run a problem: plain data that the launcher in ffi/ carries out."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import IntEnum
 
 MAX_GRID = 2**31 - 1
+MAX_BUFFERS, MAX_MAPS = 32, 12  # kernels/common/arguments.cuh has room for so many.
 
 
 class Buffer(IntEnum):
-    """The buffers that every call has. Any further operands follow them, and then any further results."""
+    """The buffers that every call has. The epilogue's operands follow them, and then its further results."""
 
     FIRST = 0
     SECOND = 1
@@ -18,6 +20,7 @@ class Buffer(IntEnum):
 class Element(IntEnum):
     """The driver's CUtensorMapDataType."""
 
+    UINT8 = 0
     FLOAT16 = 6
     FLOAT32 = 7
     BFLOAT16 = 9
@@ -59,19 +62,28 @@ class Launch:
 
 @dataclass(frozen=True)
 class Plan:
-    """`workspace_bytes` is for one instance.
+    """`workspace_bytes` is for one instance. `tile` describes the family's `tiling` to people.
+
+    A plan `by_example` runs each example as an instance, so that no tile spans two of them.
 
     With `swapped_shape`, the kernels want w viewed in that shape and then its last two axes swapped. It may differ from
     the shape in the caller's problem, because the planner can merge an axis with the channels.
     """
 
-    family: str
-    tile: str
     launches: tuple[Launch, ...]
     workspace_bytes: int = 0
     swapped_shape: tuple[int, ...] = ()
+    family: str = ""
+    tile: str = ""
     cost_us: float = 0.0
+    tiling: Hashable = None
+    by_example: bool = False
 
 
 class UnservedError(Exception):
     """Says why a family, or every family, cannot run a problem."""
+
+
+def require(holds: object, reason: str) -> None:
+    if not holds:
+        raise UnservedError(reason)

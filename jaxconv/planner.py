@@ -1,36 +1,60 @@
 """Chooses a plan. The choice is a pure function of the problem and the GPU: nothing is timed."""
 
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+from jaxconv.epilogue import Varies
 from jaxconv.gpu import OLDEST_CAPABILITY, Gpu
-from jaxconv.kernels import depthwise, halo, im2col, mma, simt, thin, toeplitz
+from jaxconv.kernels.depthwise import family as depthwise
 from jaxconv.kernels.family import Family
-from jaxconv.plan import Plan, UnservedError
-from jaxconv.problem import ITEMSIZE, MAX_EXTENT, Axis, Pass, Problem
+from jaxconv.kernels.mma import family as mma
+from jaxconv.kernels.simt import family as simt
+from jaxconv.kernels.thin import family as thin
+from jaxconv.kernels.tma import halo, im2col
+from jaxconv.kernels.toeplitz import family as toeplitz
+from jaxconv.plan import MAX_BUFFERS, Plan, UnservedError, require
+from jaxconv.problem import FLOATS, ITEMSIZE, MAX_EXTENT, Axis, Pass, Problem
 
 FAMILIES: dict[str, Family[Any]] = {
-    "im2col": im2col.FAMILY,
-    "halo": halo.FAMILY,
-    "thin": thin.FAMILY,
-    "depthwise": depthwise.FAMILY,
-    "toeplitz": toeplitz.FAMILY,
-    "mma": mma.FAMILY,
-    "simt": simt.FAMILY,
+    module.FAMILY.name: module.FAMILY for module in (im2col, halo, thin, depthwise, toeplitz, mma, simt)
 }
 
 
 def candidates(problem: Problem, gpu: Gpu) -> list[Plan]:
     """Every family's plans, cheapest first."""
-    _check_served(problem, gpu)
-    problem = with_patches_merged(problem)
+    check_served(problem, gpu)
     plans: list[Plan] = []
-    for family in FAMILIES.values():
-        with suppress(UnservedError):
-            plans.extend(family.candidates(problem, gpu))
+    for view in views(problem).values():
+        for family in FAMILIES.values():
+            with suppress(UnservedError):
+                plans.extend(family.candidates(view, gpu))
+    require(plans, "the epilogue does not fit in the GPU's shared memory")
     return sorted(plans, key=lambda plan: plan.cost_us)
+
+
+def built(problem: Problem, gpu: Gpu, family: str, tiling: Hashable, *, by_example: bool = False) -> Plan:
+    """The plan with this tiling, whatever it costs. Raises UnservedError unless that is legal."""
+    check_served(problem, gpu)
+    view = views(problem).get(by_example)
+    if view is None:
+        raise UnservedError(f"by_example must be {str(not by_example).lower()} for this pass")
+    return FAMILIES[family].plan(view, gpu, tiling)
+
+
+def views(problem: Problem) -> dict[bool, Problem]:
+    """The problems that the families get, by whether each example is an instance.
+
+    That keeps every tile within one example, which sums per example need and which operands per example can gain from.
+    """
+    problem, epilogue = _with_windows_merged(problem), problem.finish
+    must = problem.batch > 1 and any(sink.per_example for sink in epilogue.sinks)
+    found = {} if must else {False: problem}
+    if must or (1 < problem.batch <= MAX_EXTENT // problem.instances and epilogue.varying(Varies.EXAMPLE_CHANNEL)):
+        found[True] = replace(problem, instances=problem.instances * problem.batch, batch=1, siblings=problem.batch)
+    return found
 
 
 @lru_cache(maxsize=1024)
@@ -46,26 +70,34 @@ def check_worthwhile(problem: Problem, gpu: Gpu) -> None:
         raise UnservedError(f"cuDNN runs wide dense layers on {gpu.architecture}'s newer tensor cores, and we do not")
 
 
-def with_patches_merged(problem: Problem) -> Problem:
+def _with_windows_merged(problem: Problem) -> Problem:
     """Windows that tile the last axis are pixels of more channels. The tensors' bytes are the same."""
     *outer, last = problem.axes
     tiles = last.taps == last.stride and last.dilation == 1 and last.low == 0 and last.size == last.out * last.taps
     if problem.groups > 1 or not tiles or problem.channels * last.taps > MAX_EXTENT:
         return problem
-    epilogue = replace(problem.epilogue, pixels=last.taps if problem.kind is Pass.BACKWARD_DATA else 1)
-    return replace(problem, channels=problem.channels * last.taps, axes=(*outer, Axis(last.out, 1)), epilogue=epilogue)
+    pixels = last.taps if problem.kind is Pass.BACKWARD_DATA else 1
+    return replace(
+        problem, channels=problem.channels * last.taps, axes=(*outer, Axis(last.out, 1)), merged_pixels=pixels
+    )
 
 
-def _check_served(problem: Problem, gpu: Gpu) -> None:
+def check_served(problem: Problem, gpu: Gpu) -> None:
     for dtype in (problem.dtype, problem.out_dtype):
-        if dtype not in ITEMSIZE:
-            raise UnservedError(f"the kernels take {', '.join(ITEMSIZE)}, not {dtype}")
+        require(dtype in FLOATS, f"the kernels take {', '.join(FLOATS)}, not {dtype}")
+    if epilogue := problem.epilogue:
+        require(problem.kind is not Pass.BACKWARD_WEIGHT, "the weight gradient takes no epilogue")
+        for dtype in epilogue.dtypes:
+            require(dtype in ITEMSIZE, f"an epilogue takes {', '.join(ITEMSIZE)}, not {dtype}")
+        count, most = len(epilogue.operands) + len(epilogue.sinks), MAX_BUFFERS - 3
+        require(count <= most, f"an epilogue takes up to {most} operands and sinks, not {count}")
     if len(problem.axes) > 3:
         raise UnservedError(f"the kernels take up to 3 spatial axes, not {len(problem.axes)}")
     sizes = (problem.instances, *problem.shape("x"), *problem.shape("w"), *problem.shape("y"))
     if not all(isinstance(size, int) for size in sizes):
         raise UnservedError("the kernels need constant sizes, not symbolic ones")
-    counts = (problem.instances, problem.batch, problem.groups * max(problem.channels, problem.features))
+    examples = problem.batch * (problem.instances if any(sink.per_example for sink in problem.finish.sinks) else 1)
+    counts = (problem.instances, examples, problem.groups * max(problem.channels, problem.features))
     if max(counts) > MAX_EXTENT:
         raise UnservedError(f"the kernels take up to 2**30 instances, examples and channels, but vmap makes {counts}")
     if gpu.capability < OLDEST_CAPABILITY:

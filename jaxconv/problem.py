@@ -9,9 +9,13 @@ The three tensors are channels-last, with a leading axis of instances:
 
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from math import prod
 
-ITEMSIZE = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
+from jaxconv.epilogue import Epilogue, Varies, plain
+
+FLOATS = ("bfloat16", "float16", "float32", "float64")
+ITEMSIZE = {"bool": 1, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 MAX_EXTENT = 2**30  # Positions along one axis are 32-bit in the kernels.
 
 
@@ -33,33 +37,6 @@ class Pass(StrEnum):
     @staticmethod
     def giving(tensor: str) -> "Pass":
         return next(kind for kind in Pass if kind.result == tensor)
-
-
-class Activation(StrEnum):
-    IDENTITY = "identity"
-    RELU = "relu"
-    LEAKY_RELU = "leaky_relu"
-    GELU = "gelu"
-    SILU = "silu"
-
-
-@dataclass(frozen=True)
-class Epilogue:
-    """The result is activation(sum + bias + residual). `bias` and `residual` are their types, where they exist.
-
-    With `keeps_sum` the activation's argument is a further result, and with `statistics` so are the mean and the
-    variance of each channel. The planner may merge `pixels` pixels into one, along whose channels the bias repeats.
-    """
-
-    bias: str | None = None
-    residual: str | None = None
-    activation: Activation = Activation.IDENTITY
-    keeps_sum: bool = False
-    statistics: bool = False
-    pixels: int = 1
-
-
-NO_EPILOGUE = Epilogue()
 
 
 @dataclass(frozen=True)
@@ -92,7 +69,12 @@ class Axis:
 class Problem:
     """`channels` and `features` count the channels of x and of y in one group. `exact` forbids TF32.
 
+    `out_dtype` is the type of the result or, with an `epilogue`, the type whose accuracy the sums must have.
     A result that is `rounded_later` is one shard's part of a 16-bit result, so it need be no more accurate than that.
+
+    The planner may look at the same tensors in another way. It then sets `merged_pixels`, if so many pixels of the
+    result have become the channels of one, and `siblings`, if so many instances in a row are the examples of one batch.
+    Siblings share their filter, and all else of the epilogue that does not vary with the example.
     """
 
     kind: Pass
@@ -105,29 +87,40 @@ class Problem:
     dtype: str
     out_dtype: str
     exact: bool = False
-    epilogue: Epilogue = NO_EPILOGUE
+    epilogue: Epilogue | None = None
     rounded_later: bool = False
+    merged_pixels: int = 1
+    siblings: int = 1
 
-    @property
+    @cached_property
+    def finish(self) -> Epilogue:
+        """What becomes of the sums, whether or not there is an epilogue."""
+        return self.epilogue or plain(self.out_dtype)
+
+    @cached_property
     def sum_dtype(self) -> str:
         return "float64" if "float64" in (self.dtype, self.out_dtype) else "float32"
 
     def shape(self, tensor: str) -> tuple[int, ...]:
         """The shape of one instance of "x", "w" or "y"."""
+        return self._shapes[tensor]
+
+    @cached_property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
         return {
             "x": (self.batch, *(axis.size for axis in self.axes), self.groups * self.channels),
             "w": (*(axis.taps for axis in self.axes), self.channels, self.groups * self.features),
             "y": (self.batch, *(axis.out for axis in self.axes), self.groups * self.features),
-        }[tensor]
+        }
 
     def elements(self, tensor: str) -> int:
         return prod(self.shape(tensor))
 
-    @property
+    @cached_property
     def taps(self) -> int:
         return prod(axis.taps for axis in self.axes)
 
-    @property
+    @cached_property
     def phases(self) -> int:
         """Backward-data splits x by its position modulo the strides."""
         return prod(min(axis.stride, axis.size) for axis in self.axes) if self.kind is Pass.BACKWARD_DATA else 1
@@ -137,16 +130,19 @@ class Problem:
         """Counts taps that fall on padding, but no zeros between strided positions."""
         return 2 * self.instances * self.elements("y") * self.taps * self.channels
 
-    @property
+    @cached_property
     def least_bytes(self) -> int:
-        """The results, the residual, and those elements of the operands that some window holds."""
-        counts = {tensor: self.elements(tensor) for tensor in self.kind.operands}
+        """The stores, the epilogue's large operands, and those elements of the pass's that some window holds."""
+        counts: dict[str, float] = {tensor: self.elements(tensor) for tensor in self.kind.operands}
         if "x" in counts:
             touched = prod(min(axis.size, axis.out * axis.taps) for axis in self.axes)
             counts["x"] = self.batch * touched * self.groups * self.channels
-        each = (1 + self.epilogue.keeps_sum) * ITEMSIZE[self.out_dtype] + ITEMSIZE.get(self.epilogue.residual or "", 0)
-        written = self.elements(self.kind.result) * each
-        return self.instances * (sum(counts.values()) * ITEMSIZE[self.dtype] + written)
+        if "w" in counts:
+            counts["w"] /= self.siblings
+        *pixels, channels = self.shape(self.kind.result)
+        pixel_bytes = channels * sum(map(ITEMSIZE.__getitem__, self.finish.full_dtypes))
+        pixel_bytes += self.merged_pixels * sum(ITEMSIZE[each.dtype] for each in self.finish.varying(Varies.PIXEL))
+        return round(self.instances * (sum(counts.values()) * ITEMSIZE[self.dtype] + prod(pixels) * pixel_bytes))
 
     @property
     def summary(self) -> str:
@@ -156,10 +152,7 @@ class Problem:
             return "x".join(str(getattr(axis, field)) for axis in self.axes)
 
         channels = f"{self.groups * self.channels}->{self.groups * self.features}"
-        parts = [self.dtype, f"{self.batch}x{per_axis('size')}", channels, f"taps {per_axis('taps')}"]
-        parts += [f"{f} {per_axis(f)}" for f in ("stride", "dilation") if any(getattr(a, f) != 1 for a in self.axes)]
-        parts += [f"{f} {getattr(self, f)}" for f in ("groups", "instances") if getattr(self, f) != 1]
-        epilogue = self.epilogue
-        parts += [f"+{name}" for name in ("bias", "residual", "statistics") if getattr(epilogue, name)]
-        parts += [f"+{epilogue.activation}"] * (epilogue.activation is not Activation.IDENTITY)
-        return " ".join(parts)
+        words = [self.dtype, f"{self.batch}x{per_axis('size')}", channels, f"taps {per_axis('taps')}"]
+        words += [f"{f} {per_axis(f)}" for f in ("stride", "dilation") if any(getattr(a, f) != 1 for a in self.axes)]
+        words += [f"{f} {getattr(self, f)}" for f in ("groups", "instances") if getattr(self, f) != 1]
+        return " ".join([*words, self.epilogue.summary] if self.epilogue else words)

@@ -3,28 +3,43 @@
 import os
 import warnings
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import Any
 
 from tabulate import tabulate
 
-from jaxconv import planner, records
+from jaxconv import planner, records, tuning_v1
 from jaxconv.gpu import Gpu
-from jaxconv.plan import Plan
+from jaxconv.plan import Plan, UnservedError
 from jaxconv.problem import Problem
 
-VERSION = 1
+VERSION = 2
 LAX = "lax"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Choice:
-    """The fastest plan's family and tile, or the family "lax". `planner_us` is the time of the planner's choice."""
+    """The fastest plan's family and tiling, or the family "lax". `planner_us` is the time of the planner's choice.
+
+    `tile` describes the tiling to people, and has no other effect.
+    """
 
     problem: Problem
     family: str
-    tile: str
+    tiling: Any = None
+    by_example: bool = False
+    tile: str = ""
     us: float
     planner_us: float | None
+
+    @staticmethod
+    def of(problem: Problem, plan: Plan | None, us: float, planner_us: float | None) -> "Choice":
+        choice = Choice(problem=problem, family=LAX, us=us, planner_us=planner_us)
+        return (
+            replace(choice, family=plan.family, tiling=plan.tiling, by_example=plan.by_example, tile=plan.tile)
+            if plan
+            else choice
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,17 +55,24 @@ class Tuning:
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Tuning":
-        """Reads a file that `save` wrote. A malformed one raises a ValueError that names the place."""
-        stored = records.read(path, _File, VERSION)
-        return Tuning(stored.gpu, stored.choices)
+        """Reads a file that `save` wrote, in any version. A malformed one raises a ValueError that names the place."""
+        return records.read(path, {1: _migrated, VERSION: _read})
 
     def __repr__(self) -> str:
         cells = [(c.problem.kind, c.problem.summary, c.family, c.tile, c.us, c.planner_us) for c in self._choices]
         return tabulate(cells, ("pass", "layer", "family", "tile", "us", "planner's us"), floatfmt=".1f")
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """It is part of the cache key of every jitted call."""
+        return hash((self._gpu, self._choices))
+
     @cached_property
     def _by_problem(self) -> dict[Problem, Choice]:
-        return {replace(choice.problem, rounded_later=False): choice for choice in self._choices}
+        return {choice.problem: choice for choice in self._choices}
 
 
 @dataclass(frozen=True)
@@ -60,20 +82,51 @@ class _File:
     choices: tuple[Choice, ...]
 
 
+def _read(value: Any) -> Tuning:
+    def typed(index: int, choice: Choice) -> Choice:
+        """The tiling of a family that this version lacks is dropped. Using that choice gives a warning."""
+        family = planner.FAMILIES.get(choice.family)
+        if family is None or choice.tiling is None:
+            return replace(choice, tiling=None)
+        return replace(choice, tiling=records.parsed(choice.tiling, family.tiling_type, f"choices[{index}].tiling"))
+
+    stored = records.parsed(value, _File)
+    return Tuning(stored.gpu, tuple(typed(*pair) for pair in enumerate(stored.choices)))
+
+
+def _migrated(value: Any) -> Tuning:
+    stored, choices = records.parsed(value, tuning_v1.File), []
+    for old in stored.choices:
+        for problem in tuning_v1.problems(old):
+            plan = tuning_v1.plan(old, problem, stored.gpu)
+            choice = Choice.of(problem, plan, old.us, old.planner_us)
+            choices.append(choice if plan else replace(choice, family=old.family, tile=old.tile))
+    return Tuning(stored.gpu, tuple(choices))
+
+
 def tuned(tuning: Tuning, problem: Problem, gpu: Gpu) -> Plan | str | None:
     """The chosen plan or LAX. It is None if the choice is left to the planner."""
     if gpu != tuning._gpu:
         message = f"the tuning is for {tuning._gpu}, but this program is for {gpu}"
-    elif (choice := tuning._by_problem.get(replace(problem, rounded_later=False))) is None:
+    elif (choice := tuning._by_problem.get(problem)) is None:
         return None
     elif choice.family == LAX:
         return LAX
     else:
-        for plan in planner.candidates(problem, gpu):
-            if (plan.family, plan.tile) == (choice.family, choice.tile):
-                return plan
-        message = (
-            f"the tuning's plan {choice.family!r} {choice.tile!r} for {problem.kind} {problem.summary} no longer exists"
-        )
+        try:
+            return _built(choice, gpu)
+        except UnservedError as reason:
+            subject = f"{choice.family!r} {choice.tile!r} for {problem.kind} {problem.summary}"
+            message = f"the tuning's plan {subject} {reason}"
     warnings.warn(f"jaxconv: {message}, so the planner chooses. Run autotune again.", stacklevel=1)
     return None
+
+
+@lru_cache(maxsize=1024)
+def _built(choice: Choice, gpu: Gpu) -> Plan:
+    if choice.tiling is None:
+        raise UnservedError("no longer exists")
+    try:
+        return planner.built(choice.problem, gpu, choice.family, choice.tiling, by_example=choice.by_example)
+    except UnservedError as reason:
+        raise UnservedError(f"cannot be built ({reason})") from None

@@ -9,8 +9,24 @@ import jax
 import pytest
 
 from jaxconv.runtime.device import present_gpu
+from tests import covering
 
 pytest.register_assert_rewrite("tests.harness", "tests.fusion")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run every kernel and case, not only a covering set")
+
+
+def pytest_configure(config):
+    covering.EXHAUSTIVE = config.getoption("exhaustive")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not covering.EXHAUSTIVE:
+        items[:] = [
+            item for item in items if item.get_closest_marker("gpu") or not item.get_closest_marker("exhaustive")
+        ]
 
 
 def pytest_runtest_setup(item):

@@ -13,13 +13,13 @@ import jaxconv
 from jaxconv import planner
 from jaxconv.api import options
 from jaxconv.gpu import TARGETS
-from jaxconv.kernels.epilogue import buffers
+from jaxconv.kernels.epilogue import sink_buffer
 from jaxconv.kernels.source import kernel_source
 from jaxconv.ops import lowering, primitives
 from jaxconv.ops.fused import FUSED
 from jaxconv.plan import Buffer, Launch
 from jaxconv.problem import Pass
-from tests import emulator, oracle
+from tests import covering, emulator, oracle
 
 CHANNELS_LAST = {1: ("NWC", "WIO", "NWC"), 2: ("NHWC", "HWIO", "NHWC"), 3: ("NDHWC", "DHWIO", "NDHWC")}
 
@@ -46,21 +46,23 @@ class Pick:
 
     With `sms` it plans for a GPU that small, so that pipelines wrap around in small problems. With `target` it plans as
     for that architecture, though the plan still runs on Hopper. With `family`, a pass that it does not serve fails.
+    `among(problem, plans)` narrows the candidates.
     """
 
     index: int = 0
     sms: int | None = None
     family: str | None = None
     target: str = "sm_90a"
+    among: object = None
     offered: dict = field(default_factory=dict)
 
     def __call__(self, problem, gpu):
         gpu = replace(gpu if self.target == "sm_90a" else TARGETS[self.target], sms=self.sms or gpu.sms)
         plans = [plan for plan in candidates(problem, gpu) if self.family in (None, plan.family)]
         assert plans, f"{self.family} does not serve {problem.kind} {problem.summary}"
-        self.offered[problem] = plans
+        self.offered[problem] = plans = self.among(problem, plans) if self.among else plans
         plan = plans[min(self.index, len(plans) - 1)]
-        further = [index for name in ("kept", "statistics") if (index := buffers(problem.epilogue)[name])]
+        further = [sink_buffer(problem.finish, index) for index in range(1, len(problem.finish.sinks))]
         return replace(plan, launches=(poison_launch(gpu.sms * 8 if gpu.sms > 8 else 1, further), *plan.launches))
 
 
@@ -178,11 +180,13 @@ def offered(function, inputs, **settings):
     return pick.offered
 
 
-def every_candidate(backend, function, inputs, sms=3, **settings):
+def every_candidate(backend, function, inputs, sms=3, among=covering.two, **settings):
     """One program that runs `function` on each problem's first candidate, then on its second, and so on.
 
     Returns it with the plans of each of those runs. In one program, all the kernels compile side by side.
+    The emulator runs only the candidates that `among` keeps, unless the tests are exhaustive.
     """
+    settings["among"] = among if backend == "emulated" and not covering.EXHAUSTIVE else None
     plans = offered(function, inputs, sms=sms, **settings)
     count = max(map(len, plans.values()), default=1)
 

@@ -13,8 +13,10 @@ JAXCONV_INLINE void poison(const Arguments& arguments) {
             threads = ptx::block_count() * C::threads;
   for (int buffer = 0; buffer < Arguments::max_buffers; ++buffer) {
     if (~C::mask >> buffer & 1) continue;
-    u16* halves = static_cast<u16*>(arguments.buffers[buffer]);
-    for (u64 i = thread; i < arguments.bytes[buffer] / 2; i += threads) ptx::store_global(halves + i, u16(0xffff));
+    u8* bytes = arguments.buffer<u8>(buffer);
+    const u64 size = arguments.bytes(buffer);
+    for (u64 i = thread; i < size / 8; i += threads) ptx::store_global(bytes + 8 * i, ~0ull);
+    ptx::store_global(bytes + size / 8 * 8 + thread, u8(0xff), thread < size % 8);
   }
 }
 

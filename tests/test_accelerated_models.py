@@ -12,6 +12,7 @@ from flax import linen as nn
 from flax import nnx
 
 import jaxconv
+from tests import covering
 from tests.api.test_accelerate import assert_equal
 from tests.ops.test_lowering import calls, lowered
 
@@ -68,7 +69,7 @@ def nnx_training(wrap, wraps_step=False):
 TRAININGS = [linen_training, nnx_training, partial(nnx_training, wraps_step=True), equinox_training]
 
 
-@pytest.mark.parametrize("training", TRAININGS)
+@pytest.mark.parametrize("training", covering.every(3, TRAININGS))
 def test_a_model_trains_as_on_lax(anywhere, training):
     def losses(wrap):
         step, *state = training(wrap)

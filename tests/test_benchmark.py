@@ -1,21 +1,22 @@
 import json
+from dataclasses import replace
 from statistics import fmean
 from unittest import mock
 
 import pytest
 
-from benchmarks import fit, layers, tables, workloads
+from benchmarks import fit, layers, tables, timings, workloads
 from jaxconv import planner
-from jaxconv.gpu import H100
 from jaxconv.problem import Pass
 from jaxconv.runtime import timing
+from tests import covering
 
 
 def test_overlapping_intervals_count_once():
     assert timing.union_length([(5, 9), (0, 2), (1, 3), (6, 7)]) == 7
 
 
-@pytest.mark.parametrize("workload", workloads.read(), ids=lambda workload: workload.name)
+@pytest.mark.parametrize("workload", covering.every(9, workloads.read()), ids=lambda workload: workload.name)
 def test_every_pass_lowers_to_one_of_our_kernels(workload):
     for kind in Pass:
         (contender,) = layers.lower(workload, kind, layers.Choice(), with_lax=False).contenders
@@ -58,17 +59,29 @@ def test_one_layer_end_to_end(tmp_path):
 
 def test_the_fit_recovers_choices_from_times():
     """The times are those of the model with other constants."""
-    family, module = planner.FAMILIES["mma"], "jaxconv.kernels.mma.cost"
-    samples = [fit.sampled(family, each.problem(kind), 5) for each in workloads.read("fitting")[:8] for kind in Pass]
+    cost_us, module = planner.FAMILIES["mma"].cost_us, "jaxconv.kernels.mma.cost"
+    samples = [each for each in timings.read(timings.STORED) if each.family == "mma"][:24]
     with mock.patch.multiple(module, _BLOCK=4000, _RESULT_BYTE=0.2):
-        samples = [each._replace(us=[family.cost_us(tiling, H100) for tiling in each.tilings]) for each in samples]
+        samples = [replace(s, timings=[replace(t, us=cost_us(s.layout(t))) for t in s.timings]) for s in samples]
 
     def error():
-        return fmean(abs(family.cost_us(each.tilings[0], H100) / each.us[0] - 1) for each in samples)
+        return fmean(abs(cost_us(each.layout(each.timings[0])) / each.timings[0].us - 1) for each in samples)
 
     before = error()
-    with mock.patch.multiple(module, **fit.fitted(family, samples)):
+    with mock.patch.multiple(module, **fit.fitted(samples, fit.constants("mma"))):
         assert error() < before / 4
+
+
+@pytest.mark.parametrize("family", timings.FITTED)
+def test_the_costs_choose_well_among_the_stored_timings(family):
+    samples = [each for each in timings.read(timings.STORED) if each.family == family]
+    assert len(samples) >= 40
+    assert fit.regret(samples) < 1.05
+
+
+def test_a_refit_needs_no_gpu(capsys):
+    fit.main(["_LOAD_LATENCY", "--family=depthwise"])
+    assert capsys.readouterr().out.startswith("_LOAD_LATENCY = ")
 
 
 def test_no_held_out_layer_is_among_the_fitted_ones():
@@ -81,6 +94,8 @@ def test_no_held_out_layer_is_among_the_fitted_ones():
 
 @pytest.mark.gpu
 @pytest.mark.alone
-def test_the_fit_end_to_end(tmp_path, capsys):
-    fit.main(["/a15$", "--family=depthwise", f"--json={tmp_path}/results.json"])
+def test_timing_and_fitting_end_to_end(tmp_path, capsys):
+    arguments = ["--family=depthwise", f"--file={tmp_path}/timings.jsonl.xz"]
+    timings.main(["/a15$", *arguments])
+    fit.main(arguments)
     assert "_LOAD_LATENCY = " in capsys.readouterr().out

@@ -29,6 +29,13 @@ def test_without_a_gpu(capsys, monkeypatch, tmp_path):
 
 
 @needs_no_gpu
+def test_a_wrong_result_fails_the_self_check(capsys, monkeypatch):
+    monkeypatch.setattr(trial, "checker", lambda problem: lambda program: False)
+    assert main([]) == 1
+    assert re.search("self-check FAILED: .* is wrong", capsys.readouterr().out)
+
+
+@needs_no_gpu
 def test_what_is_wrong_is_named(capsys, monkeypatch):
     def missing():
         raise RuntimeError("cannot load NVRTC. Install it")
@@ -36,13 +43,12 @@ def test_what_is_wrong_is_named(capsys, monkeypatch):
     monkeypatch.setenv("JAXCONV_CACHE_MIB", "lots")
     monkeypatch.setattr(nvrtc, "version", missing)
     monkeypatch.setattr(device, "present_gpu", lambda: H100)
-    monkeypatch.setattr(trial, "checker", lambda problem: lambda program: False)
     assert main([]) == 1
     printed = capsys.readouterr().out
     for line in (
         "NVRTC +FAILED: cannot load NVRTC. Install",
         "cache +FAILED: JAXCONV_CACHE_MIB",
-        "self-check FAILED: .* is wrong",
+        "self-check FAILED: cannot load NVRTC",
     ):
         assert re.search(line, printed), printed
 

@@ -12,6 +12,7 @@ from flax import linen as nn
 from flax import nnx
 
 import jaxconv
+from tests import covering
 from tests.ops.test_lowering import calls, lowered
 
 RANDOM = np.random.default_rng(0)
@@ -70,7 +71,7 @@ def on_the_cpu():
         yield
 
 
-@pytest.mark.parametrize(("name", "shape", "arguments"), CASES)
+@pytest.mark.parametrize(("name", "shape", "arguments"), covering.every(2, CASES))
 def test_linen_layers(name, shape, arguments):
     theirs, x = getattr(nn, name)(6, **arguments, **ONES), normal(shape)
     ours, variables = getattr(jaxconv.linen, name)(6, **arguments, **ONES, activation="gelu"), theirs.init(KEY, x)
@@ -82,7 +83,7 @@ def test_linen_layers(name, shape, arguments):
     )
 
 
-@pytest.mark.parametrize(("name", "shape", "arguments"), CASES)
+@pytest.mark.parametrize(("name", "shape", "arguments"), covering.cases(CASES, lambda index, _: index % 2))
 def test_nnx_layers(name, shape, arguments):
     theirs, x = getattr(nnx, name)(4, 6, **arguments, **ONES, rngs=nnx.Rngs(0)), normal(shape)
     ours = getattr(jaxconv.nnx, name)(4, 6, **arguments, **ONES, rngs=nnx.Rngs(0), activation=jnp.tanh)
@@ -115,9 +116,14 @@ class Plain(nn.Module):
         return self.activation(y if residual is None else y + residual)
 
 
-@pytest.mark.parametrize("use_running_average", [False, True])
+NORMS = [(nn.relu, False), (nn.relu, True), (nn.silu, True), (jnp.tanh, False)]
+
+
 @pytest.mark.parametrize(
-    ("activation", "has_residual"), [(nn.relu, False), (nn.relu, True), (nn.silu, True), (jnp.tanh, False)]
+    ("activation", "has_residual", "use_running_average"),
+    covering.cases(
+        [(*each, is_running) for is_running in (False, True) for each in NORMS], lambda i, _: i in (1, 3, 6)
+    ),
 )
 def test_conv_batch_norm(anywhere, activation, has_residual, use_running_average):
     x, residual = normal((3, 5, 4, 4)), normal((3, 5, 4, 6)) if has_residual else None

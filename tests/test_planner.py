@@ -1,8 +1,9 @@
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from hashlib import sha256
 from statistics import geometric_mean
@@ -11,13 +12,15 @@ import pytest
 
 from benchmarks import workloads
 from jaxconv import planner
+from jaxconv.epilogue import Builder, Varies
 from jaxconv.gpu import H100, TARGETS, Gpu
-from jaxconv.kernels.source import kernel_source
+from jaxconv.kernels.source import ROOT, Config, kernel_source
 from jaxconv.ops import trial
 from jaxconv.ops.convolution import Options
 from jaxconv.plan import UnservedError
 from jaxconv.problem import Axis, Pass, Problem
 from jaxconv.runtime import timing
+from tests import covering
 
 
 def problem(kind, batch, size, channels, features, taps=3, stride=1, groups=1, dtype="bfloat16"):
@@ -89,7 +92,7 @@ def at_ten_times_the_batch(workload):
     return [replace(own, batch=own.batch * factor) for own in map(workload.problem, Pass) for factor in (1, 10)]
 
 
-@pytest.mark.parametrize("workload", workloads.read("held_out"), ids=lambda workload: workload.name)
+@pytest.mark.parametrize("workload", covering.every(5, workloads.read("held_out")), ids=lambda workload: workload.name)
 def test_cost_and_workspace_grow_no_faster_than_the_batch(workload, monkeypatch):
     """A sum may be too short to split at the smaller batch. Splits only fill the GPU, which bounds their workspace."""
     monkeypatch.setattr("jaxconv.kernels.cost._L2_BYTES", 1)  # It would speed up only the smaller batch.
@@ -122,6 +125,24 @@ def test_what_no_family_serves_has_a_reason():
         planner.cheapest(case, Gpu(70, 80, 96 * 1024))
     with pytest.raises(UnservedError, match="vmap makes"):
         planner.cheapest(replace(case, batch=2**31), H100)
+
+
+def test_each_config_is_declared_alike_in_python_and_in_cuda():
+    text = "".join(path.read_text() for path in ROOT.rglob("*.cuh"))
+    concepts = dict(re.findall(r"^concept (\w+Config) =(.*?\};)$", text, re.DOTALL | re.MULTILINE))
+    assert concepts.keys() == {config.__name__ for config in Config.__subclasses__()}
+    for config in Config.__subclasses__():
+        parts = {field.type.__name__ for field in fields(config) if field.type in Config.__subclasses__()}
+        own = {field.name for field in fields(config) if field.type not in Config.__subclasses__()}
+        assert set(re.findall(r"(\w+Config)<C>", concepts[config.__name__])) == parts, config
+        assert set(re.findall(r"C::(\w+)", concepts[config.__name__])) == own, config
+
+
+def test_an_epilogue_with_too_many_buffers_has_a_reason():
+    builder = Builder()
+    builder.store(sum((builder.operand("float32", Varies.ALL) for _ in range(29)), builder.sum), "float32")
+    with pytest.raises(UnservedError, match="up to 29 operands and sinks, not 30"):
+        planner.cheapest(replace(problem(Pass.FORWARD, 1, 8, 8, 8), epilogue=builder.build()), H100)
 
 
 def test_text_cannot_reach_a_kernels_source():

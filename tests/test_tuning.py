@@ -135,7 +135,7 @@ def test_a_plan_that_no_longer_exists(tmp_path, change):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda s: s.update(version=2), "version is 2, but this jaxconv reads version 1"),
+        (lambda s: s.update(version=3), "version is 3, but this jaxconv reads versions 1 to 2"),
         (lambda s: s.update(version="1"), 'version must be an integer, got "1"'),
         (lambda s: s.pop("version"), "version is missing"),
         (lambda s: s.update(choices={}), r"choices must be a list, got \{\}"),

@@ -90,5 +90,4 @@ def _right_contenders(problem: Problem, gpu: Gpu) -> list[Contender]:
 
 def _fastest(problem: Problem, gpu: Gpu, times: dict[Plan | None, float]) -> Choice:
     best = min(times, key=times.__getitem__)
-    family, tile = (best.family, best.tile) if best else (LAX, "")
-    return Choice(problem, family, tile, times[best], times.get(planner.cheapest(problem, gpu)))
+    return Choice.of(problem, best, times[best], times.get(planner.cheapest(problem, gpu)))

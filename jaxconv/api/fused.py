@@ -1,7 +1,6 @@
 """The convolution with a fused epilogue."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,9 +14,10 @@ from jaxconv.api.fused_arguments import float_array, parse_activation, trace_cal
 from jaxconv.api.limits import check_limits
 from jaxconv.api.policies import saveable
 from jaxconv.api.rewrite import as_pass, convolve, is_mapped, needs_slicing, on_mesh
-from jaxconv.ops import fused
-from jaxconv.ops.epilogue import Addends, Outputs, finish, wide
-from jaxconv.problem import ITEMSIZE, NO_EPILOGUE, Epilogue
+from jaxconv.layer import Layer
+from jaxconv.ops.epilogue import wide
+from jaxconv.ops.layer import Addends, Outputs, bind_with_vjp, fusion_of, named, unfused
+from jaxconv.problem import FLOATS
 
 Steps = int | Sequence[int]
 
@@ -89,27 +89,28 @@ def fuse(
         _addend("bias", addends.bias, w.shape[-1:], "one value for each feature"),
         _addend("residual", addends.residual, call.out.shape, "the result's shape"),
     )
-    types = [None if addend is None else addend.dtype.name for addend in addends]
-    epilogue = Epilogue(types[0], types[1], parse_activation(activation), statistics=statistics)
-    if epilogue == NO_EPILOGUE:
+    bias, residual = (None if addend is None else addend.dtype.name for addend in addends)
+    layer = Layer(bias=bias, residual=residual, activation=parse_activation(activation), statistics=statistics)
+    if layer == Layer():
         return Outputs(convolve(x, w, call, forward_mode=forward_mode))
 
     operands = jax.tree.leaves((x, w, addends))
     if needs_slicing(call) or 0 in (*x.shape, *w.shape, *call.out.shape):
         sums = convolve(x, w, call.giving(wide(x.dtype, call.out.dtype)), forward_mode=forward_mode)
-        return finish(epilogue, call.out.dtype, sums, addends)
-    bind = fused.bind if forward_mode or is_mapped(*operands) else fused.bind_with_vjp
-    out_sharding = Outputs(call.out.sharding, None, call.out.sharding.update(spec=jax.P()) if statistics else None)
-    return saveable(on_mesh(partial(_run, bind, call, epilogue), operands, out_sharding))
+        return named(layer, unfused(layer, call.out.dtype, sums, operands[2:]))
+    run = partial(_run, call, layer, bare=forward_mode or is_mapped(*operands))
+    out_shardings = [call.out.sharding, *[call.out.sharding.update(spec=jax.P())] * statistics]
+    return named(layer, saveable(on_mesh(run, operands, out_shardings)))
 
 
 def _addend(name: str, value: Any, shape: tuple[int, ...], meaning: str) -> jax.Array | None:
     if value is None:
         return None
     array = float_array(name, value, shape, meaning)
-    return array if array.dtype.name in ITEMSIZE else array.astype(jnp.float32)
+    return array if array.dtype.name in FLOATS else array.astype(jnp.float32)
 
 
-def _run(bind: Any, call: Call, epilogue: Epilogue, x: jax.Array, w: jax.Array, *further: jax.Array) -> Outputs:
+def _run(call: Call, layer: Layer, x: jax.Array, w: jax.Array, *addends: jax.Array, bare: bool) -> list[jax.Array]:
     kind, convolution, w = as_pass(x, w, call)
-    return bind(kind, replace(convolution, epilogue=epilogue), call.out.dtype, x, w, *further)
+    fusion = fusion_of(layer, kind, convolution, call.out.dtype)
+    return fusion.bind(x, w, *addends) if bare else bind_with_vjp(fusion, x, w, *addends)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxconv.api.arguments import PADDING_NAMES, Call, trace_lax
-from jaxconv.problem import Activation
+from jaxconv.layer import Activation
 
 _PADDING_NAMES = (*PADDING_NAMES, "CAUSAL")
 

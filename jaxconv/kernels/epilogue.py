@@ -1,61 +1,165 @@
-"""The config and the cost of common/epilogue.cuh and common/moments.cuh, which all families use."""
+"""The config and the cost of common/epilogue.cuh and common/reductions.cuh, which all families use."""
 
-from jaxconv.kernels.source import CType
+from dataclasses import dataclass
+
+from jaxconv.epilogue import Action, Epilogue, Sink, Varies, plain
+from jaxconv.kernels.geometry import round_up
+from jaxconv.kernels.source import Config, CType
 from jaxconv.plan import Buffer
-from jaxconv.problem import ITEMSIZE, NO_EPILOGUE, Activation, Epilogue, Problem
+from jaxconv.problem import ITEMSIZE, Problem
 
-_ACTIVATION_INSTRUCTIONS = {Activation.RELU: 1, Activation.LEAKY_RELU: 3, Activation.GELU: 12, Activation.SILU: 12}
-
-
-def stored_dtype(problem: Problem, splits: int) -> str:
-    """The type that the first launch writes."""
-    return problem.out_dtype if splits == 1 else problem.sum_dtype
-
-
-def buffers(epilogue: Epilogue) -> dict[str, int]:
-    """The indices of the further operands and results. They follow the four that every call has, and 0 means none."""
-    present = {
-        "bias": epilogue.bias,
-        "residual": epilogue.residual,
-        "kept": epilogue.keeps_sum,
-        "statistics": epilogue.statistics,
-    }
-    names = [name for name, is_present in present.items() if is_present]
-    return {name: len(Buffer) + names.index(name) if name in names else 0 for name in present}
+# For each value.
+_OPERAND_INSTRUCTIONS = {
+    Varies.NOTHING: 0,
+    Varies.CHANNEL: 0,
+    Varies.EXAMPLE_CHANNEL: 3,
+    Varies.PIXEL: 3,
+    Varies.ALL: 1,
+}
+_SINK_INSTRUCTIONS = {Action.STORE: 1, Action.SUM: 1, Action.MOMENTS: 4}
 
 
-def epilogue_config(problem: Problem, splits: int = 1, moment_parts: int = 0) -> dict[str, object]:
-    """The epilogue of a split sum belongs to the launch that adds the parts."""
-    epilogue = problem.epilogue if splits == 1 else NO_EPILOGUE
-    return {f"{name}_buffer": index for name, index in buffers(epilogue).items()} | {
-        "Sum": CType[problem.sum_dtype],
-        "Out": CType[stored_dtype(problem, splits)],
-        "Bias": CType[epilogue.bias or problem.dtype],
-        "Residual": CType[epilogue.residual or problem.dtype],
-        "activation": epilogue.activation,
-        "splits": splits,
-        "result_elements": problem.elements(problem.kind.result),
-        "channels": result_channels(problem),
-        "merges_pixels": problem.epilogue.pixels > 1,
-        "moment_parts": moment_parts * epilogue.pixels * epilogue.statistics,
-    }
+@dataclass(frozen=True, kw_only=True)
+class BoundOperand:
+    type: CType
+    varies: Varies
+    buffer: int
 
 
-def instructions(epilogue: Epilogue) -> int:
-    """For each value, beyond those that round and store it."""
-    additions = bool(epilogue.bias) + 2 * bool(epilogue.residual)
-    return (
-        additions + _ACTIVATION_INSTRUCTIONS.get(epilogue.activation, 0) + epilogue.keeps_sum + 5 * epilogue.statistics
+@dataclass(frozen=True, kw_only=True)
+class BoundSink:
+    """A reduction's partial results start `partials_offset` bytes into those of an instance."""
+
+    action: Action
+    type: CType
+    per_example: bool
+    buffer: int
+    partials_offset: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpilogueConfig(Config):
+    """common/epilogue.cuh describes the members. `operands` ends with an unused one, since no C++ array is empty."""
+
+    Sum: CType
+    Expression: Epilogue
+    operands: tuple[BoundOperand, ...]
+    operand_count: int
+    sinks: tuple[BoundSink, ...]
+    sink_count: int
+    is_plain: bool
+    splits: int
+    siblings: int
+    examples: int
+    result_elements: int
+    channels: int
+    merges_pixels: bool
+    partials: int
+    partials_bytes: int
+    split_bytes: int
+
+
+def first_epilogue(problem: Problem, splits: int) -> Epilogue:
+    """That of a family's own kernel. The epilogue of a split sum belongs to the launch that adds the splits."""
+    return problem.finish if splits == 1 else plain(problem.sum_dtype)
+
+
+def stored_bytes(problem: Problem, splits: int) -> int:
+    """The size of the widest type that a family's own kernel stores, and at least 2."""
+    return max([2, *(ITEMSIZE[str(sink.dtype)] for sink in first_epilogue(problem, splits).stores)])
+
+
+def operand_buffer(index: int) -> int:
+    return len(Buffer) + index
+
+
+def sink_buffer(epilogue: Epilogue, index: int, splits: int = 1) -> int:
+    if splits > 1:
+        return Buffer.WORKSPACE.value
+    return operand_buffer(len(epilogue.operands)) + index - 1 if index else Buffer.RESULT.value
+
+
+def epilogue_config(problem: Problem, splits: int = 1, partials: int = 0, *, added_splits: int = 1) -> EpilogueConfig:
+    """A kernel writes `splits` partial sums or, for a reduction, `partials` partial results for each channel.
+
+    The launches that follow a split sum pass `added_splits`, since the partial sums are ahead in the workspace.
+    """
+    epilogue, partials = first_epilogue(problem, splits), partials * (splits == 1)
+    sizes = [partials_bytes(problem, sink, partials) for sink in epilogue.sinks]
+    operands = [
+        BoundOperand(type=CType[operand.dtype], varies=operand.varies, buffer=operand_buffer(index))
+        for index, operand in enumerate(epilogue.operands)
+    ]
+    sinks = [
+        BoundSink(
+            action=sink.action,
+            type=CType[sink.dtype or problem.sum_dtype],
+            per_example=sink.per_example,
+            buffer=sink_buffer(epilogue, index, splits),
+            partials_offset=sum(sizes[:index]),
+        )
+        for index, sink in enumerate(epilogue.sinks)
+    ]
+    return EpilogueConfig(
+        Sum=CType[problem.sum_dtype],
+        Expression=epilogue,
+        operands=(*operands, BoundOperand(type=CType.bool, varies=Varies.NOTHING, buffer=0)),
+        operand_count=len(operands),
+        sinks=tuple(sinks),
+        sink_count=len(sinks),
+        is_plain=epilogue.is_plain,
+        splits=splits,
+        siblings=problem.siblings,
+        examples=problem.batch,
+        result_elements=problem.elements(problem.kind.result),
+        channels=result_channels(problem),
+        merges_pixels=problem.merged_pixels > 1,
+        partials=partials * problem.merged_pixels * bool(epilogue.reductions),
+        partials_bytes=sum(sizes),
+        split_bytes=split_bytes(problem, added_splits),
     )
 
 
-def moments_shared_bytes(problem: Problem, threads: int) -> int:
-    return problem.epilogue.statistics * 4 * threads * record_bytes(problem)
-
-
 def result_channels(problem: Problem) -> int:
-    return problem.shape(problem.kind.result)[-1] // problem.epilogue.pixels
+    return problem.shape(problem.kind.result)[-1] // problem.merged_pixels
 
 
-def record_bytes(problem: Problem) -> int:
-    return 4 * ITEMSIZE[problem.sum_dtype]
+def partial_bytes(problem: Problem, sink: Sink) -> int:
+    """The size of one partial result."""
+    return {Action.STORE: 0, Action.SUM: 1, Action.MOMENTS: 4}[sink.action] * ITEMSIZE[problem.sum_dtype]
+
+
+def partials_bytes(problem: Problem, sink: Sink, partials: int) -> int:
+    return round_up(partials * problem.shape(problem.kind.result)[-1] * partial_bytes(problem, sink), 16)
+
+
+def split_bytes(problem: Problem, splits: int) -> int:
+    elements = problem.elements(problem.kind.result)
+    return round_up(splits * elements * ITEMSIZE[problem.sum_dtype], 16) if splits > 1 else 0
+
+
+def reduction_shared_bytes(problem: Problem, splits: int, threads: int) -> int:
+    """Room for four partial results of each thread."""
+    return (
+        4 * threads * max([0, *(partial_bytes(problem, sink) for sink in first_epilogue(problem, splits).reductions)])
+    )
+
+
+def instructions(problem: Problem, splits: int = 1) -> float:
+    """For each value, beyond those of a plain store. With one example, its operands are loaded once for a channel."""
+    epilogue = first_epilogue(problem, splits)
+    if epilogue.is_plain:
+        return 0
+    loads = _OPERAND_INSTRUCTIONS | ({Varies.EXAMPLE_CHANNEL: 0} if problem.batch == 1 else {})
+    loaded = sum(loads[operand.varies] for operand in epilogue.operands)
+    return epilogue.instructions + loaded + sum(_SINK_INSTRUCTIONS[sink.action] for sink in epilogue.sinks) - 1
+
+
+def channel_values(epilogue: Epilogue) -> int:
+    """What a thread keeps for each of its channels. Operands past the first two can be loaded again."""
+    kept = sum(1 + (sink.action is Action.MOMENTS) for sink in epilogue.reductions)
+    return kept + min(2, len(epilogue.varying(Varies.CHANNEL, Varies.EXAMPLE_CHANNEL)))
+
+
+def moments_count(epilogue: Epilogue) -> int:
+    return sum(sink.action is Action.MOMENTS for sink in epilogue.reductions)

@@ -1,35 +1,53 @@
 """What the planner needs of a kernel family."""
 
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from dataclasses import dataclass, fields, replace
+from typing import Any, Generic, TypeVar
 
 from jaxconv.gpu import Gpu
-from jaxconv.plan import Plan, UnservedError
+from jaxconv.plan import Plan, require
 from jaxconv.problem import Problem
 
-T = TypeVar("T")
+L = TypeVar("L")
 
 
-@dataclass(frozen=True)
-class Family(Generic[T]):
-    """`tilings` lists the legal ways to run a problem, or raises UnservedError with the reason that there are none.
+@dataclass(frozen=True, kw_only=True)
+class Family(Generic[L]):
+    """A *tiling* is a record of the family's free choices, which tuning files store. A *layout* is a tiling with the
+    problem and all that follows from the two. It has the tiling's fields, or else the attribute `tiling`.
+
+    `layouts` lists those worth pricing, and `lay_out` makes that of a given tiling. Both raise UnservedError, with the
+    reason, if the kernel cannot run that. Every plan is built through `lay_out`, so that is the one test of legality.
 
     Only the `offered` cheapest are built, and only one of each `kind`, so that they are not one idea in variations.
     """
 
-    tilings: Callable[[Problem, Gpu], Iterable[T]]
-    cost_us: Callable[[T, Gpu], float]
-    build: Callable[[T, Gpu], Plan]
-    kind: Callable[[T], Hashable]
+    name: str
+    tiling_type: type[Any]
+    layouts: Callable[[Problem, Gpu], Iterable[L]]
+    lay_out: Callable[[Problem, Gpu, Any], L]
+    cost_us: Callable[[L], float]
+    describe: Callable[[L], str]
+    build: Callable[[L], Plan]
+    kind: Callable[[L], Hashable]
     offered: int = 2
+
+    def tiling(self, layout: L) -> Any:
+        source = getattr(layout, "tiling", layout)
+        return self.tiling_type(**{field.name: getattr(source, field.name) for field in fields(self.tiling_type)})
+
+    def plan(self, problem: Problem, gpu: Gpu, tiling: Hashable) -> Plan:
+        layout = self.lay_out(problem, gpu, tiling)
+        plan, is_by_example = self.build(layout), problem.siblings > 1
+        tile = self.describe(layout) + " by example" * is_by_example
+        return replace(
+            plan, family=self.name, tile=tile, cost_us=self.cost_us(layout), tiling=tiling, by_example=is_by_example
+        )
 
     def candidates(self, problem: Problem, gpu: Gpu) -> list[Plan]:
         """Cheapest first."""
-        priced = ((self.cost_us(tiling, gpu), tiling) for tiling in self.tilings(problem, gpu))
-        best: dict[Hashable, tuple[float, T]] = {}
-        for cost, tiling in sorted(priced, key=lambda entry: entry[0]):
-            best.setdefault(self.kind(tiling), (cost, tiling))
-        if not best:
-            raise UnservedError("no tiling fits in shared memory and registers")
-        return [replace(self.build(tiling, gpu), cost_us=cost) for cost, tiling in list(best.values())[: self.offered]]
+        best: dict[Hashable, L] = {}
+        for layout in sorted(self.layouts(problem, gpu), key=self.cost_us):
+            best.setdefault(self.kind(layout), layout)
+        require(best, "no tiling fits in shared memory and registers")
+        return [self.plan(problem, gpu, self.tiling(layout)) for layout in list(best.values())[: self.offered]]

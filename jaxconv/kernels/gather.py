@@ -1,12 +1,29 @@
 """What the families on common/gather.cuh share: the widths of their loads, and their kernels' config."""
 
+from dataclasses import dataclass
 from math import gcd, prod
 from typing import NamedTuple
 
-from jaxconv.kernels.epilogue import epilogue_config
-from jaxconv.kernels.geometry import Gemm, ceil_div
-from jaxconv.kernels.source import CType
+from jaxconv.kernels.epilogue import EpilogueConfig, epilogue_config
+from jaxconv.kernels.geometry import Gemm, GemmConfig, ceil_div
+from jaxconv.kernels.source import Config, CType
 from jaxconv.problem import ITEMSIZE, Pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatherConfig(Config):
+    gemm: GemmConfig
+    epilogue: EpilogueConfig
+    Index: CType
+    rows: int
+    first_elements: int
+    second_elements: int
+    tile_rows: int
+    tile_columns: int
+    tile_depth: int
+    first_vector: int
+    second_vector: int
+    blocks: int
 
 
 class GemmTile(NamedTuple):
@@ -22,7 +39,7 @@ class GemmTile(NamedTuple):
         return gemm.problem.groups * gemm.phases * ceil_div(gemm.rows, self.rows) * ceil_div(gemm.columns, self.columns)
 
     @property
-    def moment_parts(self) -> int:
+    def partials(self) -> int:
         return self.gemm.phases * ceil_div(self.gemm.rows, self.rows)
 
     @property
@@ -42,24 +59,21 @@ class GemmTile(NamedTuple):
         first, second = self.vectors
         return self.depth * (self.rows / first + self.columns / second)
 
-    def config(self, splits: int) -> dict[str, object]:
+    def config(self, splits: int) -> GatherConfig:
         problem = self.gemm.problem
-        first, second = tuple(problem.kind.operands)
-        return (
-            self.gemm.config()
-            | epilogue_config(problem, splits, self.moment_parts)
-            | {
-                "Index": index_type(self.gemm),
-                "rows": self.gemm.rows,
-                "first_elements": problem.elements(first),
-                "second_elements": problem.elements(second),
-                "tile_rows": self.rows,
-                "tile_columns": self.columns,
-                "tile_depth": self.depth,
-                "first_vector": self.vectors[0],
-                "second_vector": self.vectors[1],
-                "blocks": self.tiles * splits,
-            }
+        return GatherConfig(
+            gemm=self.gemm.config(),
+            epilogue=epilogue_config(problem, splits, self.partials),
+            Index=index_type(self.gemm),
+            rows=self.gemm.rows,
+            first_elements=problem.elements(problem.kind.operands[0]),
+            second_elements=problem.elements(problem.kind.operands[1]),
+            tile_rows=self.rows,
+            tile_columns=self.columns,
+            tile_depth=self.depth,
+            first_vector=self.vectors[0],
+            second_vector=self.vectors[1],
+            blocks=self.tiles * splits,
         )
 
 

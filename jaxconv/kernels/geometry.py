@@ -13,9 +13,10 @@ with its own subset of the taps, so no zero is multiplied.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from math import gcd, prod
 
-from jaxconv.kernels.source import CType
+from jaxconv.kernels.source import Config, CType
 from jaxconv.problem import Axis, Pass, Problem
 
 
@@ -32,22 +33,22 @@ def even_extents(total: int, limits: Iterable[int], multiple: int = 1) -> list[i
     return sorted({min(total, round_up(ceil_div(total, ceil_div(total, limit)), multiple)) for limit in limits})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Walk:
     """One spatial axis, as common/geometry.cuh takes it."""
 
     source: int  # Extents of the two images.
     target: int
     positions: int  # In each phase. Those beyond the target are computed and dropped.
-    phases: int
-    step: int  # Source pixels between two positions.
-    taps: int
-    tap_step: int  # Filter taps between two taps of a phase.
-    tap_distance: int  # Source pixels between them.
-    stride: int
-    dilation: int
-    low: int
-    inverse: int  # Of tap_distance modulo the period of the taps, for backward-data.
+    phases: int = 1
+    step: int = 1  # Source pixels between two positions.
+    taps: int = 1
+    tap_step: int = 1  # Filter taps between two taps of a phase.
+    tap_distance: int = 1  # Source pixels between them.
+    stride: int = 1
+    dilation: int = 1
+    low: int = 0
+    inverse: int = 0  # Of tap_distance modulo the period of the taps, for backward-data.
 
     @staticmethod
     def of(axis: Axis, kind: Pass) -> "Walk":
@@ -55,7 +56,17 @@ class Walk:
         dilation = axis.dilation if axis.taps > 1 else 1
         if kind is not Pass.BACKWARD_DATA:
             step = axis.stride if axis.out > 1 else 1
-            return Walk(axis.size, axis.out, axis.out, 1, step, axis.taps, 1, dilation, step, dilation, axis.low, 0)
+            return Walk(
+                source=axis.size,
+                target=axis.out,
+                positions=axis.out,
+                step=step,
+                taps=axis.taps,
+                tap_distance=dilation,
+                stride=step,
+                dilation=dilation,
+                low=axis.low,
+            )
         divisor = gcd(axis.stride, dilation)
         period, distance = axis.stride // divisor, dilation // divisor
         return Walk(
@@ -63,7 +74,6 @@ class Walk:
             target=axis.size,
             positions=ceil_div(axis.size, axis.stride),
             phases=min(axis.stride, axis.size),
-            step=1,
             taps=axis.taps,
             tap_step=-period,
             tap_distance=distance,
@@ -80,6 +90,19 @@ class Walk:
         if self.tap_step > 0:
             return -self.low, reach - self.low
         return ceil_div(self.low - reach, self.stride), ceil_div(self.low, self.stride)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmConfig(Config):
+    kind: Pass
+    In: CType
+    rank: int
+    walks: tuple[Walk, ...]
+    batch: int
+    groups: int
+    source_channels: int
+    columns: int
+    positions: int
 
 
 @dataclass(frozen=True)
@@ -105,15 +128,15 @@ class Gemm:
     def columns(self) -> int:
         return self.problem.channels if self.problem.kind is Pass.BACKWARD_DATA else self.problem.features
 
-    @property
+    @cached_property
     def positions(self) -> int:
         return self.problem.batch * prod(walk.positions for walk in self.walks)
 
-    @property
+    @cached_property
     def phases(self) -> int:
         return prod(walk.phases for walk in self.walks)
 
-    @property
+    @cached_property
     def heaviest_phase(self) -> float:
         """The most taps that a phase has, over their mean."""
         return prod(ceil_div(walk.taps, abs(walk.tap_step)) * walk.phases / walk.taps for walk in self.walks)
@@ -127,17 +150,9 @@ class Gemm:
         """The mean over the phases."""
         return self.positions if self.is_weight else ceil_div(self.problem.taps * self.source_channels, self.phases)
 
-    def config(self) -> dict[str, object]:
-        """The members that every kernel's config has."""
-        problem = self.problem
-        return {
-            "pass": problem.kind,
-            "In": CType[problem.dtype],
-            "rank": len(self.walks),
-            "walks": self.walks,
-            "batch": problem.batch,
-            "groups": problem.groups,
-            "source_channels": self.source_channels,
-            "columns": self.columns,
-            "positions": self.positions,
-        }
+    def config(self, dtype: str | None = None) -> GemmConfig:
+        """`dtype` is what the kernel multiplies, if that is not the operands' own type."""
+        problem, multiplied = self.problem, CType[dtype or self.problem.dtype]
+        return GemmConfig.of(
+            self, kind=problem.kind, In=multiplied, rank=len(self.walks), batch=problem.batch, groups=problem.groups
+        )

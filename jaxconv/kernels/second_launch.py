@@ -1,68 +1,147 @@
-"""The launch that may follow a family's kernel, and joins the parts which that left in the workspace, in a fixed order.
+"""The launches that may follow a family's kernel, and join what that left in the workspace, in a fixed order.
 
-They are either the wide partial sums of a sum that was split among blocks, or the moments of the statistics.
+One adds the splits of a sum that was divided among blocks, and runs the epilogue. The other merges the partial results
+of the epilogue's reductions.
 """
 
+from dataclasses import dataclass, replace
 from math import gcd
 
 from jaxconv.gpu import BYTES_PER_US, Gpu
 from jaxconv.kernels.cost import LAUNCH_US
-from jaxconv.kernels.epilogue import epilogue_config, record_bytes, result_channels
+from jaxconv.kernels.epilogue import (
+    EpilogueConfig,
+    epilogue_config,
+    partial_bytes,
+    partials_bytes,
+    reduction_shared_bytes,
+    result_channels,
+    split_bytes,
+)
 from jaxconv.kernels.geometry import ceil_div
-from jaxconv.kernels.source import kernel_source
-from jaxconv.plan import Launch, Plan
+from jaxconv.kernels.source import Config, kernel_source
+from jaxconv.plan import Buffer, Launch, Plan, TensorMap
 from jaxconv.problem import ITEMSIZE, Problem
 
 _THREADS = 256
 
 
-def split_counts(problem: Problem, tiles: int, steps: int, slots: int) -> list[int]:
+@dataclass(frozen=True, kw_only=True)
+class SplitSumConfig(Config):
+    epilogue: EpilogueConfig
+    added_splits: int
+    vector: int
+    row_vectors: int
+    lanes: int
+    teams: int
+    rounds: int
+    threads: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Merge:
+    """The blocks that merge one sink's partial results, for one instance of the call. Each takes `lanes` channels."""
+
+    sink: int
+    lanes: int
+    first_block: int
+    blocks: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeConfig(Config):
+    epilogue: EpilogueConfig
+    merges: tuple[Merge, ...]
+    merge_count: int
+    blocks: int
+    threads: int
+
+
+def split_counts(tiles: int, steps: int, slots: int) -> list[int]:
     """The splits worth pricing: none, and those that fill one to three waves of `slots` blocks."""
-    most = 1 if problem.epilogue.statistics else max(1, steps // 4)  # The launch that adds the parts gathers none.
+    most = max(1, steps // 4)
     return sorted({1, *(min(most, max(1, waves * slots // tiles)) for waves in (1, 2, 3) if tiles < 2 * slots)})
 
 
-def second_launch_us(problem: Problem, splits: int, moment_parts: int) -> float:
-    """Moments are written and read in short runs, which takes longer for each byte."""
-    traffic = problem.instances * _workspace_bytes(problem, splits, moment_parts) * (4 if splits == 1 else 1)
-    return LAUNCH_US + traffic / BYTES_PER_US if traffic else 0.0
+def split_words(splits: int) -> str:
+    return f" split {splits}" * (splits > 1)
 
 
-def completed(
-    family: str, tile: str, launch: Launch, problem: Problem, gpu: Gpu, splits: int, moment_parts: int
-) -> Plan:
-    """The plan of a kernel that writes `splits` partial sums or, for statistics, `moment_parts` for each channel."""
+def second_launch_us(problem: Problem, splits: int, partials: int) -> float:
+    """Partial results are written and read in short runs, which takes longer for each byte."""
+    reductions = problem.finish.reductions
+    if splits > 1:
+        return LAUNCH_US * (1 + bool(reductions)) + problem.instances * split_bytes(problem, splits) / BYTES_PER_US
+    traffic = 4 * problem.instances * sum(partials_bytes(problem, sink, partials) for sink in reductions)
+    return LAUNCH_US + traffic / BYTES_PER_US if reductions else 0.0
+
+
+def completed(launch: Launch, problem: Problem, gpu: Gpu, splits: int, partials: int) -> Plan:
+    """The plan of a kernel that writes `splits` partial sums or else, for each channel, `partials` partial results."""
     launches = [launch]
     if splits > 1:
-        tile = f"{tile} split {splits}"
-        launches.append(_split_sum(problem, gpu, splits))
-    elif problem.epilogue.statistics:
-        launches.append(_merge_moments(problem, moment_parts))
-    return Plan(family, tile, tuple(launches), _workspace_bytes(problem, splits, moment_parts))
+        adding, partials = _split_sum(problem, gpu, splits)
+        launches.append(adding)
+    launches = [_for_all_siblings(each, problem.siblings) for each in launches]
+    config = epilogue_config(problem, partials=partials, added_splits=splits)
+    if problem.finish.reductions:
+        launches.append(_merge(problem, config))
+    return Plan(tuple(launches), problem.siblings * (config.split_bytes + config.partials_bytes))
 
 
-def _split_sum(problem: Problem, gpu: Gpu, splits: int) -> Launch:
+def _for_all_siblings(launch: Launch, siblings: int) -> Launch:
+    """The launcher counts the call's instances, each of which stands for all its siblings. They share the filter."""
+
+    def widened(spec: TensorMap) -> TensorMap:
+        count = 1 if spec.buffer == Buffer.SECOND else siblings
+        return replace(spec, extents=(*spec.extents[:-1], spec.extents[-1] * count))
+
+    return replace(launch, blocks=launch.blocks * siblings, maps=tuple(map(widened, launch.maps)))
+
+
+def _split_sum(problem: Problem, gpu: Gpu, splits: int) -> tuple[Launch, int]:
+    """The launch, and the partial results that it leaves. Without reductions the whole result is one row."""
     elements, itemsize = problem.elements(problem.kind.result), ITEMSIZE[problem.sum_dtype]
-    vector = gcd(elements, 16 // itemsize)
-    vectors = elements // vector
+    row = problem.shape(problem.kind.result)[-1] if problem.finish.reductions else elements
+    vector = gcd(row, 16 // itemsize)
     # A small result has too few vectors to fill the GPU, so threads share out its splits too.
-    teams = 1
-    while teams < 32 and 8 * teams <= splits and problem.instances * vectors * teams < 1024 * gpu.sms:
+    teams, spare = 1, 1024 * gpu.sms * vector / (problem.instances * elements)
+    while teams < 32 and 8 * teams <= splits and teams < spare:
         teams *= 2
-    config = epilogue_config(problem) | {"parts": splits, "vector": vector, "teams": teams, "threads": _THREADS}
+    lanes = min(_THREADS // teams, 8 if row < elements else _THREADS)
+    rounds = max(1, min(8, int(1 / spare))) if row < elements else 1
+    partials = ceil_div(elements // row, _THREADS // teams // lanes * rounds)
+    config = SplitSumConfig(
+        epilogue=epilogue_config(problem, partials=partials, added_splits=splits),
+        added_splits=splits,
+        vector=vector,
+        row_vectors=row // vector,
+        lanes=lanes,
+        teams=teams,
+        rounds=rounds,
+        threads=_THREADS,
+        shared_bytes=max(_THREADS * vector * itemsize, reduction_shared_bytes(problem, 1, _THREADS)),
+    )
     name = "jaxconv_split_sum"
-    source = kernel_source("common/split_sum.cuh", "split_sum", name, config)
-    return Launch(name, source, ceil_div(vectors * teams, _THREADS), _THREADS, _THREADS * vector * itemsize)
+    source = kernel_source("common/split_sum.cuh", "split_sum", name, config.members())
+    blocks = partials * ceil_div(row // vector, lanes)
+    return Launch(name=name, source=source, blocks=blocks, threads=_THREADS, shared_bytes=config.shared_bytes), partials
 
 
-def _merge_moments(problem: Problem, parts: int) -> Launch:
-    name, lanes = "jaxconv_merge_moments", 2 if parts >= 64 else 16
-    config = epilogue_config(problem, 1, parts) | {"lanes": lanes, "threads": _THREADS}
-    source = kernel_source("common/moments.cuh", "merge_moments", name, config)
-    return Launch(name, source, ceil_div(result_channels(problem), lanes), _THREADS, _THREADS * record_bytes(problem))
-
-
-def _workspace_bytes(problem: Problem, splits: int, moment_parts: int) -> int:
-    if splits > 1:
-        return splits * problem.elements(problem.kind.result) * ITEMSIZE[problem.sum_dtype]
-    return problem.epilogue.statistics * moment_parts * problem.shape(problem.kind.result)[-1] * record_bytes(problem)
+def _merge(problem: Problem, epilogue: EpilogueConfig) -> Launch:
+    merges, blocks = [], 0
+    for index, sink in enumerate(problem.finish.sinks):
+        if size := partial_bytes(problem, sink):
+            results = problem.siblings if sink.per_example else 1
+            # With many partial results, a block takes only the channels in one sector of memory.
+            lanes = max(1, 32 // size) if epilogue.partials * problem.siblings // results >= 64 else 32
+            count = results * ceil_div(result_channels(problem), lanes)
+            merges.append(Merge(sink=index, lanes=lanes, first_block=blocks, blocks=count))
+            blocks += count
+    config = MergeConfig(
+        epilogue=epilogue, merges=tuple(merges), merge_count=len(merges), blocks=blocks, threads=_THREADS
+    )
+    name, shared_bytes = "jaxconv_merge_partials", _THREADS * 4 * ITEMSIZE[problem.sum_dtype]
+    source = kernel_source("common/merge.cuh", "merge_partials", name, config.members())
+    return Launch(name=name, source=source, blocks=blocks, threads=_THREADS, shared_bytes=shared_bytes)

@@ -1,16 +1,19 @@
-"""Writes the source of one kernel: its headers, a config struct and an entry point.
+"""Writes the source of one kernel: its headers, a config struct with the epilogue's expression, and an entry point.
 
 Only numbers, enums and records of them can be written, so no user's text reaches the compiler.
 """
 
 import re
 from collections.abc import Mapping
-from dataclasses import astuple, is_dataclass
-from enum import Enum
+from dataclasses import dataclass, fields, is_dataclass
+from enum import Enum, StrEnum
 from functools import cache
+from math import isfinite
 from pathlib import Path
+from typing import Any, Self
 
-from jaxconv.problem import Activation, Pass
+from jaxconv.epilogue import Epilogue, Node
+from jaxconv.operations import RULES
 
 ROOT = Path(__file__).parent
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
@@ -18,19 +21,41 @@ _DROPPED = re.compile(r'^#include ".+"$|^#pragma once$| *//.*$', re.MULTILINE)
 
 
 class CType(Enum):
+    """The names are JAX's, and the values those of common/types.cuh."""
+
+    bool = "boolean"
     bfloat16 = "bf16"
     float16 = "f16"
-    float32 = "float"
-    float64 = "double"
-    int32 = "int"
+    float32 = "f32"
+    float64 = "f64"
+    int32 = "i32"
     int64 = "i64"
 
 
-def kernel_source(header: str, function: str, name: str, config: Mapping[str, object], min_blocks: int = 1) -> str:
-    """A whole translation unit whose entry point `name` calls `function<Config>`. `config` must hold `threads`."""
-    members = "".join(f"  {_member(key, value)};\n" for key, value in config.items())
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """The compile-time members of a kernel. The concept of the same name in its header declares the same ones.
+
+    A field that is itself a Config adds its members to these.
+    """
+
+    @classmethod
+    def of(cls, source: object, **given: Any) -> Self:
+        """The fields that are not given are the attributes of `source` that have their names."""
+        return cls(**{f.name: getattr(source, f.name) for f in fields(cls) if f.name not in given}, **given)
+
+    def members(self) -> dict[str, object]:
+        found: dict[str, object] = {}
+        for name, value in vars(self).items():
+            found |= value.members() if isinstance(value, Config) else {name: value}
+        return found
+
+
+def kernel_source(header: str, function: str, name: str, members: Mapping[str, object], min_blocks: int = 1) -> str:
+    """A whole translation unit whose entry point `name` calls `function<Config>`. `members` must hold `threads`."""
+    config = "".join(f"  {_member(key, value)};\n" for key, value in members.items())
     return (
-        f'{_flattened(header)}#line 1 "config"\nnamespace jaxconv {{\nstruct Config {{\n{members}}};\n'
+        f'{_flattened(header)}#line 1 "config"\nnamespace jaxconv {{\nstruct Config {{\n{config}}};\n'
         f'extern "C" __global__ void __launch_bounds__(Config::threads, {min_blocks:d})\n'
         f"{name}(const __grid_constant__ Arguments arguments) {{ {function}<Config>(arguments); }}\n}}\n"
     )
@@ -55,6 +80,8 @@ def _flattened(header: str) -> str:
 def _member(key: str, value: object) -> str:
     if isinstance(value, CType):
         return f"using {key} = {value.value}"
+    if isinstance(value, Epilogue):
+        return f"struct {key} {{\n{_expression(value)}  }}"
     if isinstance(value, tuple):
         return f"static constexpr {_type(value[0])} {key}[] = {_literal(value)}"
     return f"static constexpr {_type(value)} {key} = {_literal(value)}"
@@ -65,12 +92,38 @@ def _type(value: object) -> str:
 
 
 def _literal(value: object) -> str:
-    if isinstance(value, Pass | Activation):
+    if isinstance(value, CType):
+        return f"Type::{value.value}"
+    if isinstance(value, StrEnum):
         return f"{type(value).__name__}::{value}"
     if isinstance(value, int):
         return str(value).lower() if isinstance(value, bool) else f"{value:d}"
     if is_dataclass(value) and not isinstance(value, type):
-        value = astuple(value)
+        return f"{{{', '.join(f'.{f.name} = {_literal(getattr(value, f.name))}' for f in fields(value))}}}"
     if isinstance(value, tuple):
         return f"{{{', '.join(map(_literal, value))}}}"
     raise TypeError(f"a kernel's config takes integers, enums and records of them, got {value!r}")
+
+
+def _expression(epilogue: Epilogue) -> str:
+    """A function from runs of sums and of operands to a run for each sink, with a line for each node."""
+    lines = [f"Sum v{i}[count]; JAXCONV_EACH v{i}[i] = {_value(node)};" for i, node in enumerate(epilogue.nodes)]
+    lines += [f"JAXCONV_EACH sinks[{i}][i] = v{sink.node:d}[i];" for i, sink in enumerate(epilogue.sinks)]
+    return (
+        "    template <int count>\n"
+        "    static JAXCONV_INLINE void evaluate([[maybe_unused]] const Sum* sums,\n"
+        "        [[maybe_unused]] const Vector<Sum, count>* operands, Sum (*sinks)[count]) {\n"
+        + "".join(f"      {line}\n" for line in lines)
+        + "    }\n"
+    )
+
+
+def _value(node: Node) -> str:
+    if node.operation == "sum":
+        return "sums[i]"
+    if node.operation == "operand":
+        return f"operands[{node.argument:d}].at[i]"
+    if node.operation == "constant":
+        return f"Sum({node.number!r})" if isfinite(node.number) else f"Sum(from_bits({node.argument:#x}))"
+    inputs = {name: f"v{index:d}[i]" for name, index in zip("abc", node.inputs, strict=False)}
+    return RULES[node.operation].cuda.format(**inputs, run=f"v{node.inputs[0]:d}")

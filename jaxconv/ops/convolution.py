@@ -12,10 +12,10 @@ from jax import lax
 from jax.core import ShapedArray
 
 from jaxconv import planner
+from jaxconv.epilogue import Epilogue
 from jaxconv.gpu import Gpu
-from jaxconv.ops.epilogue import Addends
 from jaxconv.plan import Plan, UnservedError
-from jaxconv.problem import NO_EPILOGUE, Axis, Epilogue, Pass, Problem
+from jaxconv.problem import Axis, Pass, Problem
 from jaxconv.runtime import handlers
 from jaxconv.tuning import LAX, Tuning, tuned
 
@@ -75,21 +75,17 @@ class Convolution:
     precision: Any
     options: Options
     mapped: tuple[str, ...] = ()
-    epilogue: Epilogue = NO_EPILOGUE
+    epilogue: Epilogue | None = None
 
     @property
     def unfused(self) -> "Convolution":
-        return replace(self, epilogue=NO_EPILOGUE)
+        return replace(self, epilogue=None)
 
     @property
     def exact(self) -> bool:
         if isinstance(self.precision, tuple):
             return lax.Precision.HIGHEST in self.precision
         return getattr(self.precision, "name", None) in _EXACT_PRESETS
-
-    def addends(self, further: Sequence[Any]) -> Addends:
-        """Names the operands that follow those of the pass."""
-        return Addends(further[0] if self.epilogue.bias else None, further[-1] if self.epilogue.residual else None)
 
     def carried(self, tensor: str) -> list[int]:
         """The indices in `mapped` of a tensor's leading axes."""
@@ -130,25 +126,15 @@ class Convolution:
             prod(size for carriers, size in sizes if carriers == role)
             for role in (INSTANCES, BATCH, CHANNELS, FEATURES)
         )
-        return Problem(
-            kind,
-            instances,
-            batch * one.batch,
-            one.groups,
-            channels * one.channels,
-            features * one.features,
-            one.axes or (Axis(1, 1),),
-            one.dtype,
-            one.out_dtype,
-            one.exact,
-            self.epilogue,
+        return replace(
+            one,
+            instances=instances,
+            batch=batch * one.batch,
+            channels=channels * one.channels,
+            features=features * one.features,
+            axes=one.axes or (Axis(1, 1),),
+            epilogue=self.epilogue,
         )
-
-    def over_mapped(self, function: Callable[..., Any], in_axes: Callable[[int | None], Any]) -> Callable[..., Any]:
-        """Maps a function of one element. `in_axes` gets the axis of the bias, which only instances do not share."""
-        for carriers in reversed(self.mapped):
-            function = jax.vmap(function, in_axes(0 if carriers == INSTANCES else None))
-        return function
 
     def _operand_dtype(self, first: np.dtype, second: np.dtype) -> np.dtype:
         """Operands differ when a cotangent has the preferred element type. It is narrowed unless precision forbids."""

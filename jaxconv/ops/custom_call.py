@@ -13,14 +13,16 @@ from jax.interpreters import mlir
 
 from jaxconv.gpu import Gpu
 from jaxconv.ops.convolution import shaped_like
-from jaxconv.ops.epilogue import Addends, Outputs
 from jaxconv.ops.folding import swap_filter
 from jaxconv.plan import Plan
 from jaxconv.problem import Problem
 from jaxconv.runtime import attribute, compiler, device, handlers, nvrtc
 
 
-def call_plan(problem: Problem, plan: Plan, gpu: Gpu, first: jax.Array, second: jax.Array, addends: Addends) -> Outputs:
+def call_plan(
+    problem: Problem, plan: Plan, gpu: Gpu, first: jax.Array, second: jax.Array, *further: jax.Array
+) -> list[jax.Array]:
+    """`further` are the epilogue's operands. The call gives the first sink's result, the workspace, and the others."""
     handlers.register()
     if gpu == device.present_gpu():
         nvrtc.version()  # If NVRTC is missing, this says so plainly. XLA would wrap the error in its own.
@@ -31,21 +33,18 @@ def call_plan(problem: Problem, plan: Plan, gpu: Gpu, first: jax.Array, second: 
     if plan.swapped_shape:
         second = swap_filter(second.reshape(*leading, *plan.swapped_shape), problem.groups)
 
-    result = ((*leading, *shape), problem.out_dtype)
-    results = [result, ((*leading, plan.workspace_bytes), "uint8")]
-    results += [result] * problem.epilogue.keeps_sum
-    results += [((*leading, 2, shape[-1]), problem.sum_dtype)] * problem.epilogue.statistics
+    results = [((*leading, *sink.shape(shape)), sink.dtype or problem.sum_dtype) for sink in problem.finish.sinks]
     # XLA's scheduler counts a tuple's own bytes, and for their sake would put other large results ahead of this one.
-    is_alone = len(results) == 2 and not leading and not plan.workspace_bytes
+    if len(results) > 1 or leading or plan.workspace_bytes:
+        results.insert(1, ((*leading, plan.workspace_bytes), "uint8"))
     values = _call.bind(
-        *map(_whole, jax.tree.leaves((first, second, addends))),
+        *map(_whole, (first, second, *further)),
         target=handlers.target_name(problem.kind),
         plan=attribute.encode(plan.launches, gpu.capability),
-        results=tuple(results[:1] if is_alone else results),
+        results=tuple(results),
         leading=len(leading),
     )
-    epilogue, values = problem.epilogue, [*map(_whole, values)]
-    return Outputs(values[0], values[2] if epilogue.keeps_sum else None, values[-1] if epilogue.statistics else None)
+    return [*map(_whole, (values[0], *values[2:]))]
 
 
 def _whole(array: jax.Array) -> jax.Array:

@@ -1,6 +1,6 @@
 """Folds vmapped axes and shards into a problem's own axes and back, so that any nesting of them is one custom call.
 
-On several devices every axis of the batch is cut into as many parts as could be shards, and those parts become
+On several devices every axis of the batch is cut into as many pieces as could be shards, and those become
 instances with copies of the filter. XLA then has only to partition the leading axes of each buffer, and a shard's copy
 is the filter itself.
 """
@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxconv.epilogue import Action, Operand, Sink, Varies
 from jaxconv.ops.convolution import BATCH, CHANNELS, FEATURES, INSTANCES, Convolution, Shaped
-from jaxconv.ops.epilogue import Addends, Outputs, merge_statistics
+from jaxconv.ops.epilogue import merged
 from jaxconv.problem import Pass
 
 
@@ -30,77 +31,91 @@ class Folding:
         self.instances = tuple(size for carriers, size in sizes if carriers == INSTANCES)
         batches = [size for carriers, size in sizes if carriers == BATCH]
         batches.append(convolution.unmapped_problem(kind, operands, out_dtype).batch)
-        self.parts = tuple(gcd(size, devices) if isinstance(size, int) else 1 for size in batches)
-        self.leading = (*self.instances, *(count for count in self.parts if count > 1))
+        self.shards = tuple(gcd(size, devices) if isinstance(size, int) else 1 for size in batches)
+        self.leading = (*self.instances, *(count for count in self.shards if count > 1))
 
-        whole, parts = convolution.problem(kind, operands, out_dtype), prod(self.parts)
-        self.problem = replace(whole, instances=whole.instances * parts, batch=whole.batch // parts)
-        if kind is Pass.BACKWARD_WEIGHT and parts > 1:
+        whole, shards = convolution.problem(kind, operands, out_dtype), prod(self.shards)
+        self.problem = replace(whole, instances=whole.instances * shards, batch=whole.batch // shards)
+        if kind is Pass.BACKWARD_WEIGHT and shards > 1:
             self.problem = replace(self.problem, out_dtype=whole.sum_dtype, rounded_later=out_dtype.itemsize < 4)
         # What one device has is known only after partitioning. This is so if the leading axes are all that is sharded.
         self.local_problem = self.problem
         if devices > 1 and isinstance(whole.instances, int):
             self.local_problem = replace(self.problem, instances=max(1, self.problem.instances // devices))
 
-    def fold(self, first: jax.Array, second: jax.Array, addends: Addends) -> tuple[jax.Array, jax.Array, Addends]:
-        kind, dtype = self.problem.kind, self.problem.dtype
-        return (
-            self._folded(kind.operands[0], first.astype(dtype)),
-            self._folded(kind.operands[1], second.astype(dtype)),
-            Addends(
-                None if addends.bias is None else self._for_each_part(addends.bias, addends.bias.shape[-1:]),
-                None if addends.residual is None else self._folded(kind.result, addends.residual),
-            ),
-        )
+    def fold(self, first: jax.Array, second: jax.Array, *further: jax.Array) -> list[jax.Array]:
+        """`further` are the epilogue's operands."""
+        problem = self.problem
+        pairs = zip(problem.kind.operands, (first, second), strict=True)
+        folded = [self._folded(tensor, array.astype(problem.dtype)) for tensor, array in pairs]
+        return folded + [self._folded_operand(*pair) for pair in zip(problem.finish.operands, further, strict=True)]
 
-    def unfold(self, outputs: Outputs) -> Outputs:
-        tensor, part_axes = self.problem.kind.result, tuple(range(len(self.instances), len(self.leading)))
-        split, order = self._arrangement(tensor, self.result_shape)
-
-        def unfolded(array: jax.Array) -> jax.Array:
-            if tensor == "w" and part_axes:
-                array = array.sum(part_axes).astype(self.out_dtype)
-            return (
-                array.reshape([split[axis] for axis in order]).transpose(np.argsort(order)).reshape(self.result_shape)
-            )
-
-        result, kept, statistics = outputs
-        if statistics is not None and part_axes:
-            statistics = merge_statistics(statistics, part_axes)
-        return Outputs(unfolded(result), jax.tree.map(unfolded, kept), statistics)
+    def unfold(self, results: Sequence[jax.Array]) -> list[jax.Array]:
+        return [self._unfolded(*pair) for pair in zip(self.problem.finish.sinks, results, strict=True)]
 
     def _folded(self, tensor: str, array: jax.Array) -> jax.Array:
         split, order = self._arrangement(tensor, array.shape)
         moved, own = array.reshape(split).transpose(order), self.problem.shape(tensor)
-        return self._for_each_part(moved, own) if tensor == "w" else moved.reshape(*self.leading, *own)
+        return self._for_each_shard(moved, own) if tensor == "w" else moved.reshape(*self.leading, *own)
 
-    def _for_each_part(self, array: jax.Array, own: tuple[int, ...]) -> jax.Array:
+    def _folded_operand(self, operand: Operand, array: jax.Array) -> jax.Array:
+        own = operand.shape(self.problem.shape(self.problem.kind.result))
+        if operand.varies is Varies.ALL:
+            return self._folded(self.problem.kind.result, array)
+        if not operand.varies.has_examples:
+            return self._for_each_shard(array, own)
+        split, order = self._example_arrangement(own[1:])
+        return array.reshape(split).transpose(order).reshape(*self.leading, *own)
+
+    def _unfolded(self, sink: Sink, array: jax.Array) -> jax.Array:
+        tensor, shard_axes = self.problem.kind.result, tuple(range(len(self.instances), len(self.leading)))
+        if not sink.has_examples:
+            return merged(sink.action, array, shard_axes) if shard_axes else array
+        if tensor == "w" and shard_axes:
+            array = array.sum(shard_axes).astype(self.out_dtype)
+        if sink.action is Action.STORE:
+            shape, (split, order) = self.result_shape, self._arrangement(tensor, self.result_shape)
+        else:
+            own = array.shape[len(self.leading) + 1 :]
+            shape, (split, order) = (*self._example_shape, *own), self._example_arrangement(own)
+        return array.reshape([split[axis] for axis in order]).transpose(np.argsort(order)).reshape(shape)
+
+    def _for_each_shard(self, array: jax.Array, own: tuple[int, ...]) -> jax.Array:
         return jnp.broadcast_to(
-            array.reshape(*self.instances, *(1 for count in self.parts if count > 1), *own), (*self.leading, *own)
+            array.reshape(*self.instances, *(1 for count in self.shards if count > 1), *own), (*self.leading, *own)
         )
 
+    @property
+    def _example_shape(self) -> tuple[int, ...]:
+        """The mapped axes and the batch. With an epilogue, every mapped axis joins the instances or the batch."""
+        return self.result_shape[: len(self.convolution.mapped) + 1]
+
+    def _example_arrangement(self, own: tuple[int, ...]) -> tuple[list[int], list[int]]:
+        """For an array that has the shape `own` for each example."""
+        split = self._with_shards([*self.convolution.mapped, BATCH], self._example_shape)
+        return _ordered(split + [("space", size) for size in own], (INSTANCES, "shard", BATCH, "space"))
+
     def _arrangement(self, tensor: str, shape: tuple[int, ...]) -> tuple[list[int], list[int]]:
-        """The shape with parts and groups split off, and the order that puts each axis ahead of the one it joins."""
-        convolution, parts = self.convolution, iter(self.parts)
+        """The shape with shards and groups split off, and the order that puts each axis ahead of the one it joins."""
+        convolution, groups = self.convolution, self.convolution.groups
         taps = ["space"] * len(convolution.axes)
         roles = [convolution.mapped[index] for index in convolution.carried(tensor)]
         roles += [*taps, CHANNELS] if tensor == "w" else [BATCH, *taps]
-        split: list[tuple[str, int]] = []
-        for role, size in zip(roles, shape[:-1], strict=True):
-            split += [("part", count := next(parts)), (role, size // count)] if role == BATCH else [(role, size)]
-        split += [
-            ("group", convolution.groups),
-            (CHANNELS if tensor == "x" else FEATURES, shape[-1] // convolution.groups),
-        ]
-        ranks = [
-            INSTANCES,
-            "part",
-            BATCH,
-            "space",
-            *((CHANNELS, "group") if tensor == "w" else ("group", CHANNELS)),
-            FEATURES,
-        ]
-        return [size for _, size in split], sorted(range(len(split)), key=lambda axis: ranks.index(split[axis][0]))
+        split = self._with_shards(roles, shape[:-1])
+        split += [("group", groups), (CHANNELS if tensor == "x" else FEATURES, shape[-1] // groups)]
+        inner = (CHANNELS, "group") if tensor == "w" else ("group", CHANNELS)
+        return _ordered(split, (INSTANCES, "shard", BATCH, "space", *inner, FEATURES))
+
+    def _with_shards(self, roles: Sequence[str], sizes: Sequence[int]) -> list[tuple[str, int]]:
+        shards, split = iter(self.shards), []
+        for role, size in zip(roles, sizes, strict=True):
+            split += [("shard", count := next(shards)), (role, size // count)] if role == BATCH else [(role, size)]
+        return split
+
+
+def _ordered(axes: Sequence[tuple[str, int]], roles: Sequence[str]) -> tuple[list[int], list[int]]:
+    """The sizes of the axes, and the order that sorts them by their roles."""
+    return [size for _, size in axes], sorted(range(len(axes)), key=lambda axis: roles.index(axes[axis][0]))
 
 
 def swap_filter(w: jax.Array, groups: int) -> jax.Array:

@@ -9,22 +9,21 @@ import jax.numpy as jnp
 from jax import lax
 from jax.core import max_dim, min_dim
 
-from jaxconv.ops.epilogue import Addends, Outputs, finish
+from jaxconv.ops.epilogue import evaluate
 from jaxconv.ops.folding import swap_filter
-from jaxconv.problem import NO_EPILOGUE, Pass, Problem
+from jaxconv.problem import Pass, Problem
 
 
-def run_lax(problem: Problem, first: jax.Array, second: jax.Array, addends: Addends, *, precision: Any) -> Outputs:
-    def one_instance(first: jax.Array, second: jax.Array, addends: Addends) -> Outputs:
-        if problem.epilogue == NO_EPILOGUE:
-            return Outputs(_PASSES[problem.kind](problem, precision, first, second))
+def run_lax(problem: Problem, *operands: jax.Array, precision: Any) -> list[jax.Array]:
+    def one_instance(first: jax.Array, second: jax.Array, *further: jax.Array) -> list[jax.Array]:
+        if problem.epilogue is None:
+            return [_PASSES[problem.kind](problem, precision, first, second)]
         sums = _PASSES[problem.kind](replace(problem, out_dtype=problem.sum_dtype), precision, first, second)
-        return finish(problem.epilogue, problem.out_dtype, sums, addends)
+        return evaluate(problem.epilogue, sums, further)
 
     if problem.instances == 1:
-        only = one_instance(*jax.tree.map(lambda operand: operand[0], (first, second, addends)))
-        return jax.tree.map(lambda output: output[None], only)
-    return jax.vmap(one_instance)(first, second, addends)
+        return [result[None] for result in one_instance(*(operand[0] for operand in operands))]
+    return jax.vmap(one_instance)(*operands)
 
 
 def _forward(problem: Problem, precision: Any, x: jax.Array, w: jax.Array) -> jax.Array:

@@ -13,7 +13,6 @@ from jax.interpreters import mlir
 
 from jaxconv.ops.convolution import Convolution
 from jaxconv.ops.custom_call import call_plan
-from jaxconv.ops.epilogue import Addends, Outputs
 from jaxconv.ops.folding import Folding
 from jaxconv.ops.integers import run_integers
 from jaxconv.ops.lax_passes import run_lax
@@ -21,14 +20,14 @@ from jaxconv.plan import UnservedError
 from jaxconv.problem import Pass
 from jaxconv.runtime import device
 
-Runner = Callable[[Pass, Convolution, np.dtype, int, jax.Array, jax.Array, Addends], Outputs]
+Runner = Callable[..., list[jax.Array]]
 
 
-def on_lax(kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: int, *operands: Any) -> Outputs:
+def on_lax(kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: int, *operands: Any) -> list[jax.Array]:
     return _on_xla(partial(run_lax, precision=convolution.precision), kind, convolution, out_dtype, *operands)
 
 
-def on_cuda(kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: int, *operands: Any) -> Outputs:
+def on_cuda(kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: int, *operands: Any) -> list[jax.Array]:
     folding, options = Folding(kind, convolution, operands[:2], out_dtype, devices), convolution.options
     gpu = device.target_gpu(options.target)
     try:
@@ -44,34 +43,33 @@ def on_cuda(kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: 
     return folding.unfold(call_plan(folding.problem, plan, gpu, *folding.fold(*operands)))
 
 
-def on_integers(kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: int, *operands: Any) -> Outputs:
-    return _on_xla(lambda *given: Outputs(run_integers(*given[:3])), kind, convolution, out_dtype, *operands)
+def on_integers(
+    kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: int, *operands: Any
+) -> list[jax.Array]:
+    return _on_xla(lambda *given: [run_integers(*given)], kind, convolution, out_dtype, *operands)
 
 
-def _on_xla(
-    run: Callable[..., Outputs], kind: Pass, convolution: Convolution, dtype: np.dtype, *operands: Any
-) -> Outputs:
+def _on_xla(run: Runner, kind: Pass, convolution: Convolution, dtype: np.dtype, *operands: Any) -> list[jax.Array]:
     """XLA partitions its own operations, so they take one axis of instances and a whole batch."""
     folding = Folding(kind, convolution, operands[:2], dtype)
     problem, leading = folding.problem, folding.leading
-    flat = jax.tree.map(
-        lambda each: each.reshape(problem.instances, *each.shape[len(leading) :]), folding.fold(*operands)
-    )
-    return folding.unfold(jax.tree.map(lambda each: each.reshape(*leading, *each.shape[1:]), run(problem, *flat)))
+    flat = [each.reshape(problem.instances, *each.shape[len(leading) :]) for each in folding.fold(*operands)]
+    return folding.unfold([each.reshape(*leading, *each.shape[1:]) for each in run(problem, *flat)])
 
 
 def register_lowering(primitive: Primitive, runner: Runner, platform: str | None = None, **fixed: Any) -> None:
     """`fixed` gives the `kind` of a primitive that has no such parameter."""
 
     def rule(
-        ctx: mlir.LoweringRuleContext, *values: Any, kind: Pass, convolution: Convolution, out_dtype: np.dtype
+        ctx: mlir.LoweringRuleContext, *values: Any, kind: Pass, convolution: Convolution, out_dtype: np.dtype, **_: Any
     ) -> Any:
-        def lower(first: jax.Array, second: jax.Array, *further: jax.Array) -> list[jax.Array]:
+        def lower(*operands: jax.Array) -> list[jax.Array]:
             shapes: list[Any] = [*ctx.avals_in, *ctx.avals_out]
             if any(0 in each.shape for each in shapes):
                 return [jnp.zeros(each.shape, each.dtype) for each in shapes[len(values) :]]
-            devices, addends = _partitioned_devices(ctx.module_context.axis_context), convolution.addends(further)
-            return jax.tree.leaves(runner(kind, convolution, out_dtype, devices, first, second, addends))
+            return runner(
+                kind, convolution, out_dtype, _partitioned_devices(ctx.module_context.axis_context), *operands
+            )
 
         return mlir.lower_fun(lower)(ctx, *values)
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxconv.ops.epilogue import kept_rounded
+from jaxconv.ops.layer import kept_rounded
 
 Function = Callable[[jax.Array], jax.Array]
 

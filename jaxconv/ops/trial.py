@@ -14,9 +14,9 @@ import numpy as np
 from jax import lax
 
 from jaxconv.gpu import Gpu
-from jaxconv.ops import fused
 from jaxconv.ops.convolution import INSTANCES, Convolution, Options
-from jaxconv.ops.epilogue import Outputs, finish
+from jaxconv.ops.epilogue import evaluate
+from jaxconv.ops.fused import Fusion
 from jaxconv.plan import Plan, UnservedError
 from jaxconv.problem import Axis, Pass, Problem
 
@@ -24,10 +24,10 @@ _SUBSCRIPTS = {"x": "ingc", "w": "icgf", "y": "ingf"}
 
 
 def operand_shapes(problem: Problem) -> list[jax.ShapeDtypeStruct]:
-    epilogue, result = problem.epilogue, problem.shape(problem.kind.result)
+    result = problem.shape(problem.kind.result)
     operands = [(problem.shape(tensor), problem.dtype) for tensor in problem.kind.operands]
-    addends = [(result[-1:], epilogue.bias), (result, epilogue.residual)]
-    return [jax.ShapeDtypeStruct((problem.instances, *shape), dtype) for shape, dtype in (*operands, *addends) if dtype]
+    operands += [(operand.shape(result), operand.dtype) for operand in problem.finish.operands]
+    return [jax.ShapeDtypeStruct((problem.instances, *shape), dtype) for shape, dtype in operands]
 
 
 def lowered(problem: Problem, plan: Plan | None, options: Options) -> Any:
@@ -38,13 +38,18 @@ def lowered(problem: Problem, plan: Plan | None, options: Options) -> Any:
             raise UnservedError("lax is being tried")
         return plan
 
-    convolution = _convolution(problem, Options(strict=plan is not None, target=options.target, choose=choose))
-    return jax.jit(partial(fused.bind, problem.kind, convolution, jnp.dtype(problem.out_dtype))).lower(
-        *operand_shapes(problem)
+    convolution = Convolution(
+        axes=problem.axes,
+        groups=problem.groups,
+        precision=(lax.Precision.HIGHEST,) * 2 if problem.exact else None,
+        options=Options(strict=plan is not None, target=options.target, choose=choose),
+        mapped=(INSTANCES,),
+        epilogue=problem.epilogue,
     )
+    return jax.jit(Fusion(problem.kind, convolution, jnp.dtype(problem.out_dtype)).bind).lower(*operand_shapes(problem))
 
 
-def checker(problem: Problem) -> Callable[[Callable[..., Outputs]], bool]:
+def checker(problem: Problem) -> Callable[[Callable[..., list[jax.Array]]], bool]:
     """A function that tells whether a compiled program gives the right results for the problem."""
     random = np.random.default_rng(0)
 
@@ -67,11 +72,6 @@ def checker(problem: Problem) -> Callable[[Callable[..., Outputs]], bool]:
     return lambda program: bool(_agree(program(*operands), wanted))
 
 
-def _convolution(problem: Problem, options: Options) -> Convolution:
-    precision = (lax.Precision.HIGHEST,) * 2 if problem.exact else None
-    return Convolution(problem.axes, problem.groups, precision, options, (INSTANCES,), problem.epilogue)
-
-
 def _pass_along(axis: Axis, kind: Pass, first: np.ndarray, second: np.ndarray) -> np.ndarray:
     outs, taps = np.indices((axis.out, axis.taps)).reshape(2, -1)
     places = outs * axis.stride + taps * axis.dilation - axis.low
@@ -82,7 +82,7 @@ def _pass_along(axis: Axis, kind: Pass, first: np.ndarray, second: np.ndarray) -
 
 
 @partial(jax.jit, static_argnums=0)
-def _case(problem: Problem, factors: Sequence[Sequence[jax.Array]]) -> tuple[list[jax.Array], Outputs]:
+def _case(problem: Problem, factors: Sequence[Sequence[jax.Array]]) -> tuple[list[jax.Array], list[jax.Array]]:
     def expanded(tensor: str, own: Sequence[jax.Array]) -> jax.Array:
         product = own[0].reshape(*own[0].shape[:2], -1).astype(problem.sum_dtype)
         for factor in own[1:]:
@@ -96,17 +96,16 @@ def _case(problem: Problem, factors: Sequence[Sequence[jax.Array]]) -> tuple[lis
     further = [
         (jnp.arange(like.size, dtype="uint32") % 7).astype(like.dtype).reshape(like.shape) for like in shapes[2:]
     ]
-    addends = _convolution(problem, Options()).addends(further)
-    wanted = jax.vmap(partial(finish, problem.epilogue, problem.out_dtype))(sums, addends)
+    wanted = jax.vmap(partial(evaluate, problem.finish))(sums, further)
     return [*(each.astype(problem.dtype) for each in pair), *further], wanted
 
 
 @jax.jit
-def _agree(outputs: Outputs, wanted: Outputs) -> jax.Array:
+def _agree(outputs: list[jax.Array], wanted: list[jax.Array]) -> jax.Array:
     """Activations and cuDNN's transforms are not exact, so values may differ by a rounding of a typical one."""
 
     def agree(got: jax.Array, want: jax.Array) -> jax.Array:
-        tolerance = max(float(jnp.finfo(want.dtype).eps), 2.0**-14)
+        tolerance = 0 if want.dtype == bool else max(float(jnp.finfo(want.dtype).eps), 2.0**-14)
         got, want = got.astype(jnp.float32), want.astype(jnp.float32)
         typical = jnp.mean(abs(want), where=jnp.isfinite(want))
         return jnp.isclose(got, want, tolerance, tolerance * typical, equal_nan=True).all()

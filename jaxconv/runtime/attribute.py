@@ -1,6 +1,8 @@
 """The `plan` attribute of a custom call: all that another process needs to compile and run it.
 
 Exported programs and JAX's persistent cache store this text, so every released version must stay readable.
+Both versions have the same fields. The kernels of version 2 take more buffers and tensor maps than an older launcher
+gives them, and those of version 1 read only the start of today's arguments.
 """
 
 import json
@@ -8,7 +10,7 @@ from dataclasses import asdict
 
 from jaxconv.plan import Launch, TensorMap
 
-VERSION = 1
+VERSION = 2
 
 
 def encode(launches: tuple[Launch, ...], capability: int) -> str:
@@ -18,10 +20,10 @@ def encode(launches: tuple[Launch, ...], capability: int) -> str:
 def decode(text: str) -> tuple[tuple[Launch, ...], int]:
     """The launches, and the compute capability that they are for."""
     fields = json.loads(text)
-    if fields.get("version") != VERSION:
+    if fields.get("version") not in range(1, VERSION + 1):
         raise ValueError(
-            f"this program holds a plan of format version {fields.get('version')!r}, but this jaxconv reads version "
-            f"{VERSION}. Upgrade jaxconv, or lower the program again."
+            f"this program holds a plan of format version {fields.get('version')!r}, but this jaxconv reads versions "
+            f"1 to {VERSION}. Upgrade jaxconv, or lower the program again."
         )
     return tuple(_launch(**launch) for launch in fields["launches"]), fields["capability"]
 

@@ -1,10 +1,15 @@
 """Compiles kernels side by side, and each only once."""
 
+import json
 import os
+import re
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
+from hashlib import sha256
+from pathlib import Path
 
+from jaxconv.kernels.source import ROOT
 from jaxconv.runtime import disk_cache, nvrtc
 
 _lock = threading.Lock()
@@ -28,5 +33,24 @@ def _pool() -> ThreadPoolExecutor:
 
 def _compile(source: str, architecture: str) -> bytes:
     architecture = nvrtc.nearest(architecture)
+    if folder := os.environ.get("JAXCONV_DUMP_DIR"):
+        return _compile_dumped(source, architecture, Path(folder))
     key = repr((nvrtc.version(), nvrtc.OPTIONS, architecture, source))
     return disk_cache.cached(key, lambda: nvrtc.compile_cubin(source, architecture)[0])
+
+
+def _compile_dumped(source: str, architecture: str, folder: Path) -> bytes:
+    """Writes the source and the cubin, which has line numbers that lead profilers to that file and to our headers."""
+    (name,) = re.findall(r"^(\w+)\(const __grid_constant__", source, re.MULTILINE)
+    path = folder.absolute() / f"{name}-{sha256(source.encode()).hexdigest()[:8]}.cu"
+
+    def located(match: re.Match[str]) -> str:
+        line, file = (source.count("\n", 0, match.start()) + 2, path) if match[1] == "config" else (1, ROOT / match[1])
+        return f"#line {line} {json.dumps(str(file))}"
+
+    text = re.sub(r'^#line 1 "(.+)"$', located, source, flags=re.MULTILINE)
+    folder.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    cubin = nvrtc.compile_cubin(text, architecture, "-lineinfo")[0]
+    path.with_suffix(".cubin").write_bytes(cubin)
+    return cubin

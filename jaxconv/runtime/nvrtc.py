@@ -33,7 +33,7 @@ def version() -> tuple[int, int]:
     # NVRTC 13.0 cannot find its own second library if another package, such as JAX's CUDA plugin, has loaded it.
     library = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nvrtc").abs_path
     for builtins in Path(library).parent.glob(f"libnvrtc-builtins.so.{major}.{minor}"):
-        ctypes.CDLL(builtins)
+        ctypes.CDLL(str(builtins))
     return major, minor
 
 

@@ -39,15 +39,13 @@ NESTED = {
 @pytest.mark.parametrize("name", NESTED)
 def test_it_reaches_inside(name):
     def derived(function):
-        with jax.default_device(jax.devices("cpu")[0]):
-            return (
-                jax.jvp(function, (X, W), (X[::-1], -W))
-                if name == "while"
-                else jax.vjp(function, X, W)[1](function(X, W))
-            )
+        if name == "while":
+            return jax.jvp(function, (X, W), (X[::-1], -W))
+        return jax.vjp(function, X, W)[1](function(X, W))
 
     fast = jaxconv.accelerate(NESTED[name])
-    assert_equal(derived(fast), derived(NESTED[name]))
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_equal(*(jax.jit(partial(derived, each))() for each in (fast, NESTED[name])))
     assert set(calls(lowered(fast, X, W))) == {"jaxconv_forward"}
     assert "" not in calls(lowered(lambda: derived(fast)))
 

@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import jaxconv
+from tests import covering
 from tests.api.test_accelerate import CASE, W, X, conv
 
 POLICIES = jax.checkpoint_policies
@@ -43,8 +44,9 @@ def skip_unless_names_are_saved(flags):
         pytest.skip("here jax_remat3 calls no policy, and saves none of lax's convolutions either")
 
 
-@pytest.mark.parametrize("activation", ["relu", "gelu"])
+@pytest.mark.parametrize("activation", covering.every(2, ["gelu", "relu"]))
 def test_the_gradients_of_fused_conv(activation):
+    @partial(jax.jit, static_argnums=0)
     def gradients(layer):
         loss = lambda *operands: (layer(*operands) ** 2).sum()  # noqa: E731
         mapped = lambda x, *rest: jax.vmap(lambda x: loss(x[None], *rest))(x).sum()  # noqa: E731

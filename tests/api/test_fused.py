@@ -11,6 +11,7 @@ import pytest
 from jax import lax
 
 import jaxconv
+from tests import covering
 from tests.fusion import ACTIVATIONS, FusedExpectation, Fusion, check_statistics, with_gradients
 from tests.harness import CHANNELS_LAST, layer
 from tests.ops.test_lowering import calls, lowered
@@ -35,8 +36,7 @@ def test_the_activations_are_jaxs(anywhere, activation):
         precision="highest",
     )
     with anywhere():
-        got, ours = jax.vjp(lambda z: fused(z[None, :, None]).ravel(), z)
-        (slope,) = ours(np.ones_like(z))
+        got, slope = jax.jit(jax.vmap(jax.value_and_grad(lambda z: fused(z.reshape(1, 1, 1)).reshape(()))))(z)
     np.testing.assert_allclose(got, wanted, 1e-6, 1e-6)
     np.testing.assert_allclose(slope[:-2], slopes[:-2], 1e-6, 1e-6)
 
@@ -115,7 +115,7 @@ def test_vmap_over_any_operands(statistics):
         return sum(jnp.sum(each**2) for each in jax.tree.leaves(outputs))
 
     both = jax.jit(jax.value_and_grad(loss, range(4)))
-    for axes in list(product((1, None), (0, None), (1, None), (0, None)))[:-1]:
+    for axes in list(product((1, None), (0, None), (1, None), (0, None)))[: -1 : 1 if covering.EXHAUSTIVE else 5]:
         elements = [
             [each if axis is None else each + index for each, axis in zip((X, W, BIAS, RESIDUAL), axes, strict=True)]
             for index in range(2)

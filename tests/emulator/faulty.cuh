@@ -17,7 +17,7 @@ JAXCONV_INLINE void waits_for_ever(const Arguments&) {
 
 template <class C>
 JAXCONV_INLINE void overruns_the_result(const Arguments& arguments) {
-  ptx::store_global(static_cast<char*>(arguments.buffers[Arguments::result]) + arguments.bytes[Arguments::result], 1);
+  ptx::store_global(arguments.buffer<char>(Arguments::result) + arguments.bytes(Arguments::result), 1);
 }
 
 template <class C>

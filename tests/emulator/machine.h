@@ -14,6 +14,7 @@ u32 thread_index();
 u32 block_index();
 u32 block_count();
 u32 warp_uniform(u32 value);
+u32 exchange(u32 value, u32 mask);
 void named_barrier(u32 name, u32 threads, bool waits);
 void sync_block();
 void sync_cluster();
@@ -32,6 +33,7 @@ unsigned short narrow(float value, Type type);
 
 // tma.cc. `tap` is null for a tiled load.
 void tma_load(u32 to, const void* map, u32 barrier, int rank, const int* at, const unsigned short* tap, u32 blocks);
+void tma_prefetch(const void* map, int rank, const int* at, const unsigned short* tap);
 void tma_store(const void* map, u32 from, int rank, const int* at);
 void tma_store_commit();
 void tma_store_wait(int pending);

@@ -47,8 +47,8 @@ void check_global(const void* pointer, u32 count, bool writes) {
   const auto address = reinterpret_cast<uintptr_t>(pointer);
   require(address % std::min(std::bit_floor(count), 16u) == 0, "a misaligned access to global memory");
   for (int i = writes ? Arguments::result : 0; i < Arguments::max_buffers; ++i) {
-    const auto start = reinterpret_cast<uintptr_t>(cluster->arguments->buffers[i]);
-    if (address >= start && address + count <= start + cluster->arguments->bytes[i]) return;
+    const auto start = reinterpret_cast<uintptr_t>(cluster->arguments->buffer(i));
+    if (address >= start && address + count <= start + cluster->arguments->bytes(i)) return;
   }
   fail("out of bounds in global memory");
 }

@@ -19,15 +19,12 @@ struct Probe {
   const Arguments& arguments;
   u32 thread = ptx::thread_index(), base = ptx::shared_base(), barrier = base + C::bytes;
 
-  JAXCONV_INLINE u32 input(u32 word) const {
-    return ptx::load_global<u32>(static_cast<u32*>(arguments.buffers[0]) + word);
-  }
+  JAXCONV_INLINE u32 input(u32 word) const { return ptx::load_global<u32>(arguments.buffer<u32>(0) + word); }
 
   template <class T>
   JAXCONV_INLINE void output(u32 word, T value) const {
-    const u32 words = arguments.bytes[Arguments::result] / 4 / ptx::block_count();
-    ptx::store_global(static_cast<u32*>(arguments.buffers[Arguments::result]) + ptx::block_index() * words + word,
-                      value);
+    const u32 words = arguments.bytes(Arguments::result) / 4 / ptx::block_count();
+    ptx::store_global(arguments.buffer<u32>(Arguments::result) + ptx::block_index() * words + word, value);
   }
 
   JAXCONV_INLINE void fill_shared() const {
@@ -67,8 +64,10 @@ JAXCONV_INLINE void probe_load(const Arguments& arguments) {
       if constexpr (C::im2col) {
         u16 tap[C::rank - 2];
         unroll<C::rank - 2>([&](auto d) { tap[d] = Constant<C::tap[d]>(); });
+        ptx::tma_prefetch_im2col<C::rank - 2>(arguments.maps[0], at, tap);
         ptx::tma_load_im2col<C::multicast, C::rank - 2>(probe.base, arguments.maps[0], probe.barrier, at, tap);
       } else {
+        if constexpr (C::rank == 4) ptx::tma_prefetch(arguments.maps[0], at);
         ptx::tma_load<C::multicast>(probe.base, arguments.maps[0], probe.barrier, at);
       }
     }
@@ -132,8 +131,7 @@ JAXCONV_INLINE void probe_mma(const Arguments& arguments) {
   using In = typename C::In;
   const Probe<C> probe{arguments};
   for (u32 at = probe.thread * C::piece; at < C::bytes; at += C::threads * C::piece) {
-    ptx::copy_async<C::piece, C::transposed>(probe.base + at, static_cast<char*>(arguments.buffers[0]) + at,
-                                             at / C::piece % 5);
+    ptx::copy_async<C::piece, C::transposed>(probe.base + at, arguments.buffer<char>(0) + at, at / C::piece % 5);
   }
   ptx::copy_commit();
   ptx::copy_commit();
@@ -154,7 +152,7 @@ JAXCONV_INLINE void probe_convert(const Arguments& arguments) {
   using Narrow = typename C::In;
   const Probe<C> probe{arguments};
   for (u32 word = 2 * probe.thread; word < C::bytes / 4; word += 2 * C::threads) {
-    const auto pair = ptx::load_global<Vector<float, 2>>(static_cast<float*>(arguments.buffers[0]) + word);
+    const auto pair = ptx::load_global<Vector<float, 2>>(arguments.buffer<float>(0) + word);
     const u32 packed = C::finite ? ptx::pack_finite(pair.at[0], pair.at[1]) : ptx::pack<Narrow>(pair.at[0], pair.at[1]);
     const float wide = ptx::unpack<Narrow>(packed, word % 4);
     probe.output(word, packed);
@@ -165,7 +163,7 @@ JAXCONV_INLINE void probe_convert(const Arguments& arguments) {
 template <class C>
 JAXCONV_INLINE void probe_short_copy(const Arguments& arguments) {
   const Probe<C> probe{arguments};
-  ptx::copy_async_start(probe.base + 16 * probe.thread, static_cast<char*>(arguments.buffers[0]) + 16 * probe.thread,
+  ptx::copy_async_start(probe.base + 16 * probe.thread, arguments.buffer<char>(0) + 16 * probe.thread,
                         probe.thread % 9 * 2);
   ptx::copy_commit();
   ptx::copy_wait<0>();
@@ -177,11 +175,31 @@ JAXCONV_INLINE void probe_short_copy(const Arguments& arguments) {
 template <class C>
 JAXCONV_INLINE void probe_math(const Arguments& arguments) {
   const Probe<C> probe{arguments};
-  const float x = ptx::load_global<float>(static_cast<float*>(arguments.buffers[0]) + probe.thread);
-  float results[] = {ptx::power_of_two(x), ptx::reciprocal(x), ptx::positive_part(x), 1, 2};
-  ptx::add_with_square(results[3], results[4], x, probe.thread % 3);
-  for (int i = 0; i < 5; ++i)
-    probe.output(5 * probe.thread + i, ptx::pack<f16>(results[i] == results[i] ? results[i] : 7.0f, 0));
+  const float x = ptx::load_global<float>(arguments.buffer<float>(0) + probe.thread);
+  const float y = ptx::exchange(x, 1 + probe.thread / 32);
+  float results[] = {1,
+                     2,
+                     ptx::power_of_two(x),
+                     ptx::reciprocal(x),
+                     ptx::maximum(x, y),
+                     ptx::minimum(x, y),
+                     ptx::quotient(x, y),
+                     ptx::root(x),
+                     ptx::reciprocal_root(x)};
+  ptx::add_with_square(results[0], results[1], x, probe.thread % 3);
+  for (int i = 0; i < 9; ++i)
+    probe.output(9 * probe.thread + i, ptx::pack<f16>(results[i] == results[i] ? results[i] : 7.0f, 0));
+}
+
+// Each byte goes through a register and shared memory by itself.
+template <class C>
+JAXCONV_INLINE void probe_bytes(const Arguments& arguments) {
+  const Probe<C> probe{arguments};
+  ptx::store_shared(probe.base + probe.thread, ptx::load_global<u8>(arguments.buffer<u8>(0) + probe.thread * 3));
+  ptx::sync_block();
+  const u32 base = ptx::settled(probe.base);
+  probe.output(probe.thread,
+               ptx::load_settled(base + probe.thread / 4 * 4) + ptx::load_shared<u8>(base + (probe.thread ^ 5)));
 }
 
 }  // namespace jaxconv

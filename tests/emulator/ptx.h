@@ -10,7 +10,21 @@
 
 namespace jaxconv {
 struct TensorMap;
-}
+
+// CUDA's own mathematical functions.
+#define JAXCONV_FUNCTION(name) \
+  inline double name(double x) { return __builtin_##name(x); }
+JAXCONV_FUNCTION(fabs)
+JAXCONV_FUNCTION(exp)
+JAXCONV_FUNCTION(expm1)
+JAXCONV_FUNCTION(log)
+JAXCONV_FUNCTION(log1p)
+JAXCONV_FUNCTION(tanh)
+JAXCONV_FUNCTION(erf)
+JAXCONV_FUNCTION(sin)
+JAXCONV_FUNCTION(cos)
+inline double pow(double x, double y) { return __builtin_pow(x, y); }
+}  // namespace jaxconv
 
 namespace jaxconv::ptx {
 
@@ -26,6 +40,9 @@ constexpr auto type_of = is_same<T, bf16>  ? emulator::Type::bf16
 
 inline void sync_warp() { warp_uniform(0); }
 inline bool elect_one() { return warp_uniform(thread_index()) == thread_index(); }
+inline float exchange(float value, u32 mask) {
+  return __builtin_bit_cast(float, emulator::exchange(__builtin_bit_cast(u32, value), mask));
+}
 inline void sync_named(u32 name, u32 threads) { emulator::named_barrier(name, threads, true); }
 inline void arrive_named(u32 name, u32 threads) { emulator::named_barrier(name, threads, false); }
 
@@ -37,6 +54,8 @@ template <class T>
 void store_shared(u32 address, const T& value) {
   *static_cast<T*>(emulator::shared(address, sizeof(T), true)) = value;
 }
+inline u32 settled(u32 address) { return address; }
+inline int load_settled(u32 address) { return load_shared<int>(address); }
 template <class T>
 T load_global(const void* address, bool exists = true) {
   if (!exists) return T{};
@@ -67,6 +86,27 @@ template <class T>
 T reciprocal(T x) {
   return 1 / x;
 }
+template <class T>
+T quotient(T a, T b) {
+  return a / b;
+}
+template <class T>
+T root(T x) {
+  return __builtin_sqrt(x);
+}
+template <class T>
+T reciprocal_root(T x) {
+  return 1 / __builtin_sqrt(x);
+}
+template <class T>
+T maximum(T a, T b) {
+  return a != a || b != b ? a + b : a > b || (a == b && __builtin_signbit(b)) ? a : b;
+}
+template <class T>
+T minimum(T a, T b) {
+  return -maximum(-a, -b);
+}
+// Plans of version 1 call it.
 template <class T>
 T positive_part(T x) {
   return x <= 0 ? 0 : x;
@@ -120,6 +160,11 @@ void tma_load(u32 to, const TensorMap& map, u32 barrier, const int (&at)[rank]) 
 template <u16 blocks, int axes>
 void tma_load_im2col(u32 to, const TensorMap& map, u32 barrier, const int (&at)[axes + 2], const u16 (&tap)[axes]) {
   emulator::tma_load(to, &map, barrier, axes + 2, at, tap, blocks);
+}
+inline void tma_prefetch(const TensorMap& map, const int (&at)[4]) { emulator::tma_prefetch(&map, 4, at, nullptr); }
+template <int axes>
+void tma_prefetch_im2col(const TensorMap& map, const int (&at)[axes + 2], const u16 (&tap)[axes]) {
+  emulator::tma_prefetch(&map, axes + 2, at, tap);
 }
 template <int rank>
 void tma_store(const TensorMap& map, u32 from, const int (&at)[rank]) {

@@ -153,6 +153,14 @@ void with_warp(const char* name, const std::function<void()>& action) {
   meet(meeting, 32) ? action() : wait_for_change(meeting.round, name);
 }
 
+u32 exchange(u32 value, u32 mask) {
+  auto& values = self().warp().values;
+  values[self().lane()][0] = value;
+  with_warp("the rest of its warp", [&] {
+    for (u32 lane = 0; lane < 32; ++lane) values[lane][1] = values[lane ^ mask][0];
+  });
+  return values[self().lane()][1];
+}
 u32 warp_uniform(u32 value) {
   auto& values = self().warp().values;
   values[self().lane()][0] = value;

@@ -41,7 +41,7 @@ struct Product {
 
 struct Warp {
   Meeting meeting;
-  u32 values[32][10];
+  u32 values[32][11];
   std::deque<Product> products;
   u32 finished_products = 0;
 };

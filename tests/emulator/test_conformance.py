@@ -31,7 +31,7 @@ def probe(function, data, words, *, header=PROBES, maps=(), cluster=1, threads=1
 
 
 def tensor_map(element, extents, box, **im2col):
-    itemsize = 2 if element in (Element.BFLOAT16, Element.FLOAT16) else 4
+    itemsize = {Element.UINT8: 1, Element.BFLOAT16: 2, Element.FLOAT16: 2}.get(element, 4)
     strides = tuple(itemsize * prod(extents[: d + 1]) for d in range(len(extents) - 1))
     fields = {"steps": (1,) * len(extents)} | im2col
     return TensorMap(Buffer.FIRST, element, extents, strides, box, swizzle_bytes=box[0] * itemsize, **fields)
@@ -85,6 +85,7 @@ CASES = {
     "tiled_5d_multicast": load(
         tensor_map(Element.FLOAT16, (64, 2, 9, 3, 2), (64, 1, 16, 1, 1)), (0, 1, 0, 2, 1), cluster=2
     ),
+    "tiled_bytes": load(tensor_map(Element.UINT8, (80, 2, 21, 2), (64, 1, 24, 1)), (32, 1, 2, 1)),
     "tiled_tf32": load(
         tensor_map(Element.TFLOAT32, (32, 1, 64, 1), (32, 1, 64, 1)),
         (0, 0, 0, 0),
@@ -133,7 +134,10 @@ CASES = {
         for t in ("bfloat16", "float16")
     },
     "short_copy": probe("probe_short_copy", RANDOM.random(512, np.float32), 512, bytes=2048),
-    "math": probe("probe_math", np.float32([np.nan, np.inf, -np.inf, -0.0, *np.arange(-62, 62) / 5]), 640, bytes=0),
+    "math": probe(
+        "probe_math", np.float32([np.nan, np.inf, -np.inf, 1, -0.0, 0, *np.arange(-61, 61) / 5]), 1152, bytes=0
+    ),
+    "bytes": probe("probe_bytes", RANDOM.random(128, np.float32), 128, bytes=128),
     "convert_finite": probe("probe_convert", awkward_floats(), 2048, bytes=8192, In=CType.bfloat16, finite=True),
 }
 

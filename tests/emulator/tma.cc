@@ -45,9 +45,11 @@ bool fill(Map& map, CUtensorMapDataType type, u32 rank, void* base, const cuuint
           const cuuint64_t* strides, const cuuint32_t* steps, u32 inner_box, CUtensorMapSwizzle swizzle) {
   const bool is_narrow = type == CU_TENSOR_MAP_DATA_TYPE_FLOAT16 || type == CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
   map.rounds_to_tf32 = type == CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
-  bool valid = (is_narrow || map.rounds_to_tf32 || type == CU_TENSOR_MAP_DATA_TYPE_FLOAT32) && rank >= 1 && rank <= 5;
+  const bool is_byte = type == CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  bool valid =
+      (is_byte || is_narrow || map.rounds_to_tf32 || type == CU_TENSOR_MAP_DATA_TYPE_FLOAT32) && rank >= 1 && rank <= 5;
   map.base = static_cast<unsigned char*>(base), map.rank = rank, map.mark = valid_mark;
-  map.strides[0] = is_narrow ? 2 : 4, map.span = 16 << swizzle, map.box[0] = inner_box;
+  map.strides[0] = is_byte ? 1 : is_narrow ? 2 : 4, map.span = 16 << swizzle, map.box[0] = inner_box;
   for (u32 d = 0; valid && d < rank; ++d) {
     map.extents[d] = extents[d], map.steps[d] = steps[d];
     valid = extents[d] >= 1 && extents[d] <= 1u << 31 && steps[d] >= 1 && steps[d] <= 8;
@@ -72,7 +74,7 @@ struct Copy {
     const auto& arguments = *cluster->arguments;
     bool inside = false;
     for (int i = writes ? arguments.result : 0; i < arguments.max_buffers; ++i) {
-      inside |= map.base == arguments.buffers[i] && map.locate(last) + map.strides[0] <= map.base + arguments.bytes[i];
+      inside |= map.base == arguments.buffer(i) && map.locate(last) + map.strides[0] <= map.base + arguments.bytes(i);
     }
     require(inside, "an invalid tensor map: it reaches out of bounds of its buffer");
 
@@ -130,6 +132,11 @@ void tma_load(u32 to, const void* map, u32 barrier, int rank, const int* at, con
       block.deliver(barrier, copy.bytes());
     });
   }
+}
+
+// It moves nothing, but its coordinates must be legal.
+void tma_prefetch(const void* map, int rank, const int* at, const unsigned short* tap) {
+  Copy(map, 0, rank, at, tap, false);
 }
 
 void tma_store(const void* map, u32 from, int rank, const int* at) {

@@ -76,11 +76,11 @@ void store_matrices(u32 row, const u32* matrices, bool transposed) {
   require(row % 16 == 0, "a misaligned stmatrix");
   values[lane][0] = row;
   with_warp("the rest of its warp, in stmatrix", [&] {
-    for (u32 each = 0; each < 32; ++each) values[each][2] = values[each][0];
+    for (u32 each = 0; each < 32; ++each) values[each][10] = values[each][0];
   });
   for (u32 i = 0; i < 8; ++i) {
     const u32 matrix = i / 2, down = lane / 4, across = lane % 4 * 2 + i % 2;
-    const u32 address = values[8 * matrix + (transposed ? across : down)][2] + 2 * (transposed ? down : across);
+    const u32 address = values[8 * matrix + (transposed ? across : down)][10] + 2 * (transposed ? down : across);
     *static_cast<unsigned short*>(shared(address, 2, true)) = matrices[matrix] >> 16 * (i % 2);
   }
 }

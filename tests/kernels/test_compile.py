@@ -1,20 +1,28 @@
-"""The kernels that the planner picks for real layers compile under NVRTC with no warning and no spill."""
+"""The kernels that the planner picks for real layers compile under NVRTC with no warning and no spill.
+
+scripts/check-package also runs this with the oldest NVRTC that we support.
+"""
 
 import re
 from dataclasses import replace
 
 import pytest
 
-from benchmarks import workloads
-from jaxconv.gpu import TARGETS
-from jaxconv.planner import cheapest
-from jaxconv.problem import Activation, Epilogue, Pass
-from jaxconv.runtime import nvrtc
+from benchmarks import jobs, workloads
+from jaxconv.gpu import H100, TARGETS
+from jaxconv.layer import Activation, Layer, layer_epilogue
+from jaxconv.planner import FAMILIES, cheapest
+from jaxconv.problem import Pass
+from jaxconv.runtime import compiler, nvrtc
+from tests import covering
+from tests.epilogues import drawn, fused, random_epilogue
+from tests.harness import offered
+from tests.layers import showcase
 
-WORKLOADS = workloads.read()
+WORKLOADS = {each.name: each for each in workloads.read()}
 # The other targets share all their sources, so each takes one layer of every few.
-CASES = [(workload, "sm_90a") for workload in WORKLOADS]
-CASES += [(workload, target) for i, target in enumerate(TARGETS) if target != "sm_90a" for workload in WORKLOADS[i::7]]
+CASES = [(name, "sm_90a") for name in WORKLOADS]
+CASES += [(name, target) for i, target in enumerate(TARGETS) if target != "sm_90a" for name in [*WORKLOADS][i::7]]
 
 
 def check_compiles(plan, target, most_spilled=0):
@@ -25,18 +33,42 @@ def check_compiles(plan, target, most_spilled=0):
         assert not re.search("warning|Performance Loss", log), f"{launch.name} {plan.tile}: {log}"
 
 
-@pytest.mark.parametrize(("workload", "target"), CASES, ids=[f"{each.name}-{target}" for each, target in CASES])
-def test_no_spills(workload, target):
-    for problem in map(workload.problem, Pass):
-        check_compiles(cheapest(problem, TARGETS[target]), target)
+@pytest.mark.parametrize(("name", "target", "kind"), covering.every(23, [(*c, kind) for c in CASES for kind in Pass]))
+def test_no_spills(name, target, kind):
+    check_compiles(cheapest(WORKLOADS[name].problem(kind), TARGETS[target]), target)
 
 
-@pytest.mark.parametrize(
-    ("workload", "target"), CASES[::4], ids=[f"{each.name}-{target}" for each, target in CASES[::4]]
-)
-def test_epilogues_spill_little(workload, target):
+@pytest.mark.parametrize(("name", "target"), covering.every(20, CASES[::4]))
+def test_epilogues_spill_little(name, target):
     """Beside the largest tiles an epilogue may spill a few registers, which costs less than a smaller tile."""
-    for epilogue in (Epilogue(statistics=True), Epilogue("float32", workload.dtype, Activation.GELU, keeps_sum=True)):
-        check_compiles(
-            cheapest(replace(workload.problem(Pass.FORWARD), epilogue=epilogue), TARGETS[target]), target, 128
-        )
+    problem = WORKLOADS[name].problem(Pass.FORWARD)
+    for layer in (Layer(statistics=True), Layer("float32", problem.dtype, Activation.GELU, keeps_sum=True)):
+        epilogue = layer_epilogue(layer, problem.out_dtype)
+        check_compiles(cheapest(replace(problem, epilogue=epilogue), TARGETS[target]), target, 128)
+
+
+@pytest.mark.parametrize("job", covering.every(13, jobs.problems()))
+def test_the_jobs_of_a_training_step_spill_little(job):
+    check_compiles(cheapest(jobs.problems()[job], H100), "sm_90a", 128)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_compiles_with_a_random_epilogue(family):
+    """NVRTC takes fewer expressions for constants than g++ does."""
+    case, epilogue = showcase(family), random_epilogue(11, "bfloat16", operands=3, sinks=4)
+    inputs, _ = drawn(case, Pass.FORWARD, epilogue, "bfloat16")
+    (plans,) = offered(fused(case, Pass.FORWARD, epilogue, "bfloat16"), inputs, family=family, sms=1).values()
+    check_compiles(plans[0], "sm_90a", 512)
+
+
+def test_a_kernel_can_be_dumped_with_its_lines(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXCONV_DUMP_DIR", str(tmp_path))
+    monkeypatch.setattr(compiler, "_cubins", {})
+    launch = cheapest(WORKLOADS["resnet50_7_expand"].problem(Pass.FORWARD), H100).launches[0]
+    cubin = compiler.submit(launch.source, "sm_90a").result()
+    (source,) = tmp_path.glob(f"{launch.name}-*.cu")
+    assert source.with_suffix(".cubin").read_bytes() == cubin
+    assert b".debug_line" in cubin
+    assert b"pipeline.cuh" in cubin
+    lines = source.read_text().splitlines()
+    assert lines[lines.index("struct Config {") - 2] == f'#line {lines.index("struct Config {")} "{source}"'

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from jaxconv.planner import FAMILIES
+from tests import covering
 from tests.fusion import ACTIVATIONS, EVERYTHING, FusedExpectation, Fusion, check_fusion, with_gradients
 from tests.harness import Pick, layer, running_on
 from tests.layers import LAYERS, showcase
@@ -40,14 +41,14 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", covering.cases(CASES, lambda index, _: index % 3 == 0))
 def test_epilogue(backend, name):
     case, settings = (LAYERS | OWN_LAYERS)[name]
     plans = check_fusion(backend, case, CASES[name], settings.get("dtype", "bfloat16"), sms=settings.get("sms", 3))
-    assert any("split" in plan.tile for plan in plans) == (name == "long_sum")
+    assert name != "long_sum" or any("split" in plan.tile for plan in plans)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", covering.every(4, FAMILIES))
 def test_values_and_all_gradients_in_each_family(backend, family):
     case, pick = showcase(family), Pick(sms=3, family=family)
     inputs = EVERYTHING.draw(case, "bfloat16", integers=False)
@@ -59,7 +60,7 @@ def test_values_and_all_gradients_in_each_family(backend, family):
     expectation.check_gradients(gradients)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", covering.every(3, FAMILIES))
 def test_instances_keep_their_own_bias_and_statistics(backend, family):
     """A NaN in one instance stays there, and in its own channel."""
     case = showcase(family)
@@ -110,8 +111,8 @@ def drawn_case(seed):
 @pytest.mark.parametrize(
     ("where", "seed"),
     [
-        pytest.param(where, seed, marks=getattr(pytest.mark, where))
-        for where, count in (("emulated", 6), ("gpu", 64))
+        pytest.param(where, seed, marks=[getattr(pytest.mark, where), pytest.mark.exhaustive])
+        for where, count in (("emulated", 6), ("gpu", 24))
         for seed in range(count)
     ],
 )

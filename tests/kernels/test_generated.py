@@ -96,7 +96,9 @@ def calls(draw, tiled):
 
 def shards():
     for backend, (count, *_) in EFFORT.items():
-        yield from (pytest.param(backend, shard, marks=getattr(pytest.mark, backend)) for shard in range(count))
+        for shard in range(count):
+            marks = [getattr(pytest.mark, backend), *[pytest.mark.exhaustive] * (shard > 0)]
+            yield pytest.param(backend, shard, marks=marks)
 
 
 @pytest.mark.parametrize(("where", "shard"), list(shards()))

@@ -1,4 +1,4 @@
-"""Every candidate plan of every family, on the layers of tests/layers.py."""
+"""The candidate plans of every family, on the layers of tests/layers.py."""
 
 from functools import cache
 
@@ -10,31 +10,42 @@ from jax import lax
 import jaxconv
 from jaxconv.planner import FAMILIES
 from jaxconv.problem import Pass
+from tests import covering
 from tests.harness import Expectation, check_layer, draw, offered, passes
 from tests.layers import LAYERS
 
 
 @cache
-def plans_of(name):
+def plans_of(name, kind):
     case, settings = LAYERS[name]
     dtype, maps = settings.get("dtype", "bfloat16"), settings.get("maps", ())
     with jax.enable_x64(dtype == "float64"):
         inputs = draw(case, dtype, integers=True, maps=maps, count=settings.get("count", 2))
-        problems = offered(passes(case, maps=maps), inputs, sms=settings.get("sms", 3))
-    return {plan for plans in problems.values() for plan in plans}
+        (plans,) = offered(passes(case, maps=maps, kinds=[kind]), inputs, sms=settings.get("sms", 3)).values()
+    return plans
+
+
+@cache
+def covering_set():
+    """Each kernel gets every value of every switch, and each layer at least one kernel."""
+    every = [(name, kind, plan) for name in LAYERS for kind in Pass for plan in plans_of(name, kind)]
+    return covering.covering({key: {key[0], *covering.switches(key[2])} for key in every})
 
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer(backend, name):
     case, settings = LAYERS[name]
-    assert {plan for _, plan in check_layer(backend, case, **settings)} == plans_of(name)
+    chosen = [(kind, plan) for kind in Pass for plan in plans_of(name, kind)]
+    if backend == "emulated" and not covering.EXHAUSTIVE:
+        chosen = [each for each in chosen if (name, *each) in covering_set()]
+    kinds, wanted = map(set, zip(*chosen, strict=True))
+    ran = check_layer(backend, case, **settings, kinds=kinds, among=lambda _, plans: [p for p in plans if p in wanted])
+    assert {plan for _, plan in ran} == wanted
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_layers_reach_every_pass_of_every_family(family):
-    """It looks at the kernels that `test_layer` runs, with each layer's own settings."""
-    launched = {launch.name for name in LAYERS for plan in plans_of(name) for launch in plan.launches}
-    assert {f"jaxconv_{family}_{kind}" for kind in Pass} <= launched
+def test_the_covering_set_reaches_every_pass_of_every_family():
+    launched = {launch.name for *_, plan in covering_set() for launch in plan.launches}
+    assert {f"jaxconv_{family}_{kind}" for family in FAMILIES for kind in Pass} <= launched
 
 
 @pytest.mark.gpu

@@ -1,7 +1,9 @@
 """NaN and Inf reach the results whose sums hold them, and spread no further than docs/numerics.md says."""
 
+from functools import partial
 from itertools import permutations
 
+import jax
 import numpy as np
 import pytest
 from jax import lax
@@ -9,7 +11,7 @@ from scipy.ndimage import maximum_filter, maximum_filter1d
 
 import jaxconv
 from jaxconv.problem import Pass
-from tests import oracle
+from tests import covering, oracle
 from tests.harness import describe, draw, every_candidate, mapped_oracle, passes
 from tests.layers import LAYERS
 from tests.oracle import Layer
@@ -50,7 +52,7 @@ def allowed(problem, plan, tensor, required):
     return required
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", covering.every(4, NAMES))
 def test_non_finite_values_stay_in_their_windows(backend, name):
     case, settings = LAYERS[name]
     maps, count = settings.get("maps", ()), settings.get("count", 2)
@@ -89,7 +91,7 @@ def test_a_layer_with_its_channels_first_of_all_is_no_weight_gradient(anywhere, 
         case = Layer(x.shape, tuple(map(w.get, layout)), arguments | {"dimension_numbers": ("CWN", layout, "NWC")})
         operands = x, np.ones(case.rhs_shape, np.float32)
         with anywhere():
-            got = function(*operands, **case.arguments)
+            got = jax.jit(partial(function, **case.arguments))(*operands)
         wanted = oracle.passes(case, *operands, np.zeros(case.out_shape))[0]
         assert np.isnan(wanted).sum() == 8
         np.testing.assert_array_equal(got, wanted, layout)

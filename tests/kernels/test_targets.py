@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from itertools import product
 
 import pytest
 
@@ -9,6 +10,7 @@ import jaxconv
 from jaxconv import planner
 from jaxconv.gpu import TARGETS
 from jaxconv.runtime import compiler, nvrtc
+from tests import covering
 from tests.harness import abstract_inputs, check_layer, layer, offered, passes
 from tests.layers import LAYERS
 from tests.ops.test_lowering import lowered
@@ -17,8 +19,9 @@ OTHERS = [target for target in TARGETS if target != "sm_90a"]
 WIDE = layer(64, (28, 28), 256, 256, (3, 3))
 
 
-@pytest.mark.parametrize("name", ["wide", "head", "depthwise_strided", "thin_tf32"])
-@pytest.mark.parametrize("target", OTHERS)
+@pytest.mark.parametrize(
+    ("name", "target"), covering.every(10, product(["wide", "head", "depthwise_strided", "thin_tf32"], OTHERS))
+)
 def test_the_plans_run(backend, target, name, monkeypatch):
     """An older architecture's own instructions run on Hopper as PTX, just as those of the newest do on a later GPU."""
     if backend == "gpu" and TARGETS[target].capability < 90:

@@ -6,7 +6,6 @@ import pytest
 
 import jaxconv
 from jaxconv.ops import lowering
-from jaxconv.ops.epilogue import Outputs
 from jaxconv.ops.integers import run_integers
 from tests import oracle
 from tests.harness import draw, layer
@@ -22,7 +21,7 @@ LAYERS = {
 @pytest.mark.parametrize(("dtype", "preferred"), [("int8", "int8"), ("int8", "int32"), ("uint16", "uint16")])
 @pytest.mark.parametrize("name", LAYERS)
 def test_integers_are_exact_and_wrap_around(platform, name, dtype, preferred, monkeypatch):
-    monkeypatch.setattr(lowering, "run_lax", lambda *operands, precision: Outputs(run_integers(*operands[:3])))
+    monkeypatch.setattr(lowering, "run_lax", lambda *operands, precision: [run_integers(*operands[:3])])
     case = LAYERS[name]
     inputs = [np.int64(each * 30).astype(dtype) for each in draw(case, "float32", integers=True)]
     with jax.default_device(jax.devices(platform)[0]):

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from functools import partial
+from itertools import product
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import jaxconv
+from tests import covering
 from tests.harness import Expectation, Pick, draw, layer, passes, running_on
 from tests.ops import sharded
 from tests.ops.sharded import BIAS, CASE, MODELS, MODES, WITH_STATISTICS, W, X, Y
@@ -32,8 +34,9 @@ def per_shard(name, x, w, bias, y):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "mode"), covering.cases(product(MODELS, MODES), lambda i, _: i in (0, 13, 17, 21, 25))
+)
 def test_a_sharded_batch(name, mode):
     with jax.default_device(jax.devices("cpu")[0]):
         model = partial(per_shard, name) if name in WITH_STATISTICS and mode == "shard_map" else MODELS[name]
@@ -77,8 +80,9 @@ OTHER_SPECS = {
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("name", OTHER_SPECS)
+@pytest.mark.parametrize(
+    ("name", "axis_type"), covering.every(7, product(OTHER_SPECS, [AxisType.Auto, AxisType.Explicit]))
+)
 def test_other_shardings(name, axis_type):
     mesh = jax.make_mesh((2, 2), ("a", "b"), (axis_type,) * 2, devices=jax.devices("cpu"))
     specs, is_explicit = OTHER_SPECS[name], axis_type is AxisType.Explicit
@@ -98,7 +102,7 @@ def test_other_shardings(name, axis_type):
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("batch", [6, 7, 16])
+@pytest.mark.parametrize("batch", covering.every(3, [6, 7, 16]))
 def test_the_shards_of_a_gradient_are_added_before_rounding(batch):
     """Its sums pass 256, where bfloat16 starts to round integers. Some batches do not divide among the devices."""
     case = layer(batch, (400,), 3, 4, (2,))

@@ -1,6 +1,6 @@
 """JAX's transformations give what they give on lax, both on the lax path and on the kernels."""
 
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import jaxconv
+from tests import covering
 from tests.harness import draw, layer
 
 CASE = layer(2, (5,), 4, 4, (2,), groups=2, precision="highest")
@@ -60,20 +61,29 @@ FORWARD = {
 }
 
 
+def transformed(name, convolve):
+    """Outside jit each operation is compiled by itself, which takes long, so only some run that way."""
+    run = partial((REVERSE | FORWARD)[name], convolve)
+    return run() if covering.EXHAUSTIVE or name in ("grad", "vmap_lhs", "jvp") else jax.jit(run)()
+
+
+@cache
+def on_lax(name):
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.jit(partial((REVERSE | FORWARD)[name], partial(lax.conv_general_dilated, **CASE.arguments)))()
+
+
 @pytest.mark.parametrize("name", REVERSE | FORWARD)
 def test_transformation(anywhere, name):
-    transform = (REVERSE | FORWARD)[name]
-    wanted = transform(partial(lax.conv_general_dilated, **CASE.arguments))
     with anywhere():
-        got = transform(partial(jaxconv.conv_general_dilated, **CASE.arguments, forward_mode=name in FORWARD))
-    jax.tree.map(partial(np.testing.assert_array_equal, strict=True), got, wanted)
+        got = transformed(name, partial(jaxconv.conv_general_dilated, **CASE.arguments, forward_mode=name in FORWARD))
+    jax.tree.map(partial(np.testing.assert_array_equal, strict=True), got, on_lax(name))
 
 
 @pytest.mark.parametrize("name", REVERSE | FORWARD)
 def test_transformation_of_an_accelerated_function(name):
-    plain = partial(lax.conv_general_dilated, **CASE.arguments)
-    got, wanted = ((REVERSE | FORWARD)[name](each) for each in (jaxconv.accelerate(plain), plain))
-    jax.tree.map(partial(np.testing.assert_array_equal, strict=True), got, wanted)
+    got = transformed(name, jaxconv.accelerate(partial(lax.conv_general_dilated, **CASE.arguments)))
+    jax.tree.map(partial(np.testing.assert_array_equal, strict=True), got, on_lax(name))
 
 
 def with_epilogue(convolve, x, w):
@@ -82,7 +92,7 @@ def with_epilogue(convolve, x, w):
     return (y - mean / 2) * lax.rsqrt(variance + 1)
 
 
-@pytest.mark.parametrize("name", [name for name in REVERSE if name != "vmap_empty"])
+@pytest.mark.parametrize("name", covering.every(3, [name for name in REVERSE if name != "vmap_empty"]))
 def test_transformation_of_a_fused_layer(anywhere, name):
     def plain(x, w, bias, residual):
         y = jax.nn.silu(lax.conv_general_dilated(x, w, **CASE.arguments) + bias + residual)

@@ -79,6 +79,7 @@ def test_a_folder_that_cannot_be_made_is_no_error(folder, cubin):
     assert compiled() == cubin
 
 
+@pytest.mark.exhaustive
 def test_eight_processes_fill_one_cache(folder, cubin):
     script = (
         "import hashlib, sys; from jaxconv.runtime import compiler; "

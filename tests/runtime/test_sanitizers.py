@@ -5,7 +5,10 @@ import sys
 
 import pytest
 
+from benchmarks.jobs import masked_gradient
 from jaxconv.planner import FAMILIES
+from jaxconv.problem import Pass
+from tests.epilogues import check_epilogue
 from tests.fusion import EVERYTHING, check_fusion
 from tests.harness import check_layer
 from tests.layers import LAYERS, showcase
@@ -30,4 +33,5 @@ if __name__ == "__main__":
     case, settings = LAYERS[sys.argv[1]] if sys.argv[1] in MORE else (showcase(sys.argv[1]), {"family": sys.argv[1]})
     if sys.argv[1] in FAMILIES:
         check_fusion("gpu", case, EVERYTHING, **settings)
+        check_epilogue("gpu", case, Pass.BACKWARD_DATA, masked_gradient("bfloat16"), **settings)
     print(len(check_layer("gpu", case, **settings)), "plans ran")

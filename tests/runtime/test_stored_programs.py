@@ -14,7 +14,7 @@ import jaxconv
 from jaxconv.problem import Pass
 from jaxconv.runtime import handlers, nvrtc
 from tests import emulator
-from tests.fusion import EVERYTHING, FusedExpectation, with_gradients
+from tests.fusion import EVERYTHING, FusedExpectation, Fusion, with_gradients
 from tests.harness import Expectation, Pick, draw, layer, running_on
 
 CASE = layer(3, (13, 11), 64, 64, (3, 3))
@@ -60,8 +60,8 @@ def test_jaxs_persistent_cache(backend, tmp_path):
     assert compiled >= 3 or backend == "emulated"
 
 
-def stored_plan():
-    return lzma.decompress(Path(__file__).with_name("plan_v1.json.xz").read_bytes()).decode()
+def stored_plan(name="plan_v1"):
+    return lzma.decompress(Path(__file__).with_name(f"{name}.json.xz").read_bytes()).decode()
 
 
 def test_a_plan_of_version_1_still_compiles():
@@ -80,6 +80,18 @@ def test_a_plan_of_version_1_still_runs():
     results = jax.ShapeDtypeStruct((1, *CASE.rhs_shape), "bfloat16"), jax.ShapeDtypeStruct((1, 2**20), np.uint8)
     gradient, _ = jax.ffi.ffi_call("jaxconv_backward_weight", results)(x[None], y[None], plan=stored_plan())
     Expectation(CASE, inputs).check({Pass.BACKWARD_WEIGHT: gradient[0]})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_fused_plan_still_runs(version):
+    """It is CASE's forward pass with everything, and with the activation's argument as a further result."""
+    jaxconv.register()
+    fusion, wide = Fusion("float32", "bfloat16", "gelu", statistics=True), jax.ShapeDtypeStruct((1, 2, 64), "float32")
+    inputs, y = fusion.draw(CASE, "bfloat16", integers=True), jax.ShapeDtypeStruct((1, *CASE.out_shape), "bfloat16")
+    call = jax.ffi.ffi_call("jaxconv_forward", (y, jax.ShapeDtypeStruct((1, 2**20), np.uint8), y, wide))
+    result, _, _, moments = call(*(each[None] for each in inputs[0]), plan=stored_plan(f"fused_plan_v{version}"))
+    FusedExpectation(CASE, fusion, *inputs, integers=True).check((result[0], *moments[0]))
 
 
 if __name__ == "__main__":

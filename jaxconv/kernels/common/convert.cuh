@@ -13,7 +13,11 @@ JAXCONV_INLINE Vector<To, count> convert_all(const From* values) {
 #pragma unroll
   for (int i = 0; i < count; ++i) {
     constexpr int pair_bytes = count > 1 ? 4 : 2;
-    if constexpr (sizeof(From) == 2) {
+    if constexpr (is_same<From, boolean>) {
+      converted.at[i] = To(values[i].bits != 0);
+    } else if constexpr (is_same<To, boolean>) {
+      converted.at[i].bits = values[i] != 0;
+    } else if constexpr (sizeof(From) == 2) {
       u32 pair = 0;
       memcpy(&pair, values + i / 2 * 2, pair_bytes);
       converted.at[i] = ptx::unpack<From>(pair, i % 2);
@@ -26,6 +30,13 @@ JAXCONV_INLINE Vector<To, count> convert_all(const From* values) {
     }
   }
   return converted;
+}
+
+// The i-th of `count` values, after rounding to T. It is converted with its neighbour, as a store would do it.
+template <class T, int count, class Sum>
+JAXCONV_INLINE Sum rounded(const Sum* values, int i) {
+  constexpr int pair = count > 1 ? 2 : 1;
+  return convert_all<Sum, pair>(convert_all<T, pair>(values + i / pair * pair).at).at[i % pair];
 }
 
 }  // namespace jaxconv

@@ -1,5 +1,9 @@
-// What every family does to a finished sum on its way to memory: activation(sum + bias + residual), rounded once.
-// jaxconv/kernels/epilogue.py fills in its part of the config.
+// What every family does with its finished sums: it gives runs of them to the generated C::Expression, with the
+// operands that go with them, and gets a run for each sink. jaxconv/epilogue.py describes those records.
+//
+// The result of an instance is C::result_elements values: C::examples examples of pixels of C::channels channels. If
+// the config `merges_pixels`, the kernel's own channels are those of several such pixels. C::siblings instances in a
+// row share the filter, and the operands and results that have no axis of examples.
 #pragma once
 
 #include "common/arguments.cuh"
@@ -7,18 +11,57 @@
 #include "common/ptx/math.cuh"
 #include "common/ptx/memory.cuh"
 
+#define JAXCONV_EACH _Pragma("unroll") for (int i = 0; i < count; ++i)
+
 namespace jaxconv {
 
-enum class Activation { identity, relu, leaky_relu, gelu, silu };
+enum class Varies { nothing, channel, example_channel, pixel, all };
+enum class Action { store, sum, moments };
 
-// Where one part of an instance's sums goes: to the result or, if the sum is split, to the workspace.
+struct BoundOperand {
+  Type type;
+  Varies varies;
+  int buffer;
+};
+
+struct BoundSink {
+  Action action;
+  Type type;
+  bool per_example;
+  int buffer;
+  i64 partials_offset;
+};
+
+// common/reductions.cuh describes the partial results. A kernel with C::splits above 1 only stores its partial sums.
 template <class C>
-JAXCONV_INLINE typename C::Out* sums_buffer(const Arguments& arguments, i64 instance, int split) {
-  void* buffer = arguments.buffers[C::splits > 1 ? Arguments::workspace : Arguments::result];
-  return static_cast<typename C::Out*>(buffer) + (instance * C::splits + split) * C::result_elements;
+concept EpilogueConfig = requires {
+  typename C::Sum;
+  typename C::Expression;
+  are<const BoundOperand*>(C::operands);
+  are<const BoundSink*>(C::sinks);
+  are<bool>(C::is_plain, C::merges_pixels);
+  are_counts(C::operand_count, C::sink_count, C::splits, C::siblings, C::examples, C::result_elements, C::channels);
+  are_counts(C::partials, C::partials_bytes, C::split_bytes);
+};
+
+template <class C>
+JAXCONV_INLINE int instance_count(const Arguments& arguments) {
+  return arguments.instances * C::siblings;
 }
 
-// A run of neighbouring values in an instance's result. Its channel may exist where its pixel does not.
+// Functions of jaxconv/operations.py that CUDA lacks.
+template <class Sum>
+JAXCONV_INLINE Sum logistic(Sum x) {
+  return ptx::reciprocal(1 + ptx::power_of_two(x * Sum(-1.4426950408889634)));
+}
+JAXCONV_INLINE double from_bits(u64 bits) {
+  double value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+// A run of neighbouring values in an instance's result. Its channel may exist where its pixel does not. A run that is
+// not within one pixel's channels goes on with those of the next.
 template <class Index>
 struct Run {
   Index offset;
@@ -30,81 +73,88 @@ struct Run {
 template <class C>
 struct Epilogue {
   using Sum = typename C::Sum;
-  using Out = typename C::Out;
-  static constexpr bool adds = C::bias_buffer || C::residual_buffer;
-  static constexpr bool keeps_sum = C::kept_buffer;  // The sum before the activation is a second result.
+  template <int k>
+  using Loaded = Named<C::operands[k].type>;
+  template <int s>
+  using Stored = Named<C::sinks[s].type>;
+  template <int count>
+  using Values = Sum[C::sink_count][count];
+
+  template <int s>
+  static constexpr Action action = C::sinks[s].action;
 
   const Arguments& arguments;
   i64 instance;
   int split = 0;
 
-  JAXCONV_INLINE Out* result() const { return sums_buffer<C>(arguments, instance, split); }
-  JAXCONV_INLINE Out* kept() const { return buffer<Out>(C::kept_buffer, C::result_elements); }
+  // Where a store's values go: to its result or, if the sum is split, to this split's place in the workspace.
+  template <int s = 0>
+  JAXCONV_INLINE Stored<s>* result() const {
+    return arguments.buffer<Stored<s>>(Constant<C::sinks[s].buffer>()) +
+           (instance * C::splits + split) * C::result_elements;
+  }
 
-  // A run that is not within one pixel's channels goes on with those of the next.
-  template <int count, class Index>
-  JAXCONV_INLINE void add(Sum* values, const Run<Index>& run) const {
-    if constexpr (C::bias_buffer > 0) {
+  template <int k, int count, class Index>
+  JAXCONV_INLINE Vector<Sum, count> load(const Run<Index>& run) const {
+    constexpr BoundOperand operand = C::operands[k];
+    constexpr Index example_elements = C::result_elements / C::examples;
+    const auto* start = arguments.buffer<const Loaded<k>>(operand.buffer);
+    if constexpr (operand.varies == Varies::all) {
+      return widened<count>(start + instance * C::result_elements + run.offset, run.exists);
+    } else {
       constexpr int piece = C::channels % count == 0 ? count : 1;
-      const auto* bias = buffer<typename C::Bias>(C::bias_buffer, C::channels);
+      Vector<Sum, count> values;
 #pragma unroll
-      for (u32 i = 0; i < count; i += piece) {
-        const u32 channel = C::merges_pixels || piece < count ? (run.channel + i) % C::channels : run.channel;
-        add_loaded<piece>(values + i, bias + channel, run.channel_exists);
+      for (u32 first = 0; first < count; first += piece) {
+        const u32 channel = C::merges_pixels || piece < count ? (run.channel + first) % C::channels : run.channel;
+        const Index offset = run.offset + first;
+        const i64 owner = u32(instance) / C::siblings;
+        // The address of a channel's value leaves out the pixel, so that the compiler loads it once for them all.
+        constexpr bool by_pixel =
+            operand.varies == Varies::pixel || (operand.varies == Varies::example_channel && C::examples > 1);
+        constexpr int loaded = operand.varies == Varies::nothing || operand.varies == Varies::pixel ? 1 : piece;
+        i64 index = owner;
+        if constexpr (operand.varies == Varies::channel) index = owner * C::channels + channel;
+        if constexpr (operand.varies == Varies::example_channel) {
+          index = (instance * C::examples + (by_pixel ? offset / example_elements : 0)) * C::channels + channel;
+        }
+        if constexpr (operand.varies == Varies::pixel) {
+          index = instance * (C::result_elements / C::channels) + offset / C::channels;
+        }
+        const auto some = widened<loaded>(
+            start + index, by_pixel ? run.exists : operand.varies == Varies::nothing || run.channel_exists);
+#pragma unroll
+        for (int i = 0; i < piece; ++i) values.at[first + i] = some.at[i % loaded];
       }
-    }
-    if constexpr (C::residual_buffer > 0) {
-      add_loaded<count>(values, buffer<typename C::Residual>(C::residual_buffer, C::result_elements) + run.offset,
-                        run.exists);
+      return values;
     }
   }
 
-  // leaky_relu gives -0 only for a negative sum, because the backward pass reads its slope from the sign.
-  static JAXCONV_INLINE Sum activated(Sum x) {
-    constexpr double log2_e = 1.4426950408889634, gelu_scale = 2 * 0.7978845608028654 * log2_e;
-    const auto gated = [&](Sum exponent) { return x * ptx::reciprocal(1 + ptx::power_of_two(exponent)); };
-    if constexpr (C::activation == Activation::relu) return ptx::positive_part(x);
-    if constexpr (C::activation == Activation::leaky_relu) return x < 0 ? x * Sum(0.01) : ptx::positive_part(x);
-    if constexpr (C::activation == Activation::gelu)
-      return gated(x * (x * x * Sum(-0.044715 * gelu_scale) - Sum(gelu_scale)));
-    if constexpr (C::activation == Activation::silu) return gated(x * Sum(-log2_e));
-    return x;
+  // operand(k) gives the run of the k-th operand.
+  template <int count, class Operand>
+  static JAXCONV_INLINE void evaluate(const Sum* sums, Operand&& operand, Values<count>& values) {
+    Vector<Sum, count> operands[C::operand_count + 1];
+    unroll<C::operand_count>([&](auto k) { operands[k] = operand(k); });
+    C::Expression::template evaluate<count>(sums, operands, values);
   }
 
-  template <int count>
-  static JAXCONV_INLINE void activate(Sum* values) {
-#pragma unroll
-    for (int i = 0; i < count; ++i) values[i] = activated(values[i]);
+  template <int s, int count, class Index>
+  JAXCONV_INLINE void store(const Sum* values, const Run<Index>& run) const {
+    ptx::store_global(result<s>() + run.offset, convert_all<Stored<s>, count>(values), run.exists);
   }
 
-  // The statistics are those of the values as they are stored.
-  template <int count>
-  static JAXCONV_INLINE Vector<Sum, count> as_stored(const Sum* values) {
-    return convert_all<Sum, count>(convert_all<Out, count>(values).at);
-  }
-
-  // The whole epilogue, for a kernel that stores from registers. It leaves the values as they are stored.
+  // All but the reductions, for a kernel that loads and stores a run at a time.
   template <int count, class Index>
-  JAXCONV_INLINE void finish(Sum* values, const Run<Index>& run) const {
-    add<count>(values, run);
-    if constexpr (keeps_sum) ptx::store_global(kept() + run.offset, convert_all<Out, count>(values), run.exists);
-    activate<count>(values);
-    ptx::store_global(result() + run.offset, convert_all<Out, count>(values), run.exists);
-    const auto stored = as_stored<count>(values);
-#pragma unroll
-    for (int i = 0; i < count; ++i) values[i] = stored.at[i];
-  }
-
-  template <class T>
-  JAXCONV_INLINE T* buffer(int index, i64 elements) const {
-    return static_cast<T*>(arguments.buffers[index]) + instance * elements;
+  JAXCONV_INLINE void finish(const Sum* sums, const Run<Index>& run, Values<count>& values) const {
+    evaluate<count>(sums, [&](auto k) { return load<k, count>(run); }, values);
+    unroll<C::sink_count>([&](auto s) {
+      if constexpr (action<s> == Action::store) store<s, count>(values[s], run);
+    });
   }
 
   template <int count, class T>
-  static JAXCONV_INLINE void add_loaded(Sum* values, const T* from, bool exists) {
-    const auto loaded = convert_all<Sum, count>(ptx::load_global<Vector<T, count>>(from, exists).at);
-#pragma unroll
-    for (int i = 0; i < count; ++i) values[i] += loaded.at[i];
+  static JAXCONV_INLINE Vector<Sum, count> widened(const T* from, bool exists) {
+    return convert_all<Sum, count>(ptx::load_global<Vector<T, count>>(from, exists).at);
   }
 };
 

@@ -5,11 +5,19 @@
 #include "common/arguments.cuh"
 #include "common/epilogue.cuh"
 #include "common/geometry.cuh"
-#include "common/moments.cuh"
 #include "common/ptx/memory.cuh"
 #include "common/ptx/threads.cuh"
+#include "common/reductions.cuh"
 
 namespace jaxconv {
+
+// A load of each operand takes C::first_vector and C::second_vector elements. An instance has C::blocks tiles.
+template <class C>
+concept GatherConfig = GemmConfig<C> && EpilogueConfig<C> && requires {
+  typename C::Index;
+  are_counts(C::rows, C::first_elements, C::second_elements, C::first_vector, C::second_vector);
+  are_counts(C::tile_rows, C::tile_columns, C::tile_depth, C::blocks);
+};
 
 // What a row, a column or a depth index adds to the place of an element. An element is the sum of two such lines.
 template <class C>
@@ -25,7 +33,7 @@ struct Lines {
   using Index = typename C::Index;
   static constexpr Index source_pitch = Index(C::groups) * C::source_channels;
   static constexpr Index target_pitch = Index(C::groups) * C::columns;
-  static constexpr bool backward = C::pass == Pass::backward_data;
+  static constexpr bool backward = C::kind == Pass::backward_data;
   static constexpr Index filter_pitch = backward ? source_pitch : target_pitch;
   static constexpr Index tap_pitch = filter_pitch * (backward ? C::columns : C::source_channels);
 
@@ -79,7 +87,7 @@ struct Lines {
   }
 
   // The first operand is the source. The second is the filter or, for the weight gradient, y.
-  static constexpr bool weight = C::pass == Pass::backward_weight;
+  static constexpr bool weight = C::kind == Pass::backward_weight;
   JAXCONV_INLINE Line<C> row(Index i) const { return weight ? source_tap(i) : source_position(i); }
   JAXCONV_INLINE Line<C> first_depth(Index i) const { return weight ? source_position(i) : source_tap(i); }
   JAXCONV_INLINE Line<C> second_depth(Index i) const { return weight ? target_position(i) : filter_tap(i); }
@@ -154,7 +162,6 @@ template <class C>
 struct GemmTile {
   using Index = typename C::Index;
   using In = typename C::In;
-  using Out = typename C::Out;
   static constexpr bool weight = Lines<C>::weight, backward = Lines<C>::backward;
   using Rows = Gather<C, C::tile_rows, !weight, C::first_vector, true>;
   using Columns = Gather<C, C::tile_columns, backward, C::second_vector, false>;
@@ -172,14 +179,13 @@ struct GemmTile {
 
   Share<Index> steps{ceil_div<Index>(weight ? Index(C::positions) : lines.tap_channels(), C::tile_depth), split,
                      C::splits};
-  Rows rows{operand(Arguments::first, C::first_elements) + group * C::source_channels,
+  Rows rows{operand(Arguments::first, instance* C::first_elements) + group * C::source_channels,
             [&](int i) { return lines.row(first_row + i); }};
-  Columns columns{operand(Arguments::second, C::second_elements) + group * (backward ? C::source_channels : C::columns),
+  Columns columns{operand(Arguments::second, instance / C::siblings * C::second_elements) +
+                      group * (backward ? C::source_channels : C::columns),
                   [&](int i) { return lines.column(first_column + i); }};
 
-  JAXCONV_INLINE const In* operand(int buffer, i64 elements) const {
-    return static_cast<const In*>(arguments.buffers[buffer]) + instance * elements;
-  }
+  JAXCONV_INLINE const In* operand(int buffer, i64 offset) const { return arguments.buffer<const In>(buffer) + offset; }
 
   // Nothing exists in a step past the last.
   JAXCONV_INLINE Line<C> within(Index step, Line<C> line) const { return line.exists &= step < steps.end, line; }
@@ -203,20 +209,24 @@ struct GemmTile {
     return {row * lines.target_pitch + channel, row >= 0 && column < C::columns, int(channel), column < C::columns};
   }
 
-  // Each tile is one part of the moments of its columns.
+  // Each tile gives one partial result for each of its columns.
   template <int lanes, int slots, int width>
-  JAXCONV_INLINE void publish(const Moments<C, width>& moments, int tile_column, int lane, int slot) const {
-    const Index column = first_column + tile_column;
-    const i64 part = i64(first_row / C::tile_rows) * Window<C>::count + phase;
-    moments.template publish<lanes, slots>(arguments, instance, (part * C::groups + group) * C::columns + column,
-                                           C::columns - column, lane, slot);
+  JAXCONV_INLINE void publish(const Reductions<C, width>& reductions, int tile_column, int lane, int slot) const {
+    if constexpr (C::partials > 0) {
+      const Index column = first_column + tile_column;
+      const i64 partial = i64(first_row / C::tile_rows) * Window<C>::count + phase;
+      reductions.template publish<lanes, slots>(
+          arguments, instance, (partial * C::groups + group) * C::columns + column, C::columns - column, lane, slot);
+      ptx::sync_block();
+    }
   }
 };
 
 // Calls body(tile) for each of this block's tiles. There is only one, unless the grid would be too large.
 template <class C, class Body>
 JAXCONV_INLINE void for_gemm_tiles(const Arguments& arguments, Body&& body) {
-  for (u64 work = ptx::block_index(); work < u64(C::blocks) * arguments.instances; work += ptx::block_count()) {
+  for (u64 work = ptx::block_index(); work < u64(C::blocks) * instance_count<C>(arguments);
+       work += ptx::block_count()) {
     body(GemmTile<C>{arguments, work});
   }
 }

@@ -30,6 +30,14 @@ struct Walk {
   }
 };
 
+template <class C>
+concept GemmConfig = requires {
+  typename C::In;
+  are<Pass>(C::kind);
+  are<const Walk*>(C::walks);
+  are_counts(C::rank, C::batch, C::groups, C::source_channels, C::columns, C::positions);
+};
+
 // One phase of each axis.
 template <class C>
 struct Window {
@@ -51,7 +59,7 @@ struct Window {
     unroll_down<C::rank>([&](auto a) {
       constexpr Walk walk = C::walks[a];
       axes[a] =
-          C::pass == Pass::backward_data ? walk.backward_phase(take_digit(index, walk.phases)) : walk.forward_phase();
+          C::kind == Pass::backward_data ? walk.backward_phase(take_digit(index, walk.phases)) : walk.forward_phase();
     });
   }
 

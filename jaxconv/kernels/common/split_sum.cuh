@@ -1,51 +1,71 @@
-// Adds the partial sums [instances, parts, elements] in the workspace, in a fixed order, and runs the epilogue.
+// Adds the partial sums [instances, C::added_splits, elements] in the workspace, in a fixed order, and runs the
+// epilogue.
 //
-// A block takes `threads / teams` vectors. Team t adds parts t, t + teams, ..., and the teams meet in shared memory.
+// The result is rows of C::row_vectors vectors: its pixels if the epilogue has reductions, and otherwise one long row.
+// A block takes C::lanes vectors of `slots` rows, in each of C::rounds. Team t adds splits t, t + teams, ..., and the
+// teams meet in shared memory.
 #pragma once
 
-#include "common/arguments.cuh"
-#include "common/epilogue.cuh"
-#include "common/ptx/memory.cuh"
-#include "common/ptx/threads.cuh"
+#include "common/reductions.cuh"
 
 namespace jaxconv {
 
 template <class C>
+concept SplitSumConfig = EpilogueConfig<C> && requires {
+  are_counts(C::added_splits, C::vector, C::row_vectors, C::lanes, C::teams, C::rounds, C::threads, C::shared_bytes);
+};
+
+template <SplitSumConfig C>
 JAXCONV_INLINE void split_sum(const Arguments& arguments) {
   using Sums = Vector<typename C::Sum, C::vector>;
-  constexpr int width = C::threads / C::teams;
-  constexpr i64 vectors = C::result_elements / C::vector, blocks = ceil_div<i64>(vectors, width);
-  const int team = ptx::thread_index() / width;
-  const u32 slot = ptx::shared_base() + ptx::thread_index() * sizeof(Sums);
+  constexpr int width = C::threads / C::teams, slots = width / C::lanes;
+  constexpr i64 vectors = C::result_elements / C::vector, rows = vectors / C::row_vectors;
+  constexpr i64 across = ceil_div<i64>(C::row_vectors, C::lanes), down = ceil_div<i64>(rows, slots * C::rounds);
+  const int team = ptx::thread_index() / width, slot = ptx::thread_index() % width / C::lanes;
+  const int lane = ptx::thread_index() % C::lanes;
+  const u32 staged = ptx::shared_base() + ptx::thread_index() * sizeof(Sums);
   const auto add = [](Sums& sums, const Sums& more) {
 #pragma unroll
     for (int i = 0; i < C::vector; ++i) sums.at[i] += more.at[i];
   };
 
-  for (i64 block = ptx::block_index(); block < blocks * arguments.instances; block += ptx::block_count()) {
-    const i64 instance = block / blocks, index = block % blocks * width + ptx::thread_index() % width;
-    const Sums* partials =
-        static_cast<const Sums*>(arguments.buffers[Arguments::workspace]) + instance * C::parts * vectors;
-    Sums sums{};
-    if (index < vectors) {
+  for (i64 block = ptx::block_index(); block < across * down * instance_count<C>(arguments);
+       block += ptx::block_count()) {
+    const i64 instance = block / (across * down), column = block % across * C::lanes + lane,
+              band = block / across % down;
+    const Sums* splits = arguments.buffer<const Sums>(Arguments::workspace) + instance * C::added_splits * vectors;
+    Reductions<C, C::vector> reductions;
+#pragma unroll 1
+    for (int round = 0; round < C::rounds; ++round) {
+      const i64 row = (band * C::rounds + round) * slots + slot, index = row * C::row_vectors + column;
+      const bool exists = row < rows && column < C::row_vectors;
+      Sums sums{};
+      if (exists) {
 #pragma unroll 8
-      for (int part = team; part < C::parts; part += C::teams) {
-        add(sums, ptx::load_global<Sums>(partials + part * vectors + index));
-      }
-    }
-    if constexpr (C::teams > 1) {
-      ptx::store_shared(slot, sums);
-      ptx::sync_block();
-      if (team == 0) {
-        for (int other = 1; other < C::teams; ++other) {
-          add(sums, ptx::load_shared<Sums>(slot + other * width * sizeof(Sums)));
+        for (int split = team; split < C::added_splits; split += C::teams) {
+          add(sums, ptx::load_global<Sums>(splits + split * vectors + index));
         }
       }
-      ptx::sync_block();
+      if constexpr (C::teams > 1) {
+        ptx::store_shared(staged, sums);
+        ptx::sync_block();
+        if (team == 0) {
+          for (int other = 1; other < C::teams; ++other)
+            add(sums, ptx::load_shared<Sums>(staged + other * width * sizeof(Sums)));
+        }
+        ptx::sync_block();
+      }
+      if (team == 0 && exists) {
+        typename Epilogue<C>::template Values<C::vector> values;
+        const Run<i64> run{index * C::vector, true, int(index * C::vector % C::channels), true};
+        Epilogue<C>{arguments, instance}.template finish<C::vector>(sums.at, run, values);
+        reductions.add([&](auto&& take) { take(values, true); });
+      }
     }
-    if (team == 0 && index < vectors) {
-      const Run<i64> run{index * C::vector, true, int(index * C::vector % C::channels), true};
-      Epilogue<C>{arguments, instance}.template finish<C::vector>(sums.at, run);
+    if constexpr (C::partials > 0) {
+      reductions.template publish<C::lanes, slots>(arguments, instance, (band * C::row_vectors + column) * C::vector,
+                                                   column < C::row_vectors ? C::vector : 0, lane, team ? slots : slot);
+      ptx::sync_block();
     }
   }
 }

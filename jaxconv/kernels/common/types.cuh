@@ -6,11 +6,18 @@
 
 namespace jaxconv {
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
+using i32 = int;
 using i64 = long long;
+using f32 = float;
+using f64 = double;
 
+struct boolean {
+  u8 bits;
+};
 struct bf16 {
   u16 bits;
 };
@@ -22,6 +29,28 @@ template <class A, class B>
 constexpr bool is_same = false;
 template <class A>
 constexpr bool is_same<A, A> = true;
+
+// A type as a value, for the records of a config.
+enum class Type { boolean, bf16, f16, f32, f64 };
+template <Type type>
+constexpr auto example_of() {
+  if constexpr (type == Type::boolean) return boolean{};
+  if constexpr (type == Type::bf16) return bf16{};
+  if constexpr (type == Type::f16) return f16{};
+  if constexpr (type == Type::f32) return f32{};
+  if constexpr (type == Type::f64) return f64{};
+}
+template <Type type>
+using Named = decltype(example_of<type>());
+
+// A kernel's config is a generated struct, whose members the concepts named ...Config declare with these. Each concept
+// has a dataclass of the same name in Python.
+template <class T, class... Members>
+  requires(is_same<T, Members> && ...)
+void are(Members...);
+template <class... Members>
+  requires((is_same<i32, Members> || is_same<i64, Members>) && ...)
+void are_counts(Members...);
 
 // Elements that move in one access.
 template <class T, int count>

@@ -2,9 +2,8 @@
 
 from math import gcd, prod
 
-from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us, waves_cycles
-from jaxconv.kernels.depthwise.tiling import Tiling
+from jaxconv.kernels.depthwise.layout import Layout
 from jaxconv.kernels.epilogue import instructions
 from jaxconv.kernels.geometry import ceil_div
 from jaxconv.kernels.second_launch import second_launch_us
@@ -34,31 +33,32 @@ _SCATTER_A_SUM = 0.0011
 _SCATTER_OF_ROUNDS = 0.044
 
 
-def cost_us(tiling: Tiling, gpu: Gpu) -> float:
-    problem, itemsize = tiling.problem, ITEMSIZE[tiling.problem.dtype]
-    held, streamed = (pixels * width for pixels, width in zip(tiling.pixels, tiling.widths, strict=True))
-    taps, turns = tiling.chunk_taps * tiling.features, 1 if tiling.is_weight else tiling.chunks
-    checked = 1 - prod(1 - each.streamed.checked / max(1, len(each.streamed.touched)) for each in tiling.slides)
-    turn = tiling.products * tiling.features + streamed / tiling.pieces[1] * (_LOAD + _CHECK * checked) + _TURN
+def cost_us(layout: Layout) -> float:
+    gpu = layout.gpu
+    problem, itemsize = layout.problem, ITEMSIZE[layout.problem.dtype]
+    held, streamed = (pixels * width for pixels, width in zip(layout.pixels, layout.widths, strict=True))
+    taps, turns = layout.chunk_taps * layout.features, 1 if layout.is_weight else layout.chunks
+    checked = 1 - prod(1 - each.streamed.checked / max(1, len(each.streamed.touched)) for each in layout.slides)
+    turn = layout.products * layout.features + streamed / layout.pieces[1] * (_LOAD + _CHECK * checked) + _TURN
     turn = turn + (streamed + held / 2) * (itemsize == 2) * _WIDENING + taps * (turns > 1) * _TAP_LOAD
     # A chunk that sees only padding is skipped.
-    kept = prod(min(1, (each.streamed.extent + each.chunk) / each.taps) for each in tiling.slides)
-    epilogue = held * instructions(problem.epilogue) * _EPILOGUE
-    finish = held / tiling.pieces[0] * _HELD_ACCESS + epilogue
+    kept = prod(min(1, (each.streamed.extent + each.chunk) / each.taps) for each in layout.slides)
+    epilogue = held * instructions(problem) * _EPILOGUE
+    finish = held / layout.pieces[0] * _HELD_ACCESS + epilogue
     tile = (kept * turns * turn + finish) * (1 + turn * _LONG_CODE)
 
-    rounds = ceil_div(tiling.tiles, tiling.slots * tiling.tile_blocks)
-    thread = rounds * tile + taps * (_TAP_SUM if tiling.is_weight else _TAP_LOAD) + 100
-    busy = thread * _ISSUE_CYCLES * tiling.threads / 128
+    rounds = ceil_div(layout.tiles, layout.slots * layout.tile_blocks)
+    thread = rounds * tile + taps * (_TAP_SUM if layout.is_weight else _TAP_LOAD) + 100
+    busy = thread * _ISSUE_CYCLES * layout.threads / 128
     alone = thread * _LONE_WARP_CYCLES + rounds * (kept * turns * _LOAD_LATENCY + epilogue * _EPILOGUE_WAIT)
-    blocks = problem.instances * tiling.other_blocks * tiling.tile_blocks
-    cycles = waves_cycles(gpu, blocks, tiling.blocks_an_sm(gpu), busy, alone)
+    blocks = problem.instances * layout.other_blocks * layout.tile_blocks
+    cycles = waves_cycles(gpu, blocks, layout.blocks_an_sm, busy, alone)
 
-    block_groups = tiling.lanes * tiling.vector
+    block_groups = layout.lanes * layout.vector
     is_broken = gcd(block_groups, problem.groups) * itemsize % 32 > 0
-    drift = (not tiling.is_weight and rounds > 1) * (_DRIFTING_BYTES + is_broken * _BROKEN_BYTES)
+    drift = (not layout.is_weight and rounds > 1) * (_DRIFTING_BYTES + is_broken * _BROKEN_BYTES)
     waste = (block_groups < problem.groups) * (_SEGMENT_BYTES + drift) / (block_groups * itemsize)
-    waste = waste + (not tiling.is_weight) * (held * _SCATTER_A_SUM + (rounds > 1) * _SCATTER_OF_ROUNDS)
-    loaded = problem.instances * tiling.tiles * tiling.chunks * problem.groups / tiling.vector * streamed * itemsize
+    waste = waste + (not layout.is_weight) * (held * _SCATTER_A_SUM + (rounds > 1) * _SCATTER_OF_ROUNDS)
+    loaded = problem.instances * layout.tiles * layout.chunks * problem.groups / layout.vector * streamed * itemsize
     memory_bytes = problem.least_bytes * (1 + waste) + loaded * _WINDOW_TRAFFIC
-    return kernel_us(cycles, memory_bytes) + second_launch_us(problem, tiling.splits, tiling.tile_blocks)
+    return kernel_us(cycles, memory_bytes) + second_launch_us(problem, layout.splits, layout.tile_blocks)

@@ -11,21 +11,32 @@
 // A filter too large for registers is taken a chunk at a time: in turn, or by different blocks for the weight gradient.
 //
 // A block is `lanes` threads along the channels by `slots` along the tiles. Shared memory serves only to add up the
-// slots: their moments or, for the weight gradient, [32 sums][threads + 1].
+// slots: their reductions or, for the weight gradient, [32 sums][threads + 1].
 #pragma once
 
-#include "common/moments.cuh"
 #include "common/ptx/threads.cuh"
+#include "common/reductions.cuh"
 #include "depthwise/window.cuh"
 
 namespace jaxconv {
+
+// A group has C::multiplier features. One access to each tensor takes a piece of so many elements.
+template <class C>
+concept DepthwiseConfig = EpilogueConfig<C> && requires {
+  typename C::In;
+  are<Pass>(C::kind);
+  are<const Slide*>(C::slides);
+  are_counts(C::rank, C::batch, C::groups, C::multiplier, C::vector, C::chunks, C::chunk_taps);
+  are_counts(C::held_piece, C::streamed_piece, C::filter_piece, C::lead);
+  are_counts(C::tiles, C::lanes, C::slots, C::tile_blocks, C::threads, C::shared_bytes);
+};
 
 template <class C>
 struct Depthwise {
   using Sum = typename C::Sum;
   using Held = SlidingWindow<C, true>;
   using Streamed = SlidingWindow<C, false>;
-  static constexpr bool weight = C::pass == Pass::backward_weight, backward = C::pass == Pass::backward_data;
+  static constexpr bool weight = C::kind == Pass::backward_weight, backward = C::kind == Pass::backward_data;
   static constexpr int last = C::rank - 1, features = C::vector * C::multiplier, tap_pitch = C::groups * C::multiplier;
   static constexpr int last_taps = C::slides[last].chunk, tap_rows = C::chunk_taps / last_taps;
 
@@ -38,7 +49,7 @@ struct Depthwise {
   int slot = ptx::thread_index() / C::lanes, group = first_group + ptx::thread_index() % C::lanes * C::vector;
 
   Sum taps[tap_rows][last_taps][features] = {};
-  Moments<C, Held::width> moments = {};
+  Reductions<C, Held::width> reductions = {};
 
   // The offset in an instance's filter of a chunk's tap.
   static JAXCONV_INLINE i64 tap_offset(u32 chunk, u32 tap) {
@@ -54,8 +65,8 @@ struct Depthwise {
 
   JAXCONV_INLINE void load_taps(int chunk) {
     using Piece = Vector<typename C::In, C::filter_piece>;
-    const auto* filter = static_cast<const typename C::In*>(arguments.buffers[Arguments::second]) +
-                         instance * C::chunks * C::chunk_taps * tap_pitch + group * C::multiplier +
+    const auto* filter = arguments.buffer<const typename C::In>(Arguments::second) +
+                         instance / C::siblings * C::chunks * C::chunk_taps * tap_pitch + group * C::multiplier +
                          tap_offset(chunk, 0);
 #pragma unroll
     for (int i = 0; i < C::chunk_taps * features; i += C::filter_piece) {
@@ -73,7 +84,7 @@ struct Depthwise {
     for (int a = last - 1; a >= 0; --a) {
       const Slide& slide = C::slides[a];
       int place = slide.held.count - 1;
-      while (place >= 0 && slide.partner(C::pass, place, tap_row % slide.chunk) != Streamed::place(row, a)) --place;
+      while (place >= 0 && slide.partner(C::kind, place, tap_row % slide.chunk) != Streamed::place(row, a)) --place;
       if (place < 0) return -1;
       partner += place * pitch, pitch *= slide.held.count, tap_row /= slide.chunk;
     }
@@ -87,7 +98,7 @@ struct Depthwise {
     for (int i = 0; i < Held::length * last_taps; ++i) {
       // In this order the streamed row is used from its start, which takes fewer registers.
       const int place = i / last_taps, tap = backward ? last_taps - 1 - i % last_taps : i % last_taps;
-      const int partner = slide.partner(C::pass, place, tap);
+      const int partner = slide.partner(C::kind, place, tap);
       if (partner < 0) continue;
 #pragma unroll
       for (int feature = 0; feature < features; ++feature) {
@@ -112,7 +123,7 @@ struct Depthwise {
     held.locate(weight ? image : tile, group);  // The epilogue counts from the instance's start.
     typename Held::Row values[Held::rows] = {};
     if constexpr (weight) {
-      unroll<Held::rows>([&](auto row) { held.template load<row>(arguments.buffers[Arguments::second], values[row]); });
+      unroll<Held::rows>([&](auto row) { held.template load<row>(arguments.buffer(Arguments::second), values[row]); });
     }
 #pragma unroll 1
     for (int turn = 0; turn < (weight ? 1 : C::chunks); ++turn) {
@@ -121,14 +132,14 @@ struct Depthwise {
       unroll_down<C::rank>([&](auto a) {
         constexpr Slide slide = C::slides[a];
         streamed.origin[a] =
-            slide.streamed_origin(C::pass, held.origin[a], take_digit(chunk, slide.taps / slide.chunk));
+            slide.streamed_origin(C::kind, held.origin[a], take_digit(chunk, slide.taps / slide.chunk));
       });
       if (C::chunks > 1 && streamed.is_all_padding()) continue;
       streamed.locate(image, group);
       if constexpr (!weight && C::chunks > 1) load_taps(turn);
       unroll<Streamed::rows>([&](auto row) {
         typename Streamed::Row loaded;
-        streamed.template load<row>(arguments.buffers[Arguments::first], loaded);
+        streamed.template load<row>(arguments.buffer(Arguments::first), loaded);
         unroll<tap_rows>([&](auto tap_row) {
           constexpr int partner = partner_row(decltype(row)(), decltype(tap_row)());
           if constexpr (partner >= 0) multiply(values[greater(partner, 0)], loaded, taps[tap_row]);
@@ -136,8 +147,10 @@ struct Depthwise {
       });
     }
     if constexpr (!weight) {
-      unroll<Held::rows>([&](auto row) { held.template finish<row>({arguments, instance}, group, values[row]); });
-      if constexpr (C::statistics_buffer > 0) moments.add([&](auto&& take) { held.for_pixels(values, take); });
+      typename Held::Finished finished[Held::rows];
+      unroll<Held::rows>(
+          [&](auto row) { held.template finish<row>({arguments, instance}, group, values[row], finished[row]); });
+      reductions.add([&](auto&& take) { held.for_pixels(finished, take); });
     }
   }
 
@@ -146,7 +159,7 @@ struct Depthwise {
     const auto staged = [](u32 sum, u32 thread) {
       return ptx::shared_base() + (sum * (C::threads + 1) + thread) * u32(sizeof(Sum));
     };
-    auto* result = sums_buffer<C>(arguments, instance, block) + tap_offset(own_chunk, 0);
+    auto* result = Epilogue<C>{arguments, instance, block}.result() + tap_offset(own_chunk, 0);
 #pragma unroll
     for (int first = 0; first < count; first += 32) {
 #pragma unroll
@@ -164,8 +177,8 @@ struct Depthwise {
         for (u32 slot = 0; slot < C::slots; ++slot)
           sum += ptx::load_shared<Sum>(staged(i - first, slot * C::lanes + lane));
         const int feature = first_group * C::multiplier + lane * features + i % features;
-        ptx::store_global(result + tap_offset(0, i / features) + feature, convert_all<typename C::Out, 1>(&sum),
-                          feature < tap_pitch);
+        ptx::store_global(result + tap_offset(0, i / features) + feature,
+                          convert_all<typename Epilogue<C>::template Stored<0>, 1>(&sum), feature < tap_pitch);
       }
       ptx::sync_block();
     }
@@ -178,15 +191,15 @@ struct Depthwise {
       for (u32 tile = block * C::slots + slot; tile < C::tiles; tile += C::tile_blocks * C::slots) run_tile(tile);
     }
     if constexpr (weight) store_taps();
-    if constexpr (C::statistics_buffer > 0) {
-      const i64 record = (i64(block) * C::groups + group) * (Held::width / C::vector);
-      moments.template publish<C::lanes, C::slots>(arguments, instance, record, group < C::groups ? Held::width : 0,
-                                                   ptx::thread_index() % C::lanes, slot);
+    if constexpr (C::partials > 0) {
+      const i64 place = (i64(block) * C::groups + group) * (Held::width / C::vector);
+      reductions.template publish<C::lanes, C::slots>(arguments, instance, place, group < C::groups ? Held::width : 0,
+                                                      ptx::thread_index() % C::lanes, slot);
     }
   }
 };
 
-template <class C>
+template <DepthwiseConfig C>
 JAXCONV_INLINE void depthwise(const Arguments& arguments) {
   Depthwise<C>{arguments}.run();
 }

@@ -7,7 +7,7 @@ from jaxconv.kernels.geometry import ceil_div
 from jaxconv.problem import Axis, Pass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Side:
     """A window of `count` places, `spacing` pixels apart, on an image. Its origin runs from `least` to `most`."""
 
@@ -28,7 +28,7 @@ class Side:
         return sum(not -self.least <= i * self.spacing < self.extent - self.most for i in self.touched)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Slide:
     """At stride 1 the places are a dilation apart, so that a tile's windows overlap. Then `dilation` here is 1."""
 
@@ -59,10 +59,18 @@ def slide(axis: Axis, kind: Pass, count: int, chunk: int) -> tuple[Slide, int] |
         start = ceil_div(axis.low - reach * spacing, stride)
         shift = (axis.low - start * stride) // spacing
         places = max(1, (count - 1 + shift) // stride + 1)
-        streamed = Side(axis.out, places, spacing, start - skipped // stride, start + last_origin // stride)
+        streamed = Side(
+            extent=axis.out,
+            count=places,
+            spacing=spacing,
+            least=start - skipped // stride,
+            most=start + last_origin // stride,
+        )
     else:
         start, shift, places = -axis.low, 0, (count - 1) * stride + reach + 1
-        streamed = Side(axis.size, places, spacing, start, start + last_origin * stride + skipped)
+        streamed = Side(
+            extent=axis.size, count=places, spacing=spacing, least=start, most=start + last_origin * stride + skipped
+        )
     if places > 128:
         return None
     if backward:
@@ -70,5 +78,15 @@ def slide(axis: Axis, kind: Pass, count: int, chunk: int) -> tuple[Slide, int] |
     else:
         touched = set(streamed.touched)
         products = sum(o * stride + r * dilation in touched for o in range(count) for r in range(chunk))
-    held = Side(extent, count, spacing, 0, last_origin)
-    return Slide(held, streamed, axis.taps, chunk, tiles, stride, dilation, start, shift), products
+    found = Slide(
+        held=Side(extent=extent, count=count, spacing=spacing, least=0, most=last_origin),
+        streamed=streamed,
+        taps=axis.taps,
+        chunk=chunk,
+        tiles=tiles,
+        stride=stride,
+        dilation=dilation,
+        start=start,
+        shift=shift,
+    )
+    return found, products

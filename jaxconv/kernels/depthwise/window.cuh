@@ -23,18 +23,18 @@ struct Slide {
   int taps, chunk, tiles, stride, dilation, start, shift;
 
   // The streamed place that meets a held one through this tap of the chunk, or -1.
-  constexpr int partner(Pass pass, int place, int tap) const {
+  constexpr int partner(Pass kind, int place, int tap) const {
     const int scaled =
-        pass == Pass::backward_data ? place + shift - tap * dilation : (place * stride + tap * dilation) * stride;
+        kind == Pass::backward_data ? place + shift - tap * dilation : (place * stride + tap * dilation) * stride;
     return scaled >= 0 && scaled % stride == 0 && !streamed.is_never_inside(scaled / stride) ? scaled / stride : -1;
   }
 
   constexpr int held_origin(u32 tile) const {
     return tile / held.spacing * held.count * held.spacing + tile % held.spacing;
   }
-  constexpr int streamed_origin(Pass pass, int origin, int chunk_index) const {
+  constexpr int streamed_origin(Pass kind, int origin, int chunk_index) const {
     const int skipped = chunk_index * chunk * dilation * held.spacing;
-    return start + (pass == Pass::backward_data ? (origin - skipped) / stride : origin * stride + skipped);
+    return start + (kind == Pass::backward_data ? (origin - skipped) / stride : origin * stride + skipped);
   }
 };
 
@@ -42,7 +42,7 @@ struct Slide {
 template <class C, bool held>
 struct SlidingWindow {
   static constexpr int last = C::rank - 1;
-  static constexpr bool is_y = held != (C::pass == Pass::backward_data);
+  static constexpr bool is_y = held != (C::kind == Pass::backward_data);
   static constexpr int width = C::vector * (is_y ? C::multiplier : 1), pitch = C::groups * (is_y ? C::multiplier : 1);
   static constexpr int piece = held ? C::held_piece : C::streamed_piece, lead = held ? 0 : C::lead;
 
@@ -119,21 +119,28 @@ struct SlidingWindow {
     });
   }
 
+  // What each sink gets for each pixel of a row.
+  using Finished = typename Epilogue<C>::template Values<width>[length];
+
   template <int row>
-  JAXCONV_INLINE void finish(const Epilogue<C>& epilogue, int group, Row& values) const {
+  JAXCONV_INLINE void finish(const Epilogue<C>& epilogue, int group, const Row& sums, Finished& finished) const {
     for_pieces<row>([&](int first, i64 at, bool inside) {
-      typename C::Sum sums[piece];
+      typename C::Sum own[piece];
+      typename Epilogue<C>::template Values<piece> values;
 #pragma unroll
-      for (int i = 0; i < piece; ++i) sums[i] = values[(first + i) / width][(first + i) % width];
-      epilogue.template finish<piece>(sums, Run<i64>{at, inside, group * (width / C::vector) + first % width, true});
+      for (int i = 0; i < piece; ++i) own[i] = sums[(first + i) / width][(first + i) % width];
+      const Run<i64> run{at, inside, group * (width / C::vector) + first % width, true};
+      epilogue.template finish<piece>(own, run, values);
 #pragma unroll
-      for (int i = 0; i < piece; ++i) values[(first + i) / width][(first + i) % width] = sums[i];
+      for (int i = 0; i < C::sink_count * piece; ++i) {
+        finished[(first + i % piece) / width][i / piece][(first + i % piece) % width] = values[i / piece][i % piece];
+      }
     });
   }
 
   // Calls body(a pixel's values, is inside) for all pixels.
   template <class Body>
-  JAXCONV_INLINE void for_pixels(const Row (&values)[rows], Body&& body) const {
+  JAXCONV_INLINE void for_pixels(const Finished (&values)[rows], Body&& body) const {
 #pragma unroll
     for (int row = 0; row < rows; ++row) {
       bool inside = true;

@@ -1,10 +1,9 @@
 """Estimates the time of an mma kernel from the products, the shared-memory reads and the copies of a step."""
 
-from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us, overlap, waves_cycles
-from jaxconv.kernels.epilogue import stored_dtype
+from jaxconv.kernels.epilogue import first_epilogue, instructions
 from jaxconv.kernels.geometry import ceil_div
-from jaxconv.kernels.mma.tiling import Tiling
+from jaxconv.kernels.mma.layout import Layout
 from jaxconv.kernels.second_launch import second_launch_us
 from jaxconv.problem import ITEMSIZE
 
@@ -15,6 +14,7 @@ _ROUNDING = 0.54  # More, if they are TF32.
 _COPY = 0.14
 _PADDED_COPY = 0.024  # More, for the first operand, whose copies check the bounds.
 _SHORT_COPY = 0.21  # More, for one of 2 bytes, which goes through a register.
+_PROMOTION = 0.5  # More for an mma, if ordinary additions keep its sums.
 _RESULT_BYTE = 0.06
 _BLOCK = 380
 _BARRIER = 340
@@ -27,27 +27,30 @@ _KEPT_TRAFFIC = 0.26
 _LOST_TRAFFIC = 0.33
 
 
-def cost_us(tiling: Tiling, gpu: Gpu) -> float:
-    tile, problem = tiling.tile, tiling.tile.gemm.problem
-    itemsize, warps = ITEMSIZE[problem.dtype], tiling.threads // 32
+def cost_us(layout: Layout) -> float:
+    gpu = layout.gpu
+    tile, problem = layout.tile, layout.tile.gemm.problem
+    itemsize, warps = ITEMSIZE[problem.dtype], layout.threads // 32
     slices = tile.depth * itemsize // 32
-    reads = slices * warps * (tiling.warp_rows + tiling.warp_columns) / 4
-    step = overlap(3, slices * tile.rows * tile.columns / 128 * _MMA, (reads + tiling.step_bytes / 128) * _READ)
+    reads = slices * warps * (layout.warp_rows + layout.warp_columns) / 4
+    step = overlap(3, slices * tile.rows * tile.columns / 128 * _MMA, (reads + layout.step_bytes / 128) * _READ)
     step = step + tile.loads * _COPY + (itemsize == 4) * reads * _ROUNDING
     step = step + tile.depth * tile.rows / tile.vectors[0] * (
         _PADDED_COPY + (tile.vectors[0] * itemsize == 2) * _SHORT_COPY
     )
-    is_hidden = tiling.stages > 2 and min(tile.vectors) * itemsize > 2
-    steps, result_bytes = ceil_div(tile.steps, tiling.splits), ITEMSIZE[stored_dtype(problem, tiling.splits)]
-    busy = steps * step + tile.rows * tile.columns * result_bytes * _RESULT_BYTE
+    is_hidden = layout.stages > 2 and min(tile.vectors) * itemsize > 2
+    step = step + layout.promotes * slices * tile.rows * tile.columns / 128 * _PROMOTION
+    steps, epilogue = ceil_div(tile.steps, layout.splits), first_epilogue(problem, layout.splits)
+    moved = sum(map(ITEMSIZE.__getitem__, epilogue.full_dtypes))
+    busy = steps * step + tile.rows * tile.columns * (moved * _RESULT_BYTE + instructions(problem, layout.splits) / 128)
     alone = (
         _BLOCK
         + busy * _LONE_WARP / warps
         + steps * (_BARRIER + (not is_hidden) * (1 + tile.gemm.is_weight) * _UNHIDDEN_LOAD)
     )
-    blocks, resident = problem.instances * tile.tiles * tiling.splits, tiling.blocks_an_sm(gpu)
+    blocks, resident = problem.instances * tile.tiles * layout.splits, layout.blocks_an_sm
     cycles = waves_cycles(gpu, blocks, resident, busy, alone)
     # L1 is what shared memory leaves, and only with a third of it can it keep a line for the next tap.
-    has_room = 3 * resident * tiling.shared_bytes <= 2 * gpu.shared_bytes
-    reread = tiling.rereads * blocks * steps * tiling.step_bytes * (_KEPT_TRAFFIC if has_room else _LOST_TRAFFIC)
-    return kernel_us(cycles, problem.least_bytes + reread) + second_launch_us(problem, tiling.splits, tile.moment_parts)
+    has_room = 3 * resident * layout.shared_bytes <= 2 * gpu.shared_bytes
+    reread = layout.rereads * blocks * steps * layout.step_bytes * (_KEPT_TRAFFIC if has_room else _LOST_TRAFFIC)
+    return kernel_us(cycles, problem.least_bytes + reread) + second_launch_us(problem, layout.splits, tile.partials)

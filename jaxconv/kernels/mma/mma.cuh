@@ -13,6 +13,13 @@
 
 namespace jaxconv {
 
+// A warp's copies go through L1 if it `rereads`. A run of results is C::result_vector values.
+template <class C>
+concept MmaConfig = GatherConfig<C> && requires {
+  are<bool>(C::rereads, C::promotes);
+  are_counts(C::warp_rows, C::warp_columns, C::stages, C::result_vector, C::threads, C::shared_bytes);
+};
+
 // One operand's tile in shared memory. Rows follow its contiguous dimension, cut into swizzled panels.
 template <class C, class Gather, int breadth>
 struct MmaTile {
@@ -63,13 +70,12 @@ struct MmaTile {
 
 template <class C>
 struct MmaWarp {
-  using Out = typename C::Out;
   using First = MmaTile<C, typename GemmTile<C>::Rows, C::tile_rows>;
   using Second = MmaTile<C, typename GemmTile<C>::Columns, C::tile_columns>;
   static constexpr int down = C::warp_rows / 16, across = C::warp_columns / 16,
                        column_warps = C::tile_columns / C::warp_columns;
   static constexpr u32 stage_bytes = First::bytes + Second::bytes, staged_pitch = C::tile_columns + 8;
-  static_assert(greater<u32>(C::stages* stage_bytes, C::tile_rows * staged_pitch * sizeof(Out)) <= C::shared_bytes);
+  static_assert(C::stages * stage_bytes <= C::shared_bytes);
 
   u32 warp = ptx::thread_index() % C::threads / 32, lane = ptx::thread_index() % 32, base = ptx::shared_base();
   u32 row = warp / column_warps * C::warp_rows, column = warp % column_warps * C::warp_columns;
@@ -129,76 +135,85 @@ struct MmaWarp {
     ptx::sync_block();
   }
 
+  template <class T>
   JAXCONV_INLINE u32 staged(u32 row, u32 column) const {
-    return base + (row * staged_pitch + column) * u32(sizeof(Out));
+    return base + (row * staged_pitch + column) * u32(sizeof(T));
   }
 
-  // Calls body(row, column, two sums) for the sums of this lane.
-  template <class Body>
-  JAXCONV_INLINE void for_pairs(Body&& body) {
+  // Stages the upper or the lower 8 of every 16 rows. Each 16 are `spacing` rows further down, from `start` on.
+  template <class T>
+  JAXCONV_INLINE void stage_half(int half, u32 start, u32 spacing) const {
 #pragma unroll
-    for (int i = 0; i < 2 * down; ++i) {
-#pragma unroll
-      for (int j = 0; j < 2 * across; ++j)
-        body(row + 8 * i + lane / 4, column + 8 * j + lane % 4 * 2, sums[i / 2][j] + i % 2 * 2);
+    for (int i = 0; i < down * 2 * across; ++i) {
+      const u32 own_row = start + (row / 16 + i / (2 * across)) * spacing + lane / 4;
+      ptx::store_shared(staged<T>(own_row, column + i % (2 * across) * 8 + lane % 4 * 2),
+                        convert_all<T, 2>(sums[i / (2 * across)][i % (2 * across)] + 2 * half));
     }
   }
 
-  JAXCONV_INLINE void store(const GemmTile<C>& tile, Out* to) {
-    for_pairs([&](u32 i, u32 j, const float* pair) { ptx::store_shared(staged(i, j), convert_all<Out, 2>(pair)); });
+  JAXCONV_INLINE void store(const GemmTile<C>& tile) const {
+    using Out = typename Epilogue<C>::template Stored<0>;
+    static_assert(C::tile_rows * staged_pitch * sizeof(Out) <= C::shared_bytes);
+    stage_half<Out>(0, 0, 16), stage_half<Out>(1, 8, 16);
     ptx::sync_block();
     constexpr u32 vectors = C::tile_columns / C::result_vector;
+    Out* result = tile.epilogue().result();
 #pragma unroll 4
     for (u32 piece = 32 * warp + lane; piece < C::tile_rows * vectors; piece += C::threads) {
       const u32 i = piece / vectors, j = piece % vectors * C::result_vector;
       const auto run = tile.run(i, j);
-      ptx::store_global(to + run.offset, ptx::load_shared<Vector<Out, C::result_vector>>(staged(i, j)), run.exists);
+      ptx::store_global(result + run.offset, ptx::load_shared<Vector<Out, C::result_vector>>(staged<Out>(i, j)),
+                        run.exists);
     }
     ptx::sync_block();
   }
 
-  // Each thread takes two columns of the staged tile, and every so many rows.
-  JAXCONV_INLINE void gather_moments(const GemmTile<C>& tile) const {
-    constexpr u32 lanes = C::tile_columns / 2, slots = C::threads / lanes;
+  // The epilogue gets runs of channels, so that it loads and stores whole sectors. A thread keeps to one run's columns.
+  JAXCONV_INLINE void finish(const GemmTile<C>& tile) const {
+    constexpr int count = C::result_vector, rows = C::tile_rows / 2;
+    constexpr int lanes = C::tile_columns / count, slots = C::threads / lanes;
+    constexpr int batch =
+        lesser(ceil_div(rows, slots), C::operand_count + C::sink_count > 6 ? 1 : 16 / greater(count, 2));
+    static_assert(rows * staged_pitch * 4 <= C::shared_bytes);
     const u32 own = (32 * warp + lane) % lanes, slot = (32 * warp + lane) / lanes;
-    Moments<C, 2> moments;
+    Reductions<C, count> reductions;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      stage_half<float>(half, 0, 8);
+      ptx::sync_block();
 #pragma unroll 1
-    for (u32 first = slot; first < C::tile_rows; first += 8 * slots) {
-      moments.add([&](auto&& take) {
+      for (u32 first = slot < slots ? slot : rows; first < rows; first += batch * slots) {
+        typename Epilogue<C>::template Values<count> values[batch];
+        bool exists[batch];
 #pragma unroll
-        for (u32 i = 0; i < 8; ++i) {
-          const u32 at = first + i * slots;
-          const auto pair = ptx::load_shared<Vector<Out, 2>>(staged(lesser<u32>(at, C::tile_rows - 1), 2 * own));
-          take(convert_all<float, 2>(pair.at).at, at < C::tile_rows && tile.run(at, 0).exists);
+        for (int i = 0; i < batch; ++i) {
+          const u32 at = lesser<u32>(first + i * slots, rows - 1);
+          auto run = tile.run(at / 8 * 16 + 8 * half + at % 8, own * count);
+          exists[i] = run.exists &= first + i * slots < rows;
+          const auto loaded = ptx::load_shared<Vector<float, count>>(staged<float>(at, own * count));
+          tile.epilogue().template finish<count>(loaded.at, run, values[i]);
         }
-      });
-    }
-    tile.template publish<lanes, slots>(moments, 2 * own, own, slot);
-    ptx::sync_block();
-  }
-
-  JAXCONV_INLINE void finish(const GemmTile<C>& tile) {
-    constexpr int count = lesser(C::result_vector, 2);
-    const Epilogue<C> epilogue = tile.epilogue();
-    if constexpr (Epilogue<C>::adds) {
-      for_pairs([&](u32 i, u32 j, float* pair) {
+        reductions.add([&](auto&& take) {
 #pragma unroll
-        for (int e = 0; e < 2; e += count) epilogue.template add<count>(pair + e, tile.run(i, j + e));
-      });
+          for (int i = 0; i < batch; ++i) take(values[i], exists[i]);
+        });
+      }
+      ptx::sync_block();
     }
-    if constexpr (Epilogue<C>::keeps_sum) store(tile, epilogue.kept());
-    for_pairs([](u32, u32, float* pair) { Epilogue<C>::template activate<2>(pair); });
-    store(tile, epilogue.result());
-    if constexpr (C::statistics_buffer > 0) gather_moments(tile);
+    tile.template publish<lanes, slots>(reductions, own * count, own, slot);
   }
 };
 
-template <class C>
+template <MmaConfig C>
 JAXCONV_INLINE void mma(const Arguments& arguments) {
   for_gemm_tiles<C>(arguments, [](const GemmTile<C>& tile) {
     MmaWarp<C> warp;
     warp.accumulate(tile);
-    warp.finish(tile);
+    if constexpr (C::is_plain) {
+      warp.store(tile);
+    } else {
+      warp.finish(tile);
+    }
   });
 }
 

@@ -12,6 +12,11 @@
 
 namespace jaxconv {
 
+template <class C>
+concept SimtConfig = GatherConfig<C> && requires {
+  are_counts(C::thread_rows, C::thread_columns, C::result_vector, C::threads, C::shared_bytes);
+};
+
 // One operand's tile in shared memory, and the strips of it that this thread multiplies.
 template <class C, int breadth, int per_thread>
 struct SimtTile {
@@ -95,22 +100,21 @@ JAXCONV_INLINE void simt_tile(const GemmTile<C>& tile) {
 #pragma unroll
   for (int j = 0; j < C::thread_columns; j += C::result_vector) {
     const auto run = [&](int i) { return tile.run(First::place(thread_row, i), Second::place(thread_column, j)); };
+    typename Epilogue<C>::template Values<C::result_vector> values[C::thread_rows];
 #pragma unroll
-    for (int i = 0; i < C::thread_rows; ++i) tile.epilogue().template finish<C::result_vector>(sums[i] + j, run(i));
-    if constexpr (C::statistics_buffer > 0) {
-      Moments<C, C::result_vector> moments;
-      moments.add([&](auto&& take) {
+    for (int i = 0; i < C::thread_rows; ++i)
+      tile.epilogue().template finish<C::result_vector>(sums[i] + j, run(i), values[i]);
+    Reductions<C, C::result_vector> reductions;
+    reductions.add([&](auto&& take) {
 #pragma unroll
-        for (int i = 0; i < C::thread_rows; ++i) take(sums[i] + j, run(i).exists);
-      });
-      tile.template publish<Second::threads, First::threads>(moments, Second::place(thread_column, j), thread_column,
-                                                             thread_row);
-      ptx::sync_block();
-    }
+      for (int i = 0; i < C::thread_rows; ++i) take(values[i], run(i).exists);
+    });
+    tile.template publish<Second::threads, First::threads>(reductions, Second::place(thread_column, j), thread_column,
+                                                           thread_row);
   }
 }
 
-template <class C>
+template <SimtConfig C>
 JAXCONV_INLINE void simt(const Arguments& arguments) {
   for_gemm_tiles<C>(arguments, [](const GemmTile<C>& tile) { simt_tile(tile); });
 }

@@ -7,12 +7,12 @@
 // A warp takes 16 * warp_down positions by 8 * warp_across columns of one pack at a time. The filter's columns are
 // ordered so that each lane ends with runs of neighbouring channels, which it stores as they are.
 //
-// For statistics, the warps are a multiple of the packs and their column parts, so that each keeps its channels.
+// For reductions, the warps are a multiple of the packs and their column sections, so that each keeps its channels.
 //
-// Shared memory: `stages` patches, the table of depths, and the filter as [pack, part, slice, warp_across, lane, 2].
+// Shared memory: `stages` patches, the table of depths, and the filter as [pack, section, slice, warp_across, lane, 2].
 #pragma once
 
-#include "common/moments.cuh"
+#include "common/reductions.cuh"
 #include "thin/patch.cuh"
 
 namespace jaxconv {
@@ -23,19 +23,19 @@ struct ThinConvolve : PatchBlock<C> {
   using Fragments = PatchFragments<C, C::warp_down, false>;
   using In = typename C::In;
   static constexpr int slices = ceil_div(C::depth, Block::slice_depth), table_length = slices * Block::slice_depth;
-  static constexpr int filter_words = C::packs * C::column_parts * slices * C::warp_across * 64;
+  static constexpr int filter_words = C::packs * C::column_sections * slices * C::warp_across * 64;
   static_assert(C::stages * C::stage_bytes + 4 * (table_length + filter_words) <= C::shared_bytes);
 
-  static constexpr int shares = C::packs * C::column_parts, runs = 2 * C::warp_across / C::target_vector;
+  static constexpr int shares = C::packs * C::column_sections, runs = 2 * C::warp_across / C::target_vector;
 
-  Moments<C, C::target_vector> moments[runs] = {};
+  Reductions<C, C::target_vector> reductions[runs] = {};
 
   JAXCONV_INLINE u32 filter() const { return this->table + 4 * table_length; }
 
   // The column of the i-th sum that the lanes at this place of a quad hold in a row.
-  static JAXCONV_INLINE u32 column_of(u32 part, u32 quad_place, u32 i) {
+  static JAXCONV_INLINE u32 column_of(u32 section, u32 quad_place, u32 i) {
     constexpr u32 run = greater(C::target_vector, 2);
-    return part * 8 * C::warp_across + (i / run * 4 + quad_place) * run + i % run;
+    return section * 8 * C::warp_across + (i / run * 4 + quad_place) * run + i % run;
   }
 
   // Where one of this lane's runs of sums lies, but for its position.
@@ -45,21 +45,21 @@ struct ThinConvolve : PatchBlock<C> {
     bool exists;
   };
   JAXCONV_INLINE Target target(u32 share, int run) const {
-    u32 column = column_of(share % C::column_parts, this->lane % 4, run * C::target_vector);
+    u32 column = column_of(share % C::column_sections, this->lane % 4, run * C::target_vector);
     const int channel = this->first_column + take_digit(column, C::slice);
-    return {column, int(this->first_pack + share / C::column_parts) * Block::pack_columns + channel,
+    return {column, int(this->first_pack + share / C::column_sections) * Block::pack_columns + channel,
             channel < Block::pack_columns && column < C::phases};
   }
 
   JAXCONV_INLINE void load_filter() const {
     constexpr int pair = 4 / sizeof(In);
-    const In* w =
-        static_cast<const In*>(this->arguments.buffers[Arguments::second]) + this->instance * C::filter_elements;
+    const In* w = this->arguments.template buffer<const In>(Arguments::second) +
+                  this->instance / C::siblings * C::filter_elements;
     share_out<C, filter_words>([&](u32 word) {
       u32 rest = word;
       const u32 half = take_digit(rest, 2), lane = take_digit(rest, 32), across = take_digit(rest, C::warp_across);
       const u32 depth = take_digit(rest, slices) * Block::slice_depth + pair * (4 * half + lane % 4);
-      const u32 column = column_of(take_digit(rest, C::column_parts), lane / 8, 2 * across + lane / 4 % 2);
+      const u32 column = column_of(take_digit(rest, C::column_sections), lane / 8, 2 * across + lane / 4 % 2);
       u32 bits = 0;
 #pragma unroll
       for (int e = 0; e < pair; ++e) {
@@ -72,7 +72,7 @@ struct ThinConvolve : PatchBlock<C> {
   }
 
   JAXCONV_INLINE void compute(u32 patch, const typename Block::Tile& tile, u32 item) {
-    const u32 share = take_digit(item, shares), pack = share / C::column_parts;
+    const u32 share = take_digit(item, shares), pack = share / C::column_sections;
     const u32 first_row = item * 16 * C::warp_down, lane = this->lane;
     const Fragments rows(patch + (this->skew(tile) + pack * Block::pack_channels) * Block::itemsize, first_row);
     const u32 columns = filter() + (share * slices * C::warp_across * 32 + lane) * 8;
@@ -90,7 +90,7 @@ struct ThinConvolve : PatchBlock<C> {
     }
 
     const Epilogue<C> epilogue{this->arguments, this->instance};
-    float values[2 * C::warp_down][runs][C::target_vector];
+    typename Epilogue<C>::template Values<C::target_vector> values[2 * C::warp_down][runs];
     bool exists[2 * C::warp_down][runs];
 #pragma unroll
     for (int i = 0; i < 2 * C::warp_down; ++i) {
@@ -99,37 +99,38 @@ struct ThinConvolve : PatchBlock<C> {
       for (int run = 0; run < runs; ++run) {
         const Target at = target(share, run);
         const auto phase = Block::Place::phase(at.phase);
+        float own[C::target_vector];
 #pragma unroll
         for (int e = 0; e < C::target_vector; ++e) {
           const int j = run * C::target_vector + e;
-          values[i][run][e] = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
+          own[e] = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
         }
         exists[i][run] = at.exists && position.exists_with(phase);
         const Run<typename C::Index> place{position.offset + (phase.offset + at.channel), exists[i][run], at.channel,
                                            at.exists};
-        epilogue.template finish<C::target_vector>(values[i][run], place);
+        epilogue.template finish<C::target_vector>(own, place, values[i][run]);
       }
     }
 #pragma unroll
-    for (int run = 0; run < (C::statistics_buffer ? runs : 0); ++run) {
-      moments[run].add([&](auto&& take) {
+    for (int run = 0; run < runs; ++run) {
+      reductions[run].add([&](auto&& take) {
 #pragma unroll
         for (int i = 0; i < 2 * C::warp_down; ++i) take(values[i][run], exists[i][run]);
       });
     }
   }
 
-  // Each phase of each block is one part.
-  JAXCONV_INLINE void publish_moments() const {
+  // Each phase of each block gives one partial result.
+  JAXCONV_INLINE void publish() const {
     constexpr int warps = C::threads / 32;
     static_assert(warps % shares == 0);
     const u32 share = this->warp % shares;
 #pragma unroll
     for (int run = 0; run < runs; ++run) {
       const Target at = target(share, run);
-      const i64 part = i64(this->block) * C::phases + at.phase;
-      moments[run].template publish<4 * shares, 8 * warps / shares>(
-          this->arguments, this->instance, part * C::groups * C::columns + at.channel, at.exists * C::target_vector,
+      const i64 partial = i64(this->block) * C::phases + at.phase;
+      reductions[run].template publish<4 * shares, 8 * warps / shares>(
+          this->arguments, this->instance, partial * C::groups * C::columns + at.channel, at.exists * C::target_vector,
           4 * share + this->lane % 4, this->warp / shares * 8 + this->lane / 4);
     }
   }
@@ -142,11 +143,11 @@ struct ThinConvolve : PatchBlock<C> {
 #pragma unroll 1
                       for (u32 item = this->warp; item < items; item += C::threads / 32) compute(stage, tile, item);
                     });
-    if constexpr (C::statistics_buffer > 0) publish_moments();
+    if constexpr (C::partials > 0) publish();
   }
 };
 
-template <class C>
+template <ThinConfig C>
 JAXCONV_INLINE void thin_convolve(const Arguments& arguments) {
   ThinConvolve<C>{{arguments}}.run();
 }

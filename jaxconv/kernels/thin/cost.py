@@ -2,12 +2,11 @@
 
 from math import gcd
 
-from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us, overlap, waves_cycles
 from jaxconv.kernels.epilogue import instructions
 from jaxconv.kernels.geometry import ceil_div, round_up
 from jaxconv.kernels.second_launch import second_launch_us
-from jaxconv.kernels.thin.tiling import Tiling
+from jaxconv.kernels.thin.layout import Layout
 
 # Cycles, fitted to an H100.
 _MMA = 1.5
@@ -29,34 +28,35 @@ _BROKEN_SECTORS = 0.11  # More, if that run is no multiple of 32 bytes.
 _PATCH_TRAFFIC = 0.019  # The share of the patches' bytes that adds to the time of memory.
 
 
-def cost_us(tiling: Tiling, gpu: Gpu) -> float:
-    problem, patch, resident = tiling.problem, tiling.patch, tiling.blocks_an_sm(gpu)
+def cost_us(layout: Layout) -> float:
+    gpu = layout.gpu
+    problem, patch, resident = layout.problem, layout.patch, max(1, layout.blocks_an_sm)
     copies = patch.lines * patch.line / patch.vector
-    accesses = patch.positions * patch.packs * tiling.column_parts * 8 * tiling.warp_across / tiling.target_vector
-    tile = _product_cycles(tiling, resident) + copies * _COPY + accesses * _TARGET_ACCESS + tiling.warps * _WARP_TURN
-    tile = tile + accesses * tiling.target_vector * instructions(problem.epilogue) / 128
-    waits = _BARRIER + (tiling.stages == 1) * (_UNHIDDEN_LOAD + tiling.stage_bytes * _UNHIDDEN_BYTE)
-    waits = waits + (patch.vector * patch.itemsize == 2) * copies / tiling.warps * _UNHIDDEN_COPY
-    rounds, others = ceil_div(patch.tiles, tiling.tile_blocks), problem.instances * tiling.other_blocks
-    busy = tiling.filter_bytes * _FILTER_BYTE + rounds * tile
-    alone = _BLOCK + busy * _LONE_WARP / tiling.warps + rounds * waits
-    cycles = waves_cycles(gpu, others * tiling.tile_blocks, resident, busy, alone)
+    accesses = patch.positions * patch.packs * layout.column_sections * 8 * layout.warp_across / layout.target_vector
+    tile = _product_cycles(layout, resident) + copies * _COPY + accesses * _TARGET_ACCESS + layout.warps * _WARP_TURN
+    tile = tile + accesses * layout.target_vector * instructions(problem) / 128
+    waits = _BARRIER + (layout.stages == 1) * (_UNHIDDEN_LOAD + layout.stage_bytes * _UNHIDDEN_BYTE)
+    waits = waits + (patch.vector * patch.itemsize == 2) * copies / layout.warps * _UNHIDDEN_COPY
+    rounds, others = ceil_div(patch.tiles, layout.tile_blocks), problem.instances * layout.other_blocks
+    busy = layout.filter_bytes * _FILTER_BYTE + rounds * tile
+    alone = _BLOCK + busy * _LONE_WARP / layout.warps + rounds * waits
+    cycles = waves_cycles(gpu, others * layout.tile_blocks, resident, busy, alone)
 
-    segment = patch.packs * tiling.slice * patch.itemsize
-    waste = (tiling.other_blocks > 1) * (_SEGMENT_BYTES / segment + _BROKEN_SECTORS * (segment % 32 > 0))
+    segment = patch.packs * layout.slice * patch.itemsize
+    waste = (layout.other_blocks > 1) * (_SEGMENT_BYTES / segment + _BROKEN_SECTORS * (segment % 32 > 0))
     loaded = others * patch.tiles * patch.lines * patch.line * patch.itemsize
     memory_bytes = problem.least_bytes * (1 + waste) + loaded * _PATCH_TRAFFIC
-    return kernel_us(cycles, memory_bytes) + second_launch_us(problem, tiling.splits, tiling.moment_parts)
+    return kernel_us(cycles, memory_bytes) + second_launch_us(problem, layout.splits, layout.partials)
 
 
-def _product_cycles(tiling: Tiling, resident: int) -> float:
-    patch = tiling.patch
-    items = patch.packs * tiling.row_parts * tiling.column_parts
-    slices = tiling.slices * (items if tiling.is_weight else round_up(items, tiling.warps))
-    if patch.pack_channels * patch.itemsize % 16 or (tiling.is_weight and patch.itemsize == 4):
+def _product_cycles(layout: Layout, resident: int) -> float:
+    patch = layout.patch
+    items = patch.packs * layout.row_sections * layout.column_sections
+    slices = layout.slices * (items if layout.is_weight else round_up(items, layout.warps))
+    if patch.pack_channels * patch.itemsize % 16 or (layout.is_weight and patch.itemsize == 4):
         fragment = 16 // patch.itemsize * _ELEMENT_READ
     else:
         fragment = 4 * gcd(patch.pitches[-1] * patch.itemsize * patch.windows[-1].walk.step // 16, 8) * _READ
-    uneven = round_up(tiling.warps * resident, 4) / (tiling.warps * resident)  # An SM has four tensor cores.
-    reads = tiling.warp_down * fragment + (2 * tiling.warp_across + 2) * _READ
-    return slices * overlap(2, tiling.warp_down * tiling.warp_across * uneven * _MMA, reads)
+    uneven = round_up(layout.warps * resident, 4) / (layout.warps * resident)  # An SM has four tensor cores.
+    reads = layout.warp_down * fragment + (2 * layout.warp_across + 2) * _READ
+    return slices * overlap(2, layout.warp_down * layout.warp_across * uneven * _MMA, reads)

@@ -16,6 +16,26 @@ struct PatchAxis {
   int tile, tiles, extent, pitch;
 };
 
+template <class C>
+concept PatchConfig = requires {
+  typename C::In;
+  typename C::Index;
+  are<const PatchAxis*>(C::axes);
+  are<bool>(C::backward, C::merged, C::skewed);
+  are_counts(C::rank, C::groups, C::source_channels, C::columns, C::phases, C::pack, C::packs);
+  are_counts(C::source_elements, C::target_elements, C::filter_elements, C::source_vector, C::patch_bytes);
+  are_counts(C::depth, C::positions, C::tiles, C::lead, C::line, C::lines);
+};
+
+// A pack's GEMM is cut into C::row_sections x C::column_sections of a warp's size.
+template <class C>
+concept ThinConfig = PatchConfig<C> && EpilogueConfig<C> && requires {
+  are<bool>(C::promotes);
+  are_counts(C::slice, C::warp_down, C::warp_across, C::row_sections, C::column_sections, C::teams, C::unrolled);
+  are_counts(C::stages, C::stage_bytes, C::target_vector, C::target_pitch, C::result_vector);
+  are_counts(C::tile_blocks, C::threads, C::shared_bytes);
+};
+
 // Calls body(i) for this thread's share of `count` items. All rounds but the last need no test, so their loads overlap.
 template <class C, int count, int overlap = 8, class Body>
 JAXCONV_INLINE void share_out(Body&& body) {
@@ -25,7 +45,7 @@ JAXCONV_INLINE void share_out(Body&& body) {
   if (int(thread) < count % C::threads) body(thread + count / C::threads * C::threads);
 }
 
-// A block's part of the problem: some packs of groups, or a slice of one pack's columns, and every so many tiles.
+// A block's share of the problem: some packs of groups, or a slice of one pack's columns, and every so many tiles.
 template <class C>
 struct PatchBlock {
   using In = typename C::In;
@@ -151,8 +171,7 @@ struct PatchBlock {
   // A line of the patch is a pixel's channels or, if `merged`, a whole row.
   JAXCONV_INLINE void load_patch(u32 to, int buffer, const Tile& tile) const {
     constexpr int vectors = C::line / C::source_vector, channels = C::groups * C::source_channels;
-    const In* source =
-        static_cast<const In*>(arguments.buffers[buffer]) + instance * C::source_elements + first_pack * pack_channels;
+    const In* source = arguments.buffer<const In>(buffer) + instance * C::source_elements + first_pack * pack_channels;
     // Copies of 2 bytes go through registers, and wait for memory once for all that overlap.
     share_out<C, C::lines * vectors, C::source_vector * itemsize == 2 ? 24 : 8>([&](u32 piece) {
       u32 place = take_digit(piece, vectors) * C::source_vector;

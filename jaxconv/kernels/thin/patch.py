@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from jaxconv.kernels.gather import index_type
 from jaxconv.kernels.geometry import Gemm, Walk, ceil_div, even_extents, round_up
-from jaxconv.kernels.source import CType
+from jaxconv.kernels.source import Config, CType
 from jaxconv.problem import ITEMSIZE, Pass
 
 
@@ -30,7 +30,7 @@ class Window(NamedTuple):
     def of(walk: Walk) -> "Window":
         lowest, highest = walk.span
         distance = 1 if walk.tap_step < 0 and walk.stride > 1 else walk.dilation
-        return Window(walk, (highest - lowest) // distance + 1, distance, lowest)
+        return Window(walk, length=(highest - lowest) // distance + 1, distance=distance, start=lowest)
 
     def extent(self, tile: int) -> int:
         return (tile - 1) * self.walk.step + (self.length - 1) * self.distance + 1
@@ -49,7 +49,7 @@ class Patch:
     @cached_property
     def windows(self) -> list[Window]:
         batch = self.gemm.problem.batch
-        return [Window.of(walk) for walk in (Walk(batch, batch, batch, 1, 1, 1, 1, 1, 1, 1, 0, 0), *self.gemm.walks)]
+        return [Window.of(walk) for walk in (Walk(source=batch, target=batch, positions=batch), *self.gemm.walks)]
 
     @property
     def itemsize(self) -> int:
@@ -150,42 +150,53 @@ class Patch:
                 best[volume] = min(best.get(volume, (float("inf"), ())), (tiles * (loaded + computed), tile))
         return (replace(self, tile=tile) for tile in sorted({tile for _, tile in best.values()}))
 
-    def config(self) -> dict[str, object]:
+    def config(self) -> "PatchConfig":
         gemm, problem = self.gemm, self.gemm.problem
-        source, target = "yx" if problem.kind is Pass.BACKWARD_DATA else "xy"
+        source, target = ("y", "x") if problem.kind is Pass.BACKWARD_DATA else ("x", "y")
         axes = [
             PatchAxis(
-                *(w.source, w.target, w.step, length, distance, start, w.phases, w.taps, w.stride, w.dilation, w.low),
-                *(tile, ceil_div(w.positions, tile), extent, pitch),
+                source=walk.source,
+                target=walk.target,
+                step=walk.step,
+                window=length,
+                distance=distance,
+                start=start,
+                phases=walk.phases,
+                taps=walk.taps,
+                stride=walk.stride,
+                dilation=walk.dilation,
+                low=walk.low,
+                tile=tile,
+                tiles=ceil_div(walk.positions, tile),
+                extent=extent,
+                pitch=pitch,
             )
-            for (w, length, distance, start), tile, extent, pitch in zip(
+            for (walk, length, distance, start), tile, extent, pitch in zip(
                 self.windows, self.tile, self.extents, self.pitches, strict=True
             )
         ]
         tail = prod(window.walk.positions + tile for window, tile in zip(self.windows, self.tile, strict=True))
         roomy = Gemm.of(replace(problem, batch=problem.batch * ceil_div(tail, gemm.positions)))
-        return {
-            "In": CType[problem.dtype],
-            "Index": index_type(roomy),
-            "backward": source == "y",
-            "rank": len(gemm.walks),
-            "axes": tuple(axes),
-            "groups": problem.groups,
-            "source_channels": gemm.source_channels,
-            "columns": gemm.columns,
-            "phases": gemm.phases,
-            "source_elements": problem.elements(source),
-            "target_elements": problem.elements(target),
-            "filter_elements": problem.elements("w"),
-            "source_vector": self.vector,
-            "patch_bytes": self.bytes,
-        } | {name: getattr(self, name) for name in _MEMBERS}
+        return PatchConfig.of(
+            self,
+            In=CType[problem.dtype],
+            Index=index_type(roomy),
+            backward=source == "y",
+            rank=len(gemm.walks),
+            axes=tuple(axes),
+            groups=problem.groups,
+            source_channels=gemm.source_channels,
+            columns=gemm.columns,
+            phases=gemm.phases,
+            source_elements=problem.elements(source),
+            target_elements=problem.elements(target),
+            filter_elements=problem.elements("w"),
+            source_vector=self.vector,
+            patch_bytes=self.bytes,
+        )
 
 
-_MEMBERS = ("pack", "packs", "depth", "positions", "tiles", "merged", "skewed", "lead", "line", "lines")
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PatchAxis:
     """A `Window`, its `Walk`, and the patch's extent and pitch along them, as thin/patch.cuh takes them."""
 
@@ -204,3 +215,31 @@ class PatchAxis:
     tiles: int
     extent: int
     pitch: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatchConfig(Config):
+    In: CType
+    Index: CType
+    backward: bool
+    rank: int
+    axes: tuple[PatchAxis, ...]
+    groups: int
+    source_channels: int
+    columns: int
+    phases: int
+    source_elements: int
+    target_elements: int
+    filter_elements: int
+    source_vector: int
+    patch_bytes: int
+    pack: int
+    packs: int
+    depth: int
+    positions: int
+    tiles: int
+    merged: bool
+    skewed: bool
+    lead: int
+    line: int
+    lines: int

@@ -6,7 +6,7 @@
 //
 // The whole gradient of a block's packs stays in registers over all its tiles: a warp has 16 * warp_down rows by
 // 8 * warp_across columns of one pack. Where that leaves too few warps, `teams` of them take turns along the depth.
-// Each team of each block is one part of the split sum.
+// Each team of each block is one split of the sum.
 //
 // Shared memory: `stages` times a patch and the target as [positions][target_pitch], then the table of positions.
 #pragma once
@@ -22,15 +22,15 @@ struct ThinWeight : PatchBlock<C> {
   using In = typename C::In;
   static constexpr int slices = round_up(ceil_div(C::positions, Block::slice_depth), C::teams);
   static constexpr int length = slices * Block::slice_depth, itemsize = sizeof(In);
-  static constexpr int staged_columns = 8 * C::warp_across * C::column_parts;  // Of one pack.
+  static constexpr int staged_columns = 8 * C::warp_across * C::column_sections;  // Of one pack.
   static_assert(C::patch_bytes + length * C::target_pitch * itemsize <= C::stage_bytes);
   static_assert(C::stages * C::stage_bytes + 4 * length <= C::shared_bytes);
 
   JAXCONV_INLINE void load_target(u32 to, const typename Block::Tile& tile) const {
     constexpr int vectors = staged_columns / C::target_vector;
-    const In* target =
-        static_cast<const In*>(this->arguments.buffers[C::backward ? Arguments::first : Arguments::second]) +
-        this->instance * C::target_elements + this->first_pack * Block::pack_columns + this->first_column;
+    const In* target = this->arguments.template buffer<const In>(C::backward ? Arguments::first : Arguments::second) +
+                       this->instance * C::target_elements + this->first_pack * Block::pack_columns +
+                       this->first_column;
     share_out<C, length * C::packs * vectors>([&](u32 piece) {
       const int column = take_digit(piece, vectors) * C::target_vector, pack = take_digit(piece, C::packs);
       const auto position = tile.position(piece);
@@ -57,8 +57,9 @@ struct ThinWeight : PatchBlock<C> {
 
   JAXCONV_INLINE void run() const {
     u32 team = this->warp;
-    const u32 first_row = take_digit(team, C::row_parts) * 16 * C::warp_down;
-    const u32 first_column = take_digit(team, C::column_parts) * 8 * C::warp_across, pack = take_digit(team, C::packs);
+    const u32 first_row = take_digit(team, C::row_sections) * 16 * C::warp_down;
+    const u32 first_column = take_digit(team, C::column_sections) * 8 * C::warp_across,
+              pack = take_digit(team, C::packs);
     const Fragments rows(pack * Block::pack_channels * itemsize, first_row);
     float sums[C::warp_down][C::warp_across][4] = {};
 
@@ -85,7 +86,7 @@ struct ThinWeight : PatchBlock<C> {
     };
     this->for_tiles(load, [&] { Fragments::template write_table<length>(this->table); }, compute);
 
-    auto* result = sums_buffer<C>(this->arguments, this->instance, this->block * C::teams + team);
+    auto* result = Epilogue<C>{this->arguments, this->instance, int(this->block * C::teams + team)}.result();
 #pragma unroll
     for (int i = 0; i < 2 * C::warp_down; ++i) {
 #pragma unroll
@@ -93,14 +94,15 @@ struct ThinWeight : PatchBlock<C> {
         const u32 column = first_column + j / 2 * 8 + this->lane % 4 * 2 + j % 2;
         const auto offset = this->filter_offset(pack, first_row + 8 * i + this->lane / 4, column);
         ptx::store_global(result + offset,
-                          convert_all<typename C::Out, C::result_vector>(sums[i / 2][j / 2] + i % 2 * 2 + j % 2),
+                          convert_all<typename Epilogue<C>::template Stored<0>, C::result_vector>(sums[i / 2][j / 2] +
+                                                                                                  i % 2 * 2 + j % 2),
                           offset >= 0);
       }
     }
   }
 };
 
-template <class C>
+template <ThinConfig C>
 JAXCONV_INLINE void thin_weight(const Arguments& arguments) {
   ThinWeight<C>{{arguments}}.run();
 }

@@ -1,7 +1,7 @@
 // One consumer warpgroup: its accumulators, and the wgmmas that add to them.
 //
-// It owns group_rows x group_columns of a tile. One of the two is wgmma's N, and the other is M, in blocks of 64. Rows
-// are M unless the tiling is `swapped`.
+// It owns warpgroup_rows x warpgroup_columns of a tile. One of the two is wgmma's N, and the other is M, in blocks
+// of 64. Rows are M unless the tiling is `swapped`.
 #pragma once
 
 #include "common/ptx/threads.cuh"
@@ -10,33 +10,38 @@
 
 namespace jaxconv {
 
+// Which share of which tiles the index-th consumer has.
 template <class C>
-struct Consumer {
-  static constexpr int blocks = (C::swapped ? C::group_columns : C::group_rows) / 64;
-  static constexpr int n = C::swapped ? C::group_rows : C::group_columns;
+struct Seat {
+  static constexpr int team_warpgroups = C::warpgroups_down * C::warpgroups_across;
+
+  int index, team = C::teams > 1 ? index / team_warpgroups : 0;
+  int first_row = index % C::warpgroups_down * C::warpgroup_rows;
+  int first_column = index / C::warpgroups_down % C::warpgroups_across * C::warpgroup_columns;
+};
+
+template <class C>
+struct Consumer : Seat<C> {
+  using Seat<C>::team_warpgroups, Seat<C>::index, Seat<C>::team, Seat<C>::first_row, Seat<C>::first_column;
+  static constexpr int blocks = (C::swapped ? C::warpgroup_columns : C::warpgroup_rows) / 64;
+  static constexpr int n = C::swapped ? C::warpgroup_rows : C::warpgroup_columns;
 
   // Named barriers: 1 and 2 give the teams their turns, 3 and 4 join a team, and the rest join one warpgroup each.
-  static constexpr int turn_barriers = 1, team_barriers = 3, group_barriers = 5;
-  static constexpr int team_groups = C::row_groups * C::column_groups;
+  static constexpr int turn_barriers = 1, team_barriers = 3, warpgroup_barriers = 5;
 
   // Tensor cores truncate as they add. Where that matters they add only C::run_steps steps in a row, and ordinary
   // additions promote those sums to the totals.
   static constexpr bool promotes = C::run_steps > 0;
   static constexpr int sum_registers = (1 + promotes) * blocks * n / 2;
 
-  int index, warp, lane, team, first_row, first_column;
+  int warp, lane;
   float sums[blocks][n / 2], totals[blocks][n / 2];
 
   JAXCONV_INLINE explicit Consumer(int block_warp)
-      : index(u32(block_warp) / 4),
-        warp(u32(block_warp) % 4),
-        lane(ptx::thread_index() % 32),
-        team(C::teams > 1 ? index / team_groups : 0),
-        first_row(index % C::row_groups * C::group_rows),
-        first_column(index / C::row_groups % C::column_groups * C::group_columns) {}
+      : Seat<C>{int(u32(block_warp) / 4)}, warp(u32(block_warp) % 4), lane(ptx::thread_index() % 32) {}
 
-  JAXCONV_INLINE void sync() const { ptx::sync_named(group_barriers + index, 128); }
-  JAXCONV_INLINE void sync_team() const { ptx::sync_named(team_barriers + team, 128 * team_groups); }
+  JAXCONV_INLINE void sync() const { ptx::sync_named(warpgroup_barriers + index, 128); }
+  JAXCONV_INLINE void sync_team() const { ptx::sync_named(team_barriers + team, 128 * team_warpgroups); }
   JAXCONV_INLINE bool leads() const { return warp == 0 && ptx::elect_one(); }
 
   template <class Body>

@@ -16,26 +16,33 @@
 namespace jaxconv {
 
 template <class C>
+concept ConvolveConfig = PipelineConfig<C> && requires {
+  are<bool>(C::skips_padding);
+  are_counts(C::round_tiles, C::rotation);
+};
+
+template <class C>
 struct ConvolveTile {
-  using Out = typename C::Out;
   static constexpr Slab source = C::row_slab, filter = C::column_slab;
   static constexpr u32 source_bytes = source.bytes(), filter_bytes = filter.bytes();
   static constexpr int last = C::rank - 1, chunks = ceil_div(C::source_channels, C::depth);
 
   const Arguments& arguments;
-  int rank, column, group, row, split, instance, steps;
+  int peer, column, group, row, split, instance, steps;
+  int turn;  // Its place among the tiles that have its columns.
   Window<C> window{0};
   int chunk, taps[C::rank];  // The current step.
 
-  JAXCONV_INLINE ConvolveTile(const Arguments& arguments, u32 index, int rank) : arguments(arguments), rank(rank) {
-    column = tile_column<C>(take_digit(index, C::column_tiles), rank);
+  JAXCONV_INLINE ConvolveTile(const Arguments& arguments, u32 index, int peer) : arguments(arguments), peer(peer) {
+    column = tile_column<C>(take_digit(index, C::column_tiles), peer);
     group = take_digit(index, C::groups);
     // All phases of a tile run together, so that they share the source in L2. They differ in work, so each block moves
     // on by one phase a round.
     const u32 phase = take_digit(index, Window<C>::count);
     window = Window<C>((phase + index / C::round_tiles % Window<C>::count * C::rotation) % Window<C>::count);
     const int row_tile = take_digit(index, C::row_tiles);
-    row = tile_row<C>(row_tile, rank);
+    turn = row_tile * Window<C>::count + phase;
+    row = tile_row<C>(row_tile, peer);
     split = take_digit(index, C::splits);
     instance = index;
     if constexpr (C::skips_padding) skip_padding(tile_row<C>(row_tile, 0), tile_row<C>(row_tile + 1, 0) - 1);
@@ -94,11 +101,12 @@ struct ConvolveTile {
   }
 
   JAXCONV_INLINE void load_filter(u32 slab, u32 barrier, int tap, int channel) const {
+    const int owner = u32(instance) / C::siblings;
     constexpr int panel_columns = filter.row_bytes / sizeof(typename C::In);
-    for_own_boxes<C, filter>(slab, rank, [&](u32 to, int panel, int first, int element) {
+    for_own_boxes<C, filter>(slab, peer, [&](u32 to, int panel, int first, int element) {
       const int inner = element + (filter.k_major ? channel : column + panel * panel_columns);
       const int outer = first + (filter.k_major ? column : channel);
-      ptx::tma_load<filter.multicast()>(to, arguments.maps[column_map], barrier, {inner, group, outer, tap, instance});
+      ptx::tma_load<filter.multicast()>(to, arguments.maps[column_map], barrier, {inner, group, outer, tap, owner});
     });
   }
 
@@ -115,7 +123,7 @@ struct ConvolveTile {
       constexpr int lower = C::lower[a], distance = C::walks[a].tap_distance;
       offsets[last - a] = window.axes[a].start - lower + taps[a] * distance;
     });
-    for_own_boxes<C, source>(stage, rank, [&](u32 to, int, int first, int element) {
+    for_own_boxes<C, source>(stage, peer, [&](u32 to, int, int first, int element) {
       load_pixels<C, Image::source, C::flat_source, source.multicast()>(
           to, arguments.maps[row_map], barrier, {chunk * C::depth + element, group, row + first, instance}, offsets);
     });
@@ -139,63 +147,59 @@ struct ConvolveTile {
     }
   }
 
-  JAXCONV_INLINE void finish(Results<C>& results) const {
-    constexpr int count = C::swapped ? 1 : 2;
-    const Epilogue<C> epilogue{arguments, instance, split};
-    const int first_row = row + results.consumer.first_row, first_column = column + results.consumer.first_column;
-    if constexpr (C::scatters) results.write_table([&](int i) { return window.target_pixel(row + i); });
-    if constexpr (C::scatters && C::residual_buffer > 0) results.consumer.sync();
-
-    // These take places in the warpgroup's part of the tile.
-    const auto pixel = [&](int i) { return C::scatters ? ptx::load_shared<int>(results.table(i)) : first_row + i; };
-    const auto exists = [](int pixel) {
-      return C::scatters ? pixel >= 0 : C::positions % tile_row<C>(1, 0) == 0 || pixel < C::positions;
+  JAXCONV_INLINE void fetch_operands(OperandRing<C>& ring, const Seat<C>& seat) const {
+    u16 offsets[C::rank];
+    unroll<C::rank>([&](auto a) { offsets[last - a] = window.axes[a].offset; });
+    const auto copy = [&](auto to_l2) {
+      return [&](u32 to, int map, Spot spot) {
+        const Pixel first{column + seat.first_column + spot.column, group, row + seat.first_row + spot.row, instance};
+        load_pixels<C, Image::target, C::flat_target, 0, decltype(to_l2)() == 1>(to, arguments.maps[map], ring.full(),
+                                                                                 first, offsets);
+      };
     };
-    const auto run_in = [&](int at, int j) {
-      const bool has_column = C::columns % tile_column<C>(1, 0) == 0 || first_column + j < C::columns;
-      const int channel = group * C::columns + first_column + j;
-      return Run<i64>{i64(at) * (C::groups * C::columns) + channel, has_column && exists(at), channel, has_column};
-    };
-    const auto store = [&](int i, int j, Out* buffer, Map map) {
-      const u32 patch = results.stage(i, j);
-      if constexpr (C::scatters) {
-        results.scatter(patch, i, j, buffer, [&](int i, int j) { return run_in(pixel(i), j); });
-      } else {
-        results.template store_boxes<C::patch_rows>(patch, i, j, [&](u32 from, int i, int j) {
-          ptx::tma_store(arguments.maps[map], from, {column + j, group, row + i, instance * C::splits + split});
-        });
-      }
-    };
-
-    results.for_patches([&](int i, int j) {
-      if constexpr (Epilogue<C>::adds) {
-        results.for_runs(i, j, [&](float* values, int i, int j) {
-          epilogue.template add<count>(values, run_in(C::residual_buffer ? pixel(i) : 0, j));
-        });
-      }
-      if constexpr (Epilogue<C>::keeps_sum) store(i, j, epilogue.kept(), kept_map);
-      if constexpr (C::activation != Activation::identity) {
-        results.for_fragments(i, j, [](float* values, int, int) { Epilogue<C>::template activate<8>(values); });
-      }
-      store(i, j, epilogue.result(), result_map);
-    });
-    if constexpr (C::statistics_buffer > 0) results.gather_moments(C::positions - first_row);
-    // To the compiler, the next tile's first wgmma reads the sums. This frees their registers for a heavy epilogue.
-    if constexpr (C::statistics_buffer || C::residual_buffer) {
-      results.consumer.for_sums([](float& sum, float&) { sum = 0; });
-    }
+    ring.fill(copy(Constant<0>()), copy(Constant<1>()));
   }
 
-  // `cluster` counts those of the instance. Each warpgroup is one part of the moments of its columns.
-  JAXCONV_INLINE void publish_moments(const Results<C>& results, u32 cluster) const {
-    const Consumer<C>& consumer = results.consumer;
-    const int block = cluster / (C::column_tiles * C::groups) * C::cluster_rows + rank % C::cluster_rows;
-    const i64 part = (block * C::teams + consumer.team) * C::row_groups + consumer.index % C::row_groups;
-    results.publish_moments(arguments, instance, (part * C::groups + group) * C::columns + column, C::columns - column);
+  JAXCONV_INLINE void finish(Results<C>& results) const {
+    const Epilogue<C> epilogue{arguments, instance, split};
+    const Staging<C>& staging = results.staging;
+    const Spot first{row + results.consumer.first_row, column + results.consumer.first_column};
+    u32 table = 0;
+    if constexpr (C::scatters) table = staging.write_table([&](int i) { return window.target_pixel(row + i); });
+
+    // These take places in the warpgroup's share of the tile.
+    const auto pixel = [&](int i) { return C::scatters ? ptx::load_settled(table + 4 * i) : first.row + i; };
+    const auto has_row = [&](int i) {
+      return C::scatters ? pixel(i) >= 0 : C::positions % tile_row<C>(1, 0) == 0 || pixel(i) < C::positions;
+    };
+    const auto run_at = [&](Spot spot) {
+      const bool has_column = C::columns % tile_column<C>(1, 0) == 0 || first.column + spot.column < C::columns;
+      const int channel = group * C::columns + first.column + spot.column;
+      return Run<i64>{i64(pixel(spot.row)) * (C::groups * C::columns) + channel, has_column && has_row(spot.row),
+                      channel, has_column};
+    };
+    results.finish(epilogue, run_at, has_row, [&](auto s, auto subtile, Spot start) {
+      if constexpr (C::scatters) {
+        staging.scatter(subtile, epilogue.template result<s>(), [&](Spot spot) { return run_at(start + spot); });
+      } else {
+        constexpr int map = Results<C>::template map<s>;
+        staging.template store_boxes<C::subtile_rows>(subtile, [&](u32 from, Spot spot) {
+          const Spot at = first + start + spot;
+          ptx::tma_store(arguments.maps[map], from, {at.column, group, at.row, instance * C::splits + split});
+        });
+      }
+    });
+  }
+
+  // Each warpgroup of each turn gives one partial result for its columns.
+  JAXCONV_INLINE void publish(Results<C>& results, i64 turn) const {
+    const i64 block = turn * C::cluster_rows + peer % C::cluster_rows;
+    const i64 partial = block * C::warpgroups_down + results.consumer.index % C::warpgroups_down;
+    results.publish(arguments, instance, (partial * C::groups + group) * C::columns + column, C::columns - column);
   }
 };
 
-template <class C>
+template <ConvolveConfig C>
 JAXCONV_INLINE void convolve(const Arguments& arguments) {
   Pipeline<C>(arguments).template run<ConvolveTile<C>>();
 }

@@ -2,7 +2,7 @@
 
 from math import gcd, prod
 
-from jaxconv.gpu import Gpu
+from jaxconv.epilogue import Varies
 from jaxconv.kernels.cost import kernel_us, overlap
 from jaxconv.kernels.epilogue import instructions
 from jaxconv.kernels.geometry import ceil_div
@@ -25,33 +25,44 @@ _RESULT_BYTE = 0.033
 _UNBUFFERED_BYTE = 0.043  # More, for results that wait for a staging buffer.
 _CROSSING_BYTE = 0.029  # More, for results whose rows cross a cache line.
 _RESIDENT_BYTE = 0.012
+_PROMOTION = 100  # For each run of a long sum.
+
+_INSTRUCTION = 1  # Of the epilogue, for each value of a warp.
+_DIRECT_ACCESS = 7.4
+_SCATTERED_REDUCTION = 0.51  # More, if a table says which rows exist.
+_UNSWAPPED_REDUCTION = 0.3
+_FETCHED_BYTE = 0.0034
+_LATE_BYTE = 0.008  # More, for an operand that has no free stage until the epilogue has begun.
+_FETCH_LATENCY = 790
+_FLUSH = 160
 
 _MULTICAST_SHARE = 0.54  # Of a shared row's time.
 _SHALLOW_RING = 0.26  # The slowdown with one stage. More stages even out late loads.
 _CLUSTER_SLOWDOWN = 0.024  # Each block waits for the slower one.
 _IDLE_GAIN = 0.095  # The busy SMs run faster, by this power of the share that they are.
 _UNEVEN_PHASES = 0.61
+_LONE_TEAM = 0.2  # With teams, one warp of each scheduler runs the epilogue alone, and waits for its own results.
+_UNEVEN_TEAMS = 0.22  # More, if phases differ in work, so that a short product hides little of the other's epilogue.
+_SCATTER_A_SUM = 0.0011  # The larger the tile, the further apart in memory are the operands and stores under way.
 
 
-def cost_us(layout: Layout, gpu: Gpu) -> float:
-    gemm, groups, problem = layout.gemm, layout.tiling.groups, layout.gemm.problem
+def cost_us(layout: Layout) -> float:
+    gemm, warpgroups, problem = layout.gemm, layout.tiling.warpgroups, layout.gemm.problem
     multiply = _step_cycles(layout) * layout.steps / layout.splits
-    unbuffered = 0 if layout.scatters else max(0, 1 - layout.patch_buffers / layout.patches)
-    result_bytes = groups.tile_rows * groups.tile_columns * ITEMSIZE[layout.stored_dtype]
-    crossing = _crossing(gemm.columns * ITEMSIZE[layout.stored_dtype], 128)
-    byte_cycles = _RESULT_BYTE + _UNBUFFERED_BYTE * unbuffered + _CROSSING_BYTE * crossing
-    finish = _FINISH + result_bytes * byte_cycles + _epilogue_cycles(layout)
-    tile = overlap(6, multiply, (multiply + finish) / 2) if groups.teams > 1 else multiply + finish
+    finish = _FINISH + _store_cycles(layout) + _epilogue_cycles(layout)
+    tile = overlap(6, multiply, (multiply + finish) / 2) if warpgroups.teams > 1 else multiply + finish
 
     rounds = ceil_div(problem.instances * layout.clusters, layout.slots) * ceil_div(layout.tiles, layout.clusters)
     # Blocks go through the phases in turn. If the last turn is cut short, some get the heavy ones.
     heaviest = prod(ceil_div(walk.taps, walk.phases) * walk.phases / walk.taps for walk in gemm.walks)
     uneven = _UNEVEN_PHASES * (heaviest - 1) * multiply * (rounds % gemm.phases > 0)
-    cycles = rounds * tile + uneven + finish * (groups.teams > 1) + layout.resident_bytes * _RESIDENT_BYTE
+    cycles = rounds * tile + uneven + finish * (warpgroups.teams > 1) + layout.resident_bytes * _RESIDENT_BYTE
     busy = problem.instances * layout.tiles / (layout.slots * rounds)
     cycles = cycles * (1 + _CLUSTER_SLOWDOWN * (layout.tiling.cluster > 1)) * busy**_IDLE_GAIN
     cycles = cycles + _START + _CLUSTER_START * (layout.tiling.cluster > 1)
-    return kernel_us(cycles, problem.least_bytes) + second_launch_us(problem, layout.splits, layout.moment_parts)
+    scatter = bool(layout.epilogue.varying(Varies.ALL)) * warpgroups.sums * _SCATTER_A_SUM
+    memory_bytes = problem.least_bytes * (1 + scatter)
+    return kernel_us(cycles, memory_bytes) + second_launch_us(problem, layout.splits, layout.partials)
 
 
 def _crossing(pitch: int, row_bytes: int) -> float:
@@ -59,17 +70,40 @@ def _crossing(pitch: int, row_bytes: int) -> float:
     return max(0, min(pitch, row_bytes) - gcd(pitch, 128)) / 128
 
 
+def _store_cycles(layout: Layout) -> float:
+    warpgroups, cycles = layout.tiling.warpgroups, 0.0
+    waiting = (
+        0 if layout.scatters else max(0, 1 - layout.staging_buffers / (layout.subtiles * max(1, len(layout.staged))))
+    )
+    for itemsize in (ITEMSIZE[str(layout.epilogue.sinks[index].dtype)] for index in layout.staged):
+        crossing = _crossing(layout.gemm.columns * itemsize, 128)
+        cycles = cycles + itemsize * (_RESULT_BYTE + _UNBUFFERED_BYTE * waiting + _CROSSING_BYTE * crossing)
+    return warpgroups.tile_rows * warpgroups.tile_columns * cycles
+
+
 def _epilogue_cycles(layout: Layout) -> float:
-    """A residual is read as the sums lie in registers, which for `swapped` ones is a value at a time."""
-    groups, epilogue = layout.tiling.groups, layout.gemm.problem.epilogue
-    each = instructions(epilogue) + bool(epilogue.residual) * (8 if groups.swapped else 4)
-    return (layout.splits == 1) * groups.tile_rows * groups.tile_columns / 128 * each
+    """What TMA does not move is moved as the sums lie in registers, which for `swapped` ones is a value at a time."""
+    tiling, warpgroups, epilogue = layout.tiling, layout.tiling.warpgroups, layout.epilogue
+    if epilogue.is_plain:
+        return 0
+    direct = len(epilogue.varying(Varies.ALL)) - len(layout.fetched) + len(epilogue.stores) - len(layout.staged)
+    each = instructions(layout.gemm.problem) * _INSTRUCTION + direct * _DIRECT_ACCESS * (1 + warpgroups.swapped)
+    each = each + layout.scatters * len(epilogue.reductions) * _SCATTERED_REDUCTION
+    each = each + (not warpgroups.swapped) * len(epilogue.reductions) * _UNSWAPPED_REDUCTION
+    slowdown = (warpgroups.teams > 1) * (_LONE_TEAM + (layout.gemm.phases > 1) * _UNEVEN_TEAMS)
+    cycles = warpgroups.tile_rows * warpgroups.tile_columns / 128 * each * (1 + slowdown)
+    if layout.fetched:
+        late = max(0, layout.subtiles - tiling.operand_stages)
+        fetched_bytes = warpgroups.count / warpgroups.teams * layout.fetched_bytes
+        cycles = cycles + fetched_bytes * (layout.subtiles * _FETCHED_BYTE + late * _LATE_BYTE)
+        cycles = cycles + late / tiling.operand_stages * _FETCH_LATENCY
+    return cycles + tiling.flushes * len(epilogue.reductions) * _FLUSH
 
 
 def _step_cycles(layout: Layout) -> float:
-    gemm, tiling, groups = layout.gemm, layout.tiling, layout.tiling.groups
-    m, n = (groups.columns, groups.rows) if groups.swapped else (groups.rows, groups.columns)
-    wgmmas = groups.warpgroups // groups.teams * m // 64 * tiling.depth * layout.itemsize // 32
+    gemm, tiling, warpgroups = layout.gemm, layout.tiling, layout.tiling.warpgroups
+    m, n = (warpgroups.columns, warpgroups.rows) if warpgroups.swapped else (warpgroups.rows, warpgroups.columns)
+    wgmmas = warpgroups.count // warpgroups.teams * m // 64 * tiling.depth * layout.itemsize // 32
     wgmmas *= (1 if gemm.is_weight else tiling.shifts) * layout.parts * (layout.parts + 1) // 2
 
     def box_rows(slab: Slab) -> float:
@@ -91,4 +125,5 @@ def _step_cycles(layout: Layout) -> float:
         overlap(8, wgmmas * n / 2, shared, loads, splitting, _LOAD_LATENCY / (stages - 1))
         * (1 + _SHALLOW_RING / stages)
         + _STEP
+        + (_PROMOTION / layout.run_steps if layout.run_steps and layout.parts < 3 else 0)
     )

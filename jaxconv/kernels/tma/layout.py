@@ -3,19 +3,25 @@
 from dataclasses import dataclass
 from math import gcd
 
+from jaxconv.epilogue import Action, Varies
 from jaxconv.gpu import Gpu
-from jaxconv.kernels.epilogue import stored_dtype
+from jaxconv.kernels.epilogue import first_epilogue, moments_count, stored_bytes
 from jaxconv.kernels.geometry import Gemm, ceil_div, round_up
 from jaxconv.kernels.tma.tiling import Tiling
 from jaxconv.kernels.truncation import longest_run, partial_run
+from jaxconv.plan import MAX_MAPS
 from jaxconv.problem import ITEMSIZE, Pass
 
 _MOST_STAGES = 12
 _SPLIT_STAGES = 2
 _BARRIER_BYTES = 16 * (_MOST_STAGES + _SPLIT_STAGES) + 8
+_MOST_STAGED = 4  # Stores through shared memory. The epilogue's operands get the rest of the tensor maps.
+
+# The bits of each corner and each tap offset of an im2col map, by the number of spatial axes.
+CORNER_BITS = {1: 16, 2: 8, 3: 5}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Slab:
     """An operand in shared memory. tma/slab.cuh describes it."""
 
@@ -36,7 +42,16 @@ class Slab:
         rows += (shifts - 1) * apart
         slices = round_up(ceil_div(rows, 256), sharers if panels == 1 else 1)
         box_rows = round_up(ceil_div(rows, slices), 8)
-        return Slab(panels, slices * box_rows, row_bytes, box_rows, sharers, shifts, apart, k_major)
+        return Slab(
+            panels=panels,
+            rows=slices * box_rows,
+            row_bytes=row_bytes,
+            box_rows=box_rows,
+            sharers=sharers,
+            shifts=shifts,
+            shift_rows=apart,
+            k_major=k_major,
+        )
 
     @property
     def loaded_bytes(self) -> int:
@@ -72,19 +87,26 @@ def has_k_major_filter(gemm: Gemm) -> bool:
     return gemm.problem.kind is Pass.BACKWARD_DATA or operand_dtype(gemm) == "float32"
 
 
-class Layout:
-    """`fits` says whether the kernel can be built."""
+def has_addressable_target(gemm: Gemm) -> bool:
+    """Whether an im2col map can walk the target's pixels in the order of the positions."""
+    limit = 2 ** (CORNER_BITS[len(gemm.walks)] - 1)
+    return all(w.phases <= 8 and (w.positions - 1) * w.phases - (w.target - 1) < limit for w in gemm.walks)
 
-    def __init__(self, gemm: Gemm, gpu: Gpu, tiling: Tiling, splits: int = 1) -> None:
-        self.gemm, self.gpu, self.tiling, self.splits = gemm, gpu, tiling, splits
+
+class Layout:
+    """The kernel can be built if it `is_legal`. It is worth pricing if it `fits` in registers too."""
+
+    def __init__(self, gemm: Gemm, gpu: Gpu, tiling: Tiling) -> None:
+        self.gemm, self.gpu, self.tiling, self.splits = gemm, gpu, tiling, tiling.splits
         self.parts, self.itemsize = parts(gemm), ITEMSIZE[operand_dtype(gemm)]
         self.raw_scale = ITEMSIZE[gemm.problem.dtype] // self.itemsize
-        self.stored_dtype = stored_dtype(gemm.problem, splits)
+        self.epilogue = first_epilogue(gemm.problem, self.splits)
         self.scatters = not gemm.is_weight and not is_dense(gemm)
         self._count_tiles()
         self._limit_runs()
         self._shape_slabs()
-        self._shape_patches()
+        self._shape_subtiles()
+        self._assign_maps()
         self._divide_shared_memory()
 
     def _count_tiles(self) -> None:
@@ -94,19 +116,21 @@ class Layout:
         self.panels = problem.taps // last_taps * ceil_div(last_taps, tiling.shifts) * self.chunks
         rows = self.panels * tiling.width * tiling.shifts if gemm.is_weight else gemm.positions
         # These count the tiles of clusters.
-        self.row_tiles = ceil_div(rows, tiling.groups.tile_rows * tiling.cluster_rows)
-        self.column_tiles = ceil_div(gemm.columns, tiling.groups.tile_columns * tiling.cluster_columns)
+        self.row_tiles = ceil_div(rows, tiling.warpgroups.tile_rows * tiling.cluster_rows)
+        self.column_tiles = ceil_div(gemm.columns, tiling.warpgroups.tile_columns * tiling.cluster_columns)
         self.filters = self.column_tiles * problem.groups
         self.tiles = self.filters * gemm.phases * self.row_tiles * self.splits
         self.steps = ceil_div(gemm.positions, tiling.depth) if gemm.is_weight else self.panels / gemm.phases
 
-        # A block with a resident filter, or with statistics, keeps to the tiles of one filter. Others take any tile.
-        self.keeps_filter = tiling.resident or problem.epilogue.statistics
+        # A block with a resident filter, or with reductions under way, keeps to the tiles of one filter.
+        self.keeps_filter = tiling.resident or (bool(self.epilogue.reductions) and not tiling.flushes)
         self.slots = self.gpu.sms // tiling.cluster
         lanes = max(1, self.slots // (problem.instances * self.filters))
         self.clusters = min(self.tiles, lanes * self.filters) if self.keeps_filter else self.tiles
-        groups = tiling.groups
-        self.moment_parts = self.clusters // self.filters * tiling.cluster_rows * groups.teams * groups.row_groups
+        turns = (
+            gemm.phases * self.row_tiles if tiling.flushes else self.clusters // self.filters * tiling.warpgroups.teams
+        )
+        self.partials = turns * tiling.cluster_rows * tiling.warpgroups.down
 
     def _limit_runs(self) -> None:
         """After `run_steps` steps the sums are added to a second set of registers. 0 means that none is needed."""
@@ -122,21 +146,21 @@ class Layout:
             self.run_steps = 0
 
     def _shape_slabs(self) -> None:
-        gemm, tiling, groups = self.gemm, self.tiling, self.tiling.groups
+        gemm, tiling, warpgroups = self.gemm, self.tiling, self.tiling.warpgroups
         row_bytes, halo = (
             tiling.width * self.itemsize,
             (tiling.shifts, gemm.walks[-1].tap_distance * (tiling.shifts > 1)),
         )
         if gemm.is_weight:
-            panels = groups.tile_rows // (tiling.width * tiling.shifts)
+            panels = warpgroups.tile_rows // (tiling.width * tiling.shifts)
             self.row_slab = Slab.of(panels, tiling.depth, row_bytes, tiling.cluster_columns, False, *halo)
         else:
-            self.row_slab = Slab.of(1, groups.tile_rows, row_bytes, tiling.cluster_columns, True, *halo)
+            self.row_slab = Slab.of(1, warpgroups.tile_rows, row_bytes, tiling.cluster_columns, True, *halo)
         if not gemm.is_weight and has_k_major_filter(gemm):
-            self.column_slab = Slab.of(1, groups.tile_columns, row_bytes, tiling.cluster_rows, True)
+            self.column_slab = Slab.of(1, warpgroups.tile_columns, row_bytes, tiling.cluster_rows, True)
         else:
-            width = gcd(groups.columns, 64)
-            panels = groups.tile_columns // width
+            width = gcd(warpgroups.columns, 64)
+            panels = warpgroups.tile_columns // width
             self.column_slab = Slab.of(panels, tiling.depth, width * self.itemsize, tiling.cluster_rows, False)
 
         self.column_slabs = 0 if tiling.resident else 1 if gemm.is_weight else tiling.shifts
@@ -146,38 +170,66 @@ class Layout:
         )
         self.resident_bytes = tiling.resident * gemm.problem.taps * self.chunks * self.column_slab.bytes
 
-    def _shape_patches(self) -> None:
-        """Patches are about 8 KiB: large enough for TMA, small enough to leave room for stages."""
-        groups, itemsize = self.tiling.groups, ITEMSIZE[self.stored_dtype]
-        self.patch_row_bytes = gcd(groups.columns * itemsize, 128)
-        if groups.swapped:
-            self.patch_rows, self.patch_columns = gcd(groups.rows, 128 // itemsize), 64
+    def _shape_subtiles(self) -> None:
+        """A subtile of the widest store is about 8 KiB: large enough for TMA, small enough to leave room for stages."""
+        warpgroups, itemsize = self.tiling.warpgroups, min(4, stored_bytes(self.gemm.problem, self.splits))
+        if warpgroups.swapped:
+            self.subtile_rows, self.subtile_columns = gcd(warpgroups.rows, 128 // itemsize), 64
         else:
-            self.patch_rows = gcd(groups.rows, 8192 // self.patch_row_bytes)
-            self.patch_columns = self.patch_row_bytes // itemsize
-        self.patch_bytes = self.patch_rows * self.patch_columns * itemsize
-        self.patches = groups.rows * groups.columns // (self.patch_rows * self.patch_columns)
+            row_bytes = gcd(warpgroups.columns * itemsize, 128)
+            self.subtile_rows, self.subtile_columns = gcd(warpgroups.rows, 8192 // row_bytes), row_bytes // itemsize
+        self.staging_bytes = self.subtile_rows * self.subtile_columns * itemsize
+        self.subtiles = warpgroups.rows * warpgroups.columns // (self.subtile_rows * self.subtile_columns)
+
+    def _suits_tma(self, dtype: str) -> bool:
+        itemsize = ITEMSIZE[dtype]
+        return itemsize <= 4 and self.gemm.columns * itemsize % 16 == 0 and self.subtile_columns * itemsize >= 32
+
+    def _assign_maps(self) -> None:
+        """These list the sinks that leave through shared memory, and the operands that TMA can bring there.
+
+        Threads store and load the others where they have the sums. Split operands leave no warp free to drive TMA.
+        """
+        sinks, operands = enumerate(self.epilogue.sinks), enumerate(self.epilogue.operands)
+        self.staged = [i for i, sink in sinks if sink.action is Action.STORE and self._suits_tma(str(sink.dtype))]
+        self.fetchable = [i for i, each in operands if each.varies is Varies.ALL and self._suits_tma(each.dtype)]
+        if self.fetchable and (self.parts > 1 or (self.scatters and not has_addressable_target(self.gemm))):
+            self.fetchable = []
+        del self.staged[_MOST_STAGED:], self.fetchable[MAX_MAPS - 2 - len(self.staged) :]
+        self.fetched = self.fetchable if self.tiling.operand_stages else []
+        itemsizes = sum(ITEMSIZE[self.epilogue.operands[index].dtype] for index in self.fetched)
+        self.fetched_bytes = self.subtile_rows * self.subtile_columns * itemsizes
 
     def _divide_shared_memory(self) -> None:
-        groups = self.tiling.groups
-        table_bytes = self.scatters * round_up(4 * groups.rows, 1024)
-        free = self.gpu.shared_bytes - self.resident_bytes - groups.warpgroups * table_bytes - _BARRIER_BYTES
+        warpgroups = self.tiling.warpgroups
+        table_bytes = self.scatters * round_up(4 * warpgroups.rows, 1024)
+        own_bytes = table_bytes + self.tiling.operand_stages * (self.fetched_bytes + 16)
+        free = self.gpu.shared_bytes - self.resident_bytes - warpgroups.count * own_bytes - _BARRIER_BYTES
         self.split_stages = _SPLIT_STAGES * (self.parts > 1)
         free -= self.split_stages * self.parts * self.plane_bytes
         stage_bytes = self.raw_scale * self.plane_bytes
-        buffer_bytes = groups.warpgroups * self.patch_bytes
+        buffer_bytes = warpgroups.count * self.staging_bytes
         self.stages = min(_MOST_STAGES, (free - 2 * buffer_bytes) // stage_bytes)
         free -= self.stages * stage_bytes
-        self.patch_buffers = 2 if self.scatters else min(free // buffer_bytes, max(2, self.patches))
-        self.shared_bytes = self.gpu.shared_bytes - (free - self.patch_buffers * buffer_bytes)
-        self.fits = (
+        self.staging_buffers = 2 if self.scatters else min(free // buffer_bytes, max(2, self.subtiles))
+        self.shared_bytes = self.gpu.shared_bytes - (free - self.staging_buffers * buffer_bytes)
+        copies = 2 if self.run_steps else 1
+        self.is_legal = (
             self.stages >= (2 if self.split_stages else 3)
             and self.is_accurate
-            and groups.fit(copies=2 if self.run_steps else 1, more=self._epilogue_registers())
+            and warpgroups.fit(copies)
             and self.gemm.problem.instances * self.tiles < 2**31
         )
+        self.fits = self.is_legal and warpgroups.fit(copies, self._epilogue_registers())
 
     def _epilogue_registers(self) -> int:
-        """A residual's loads under way and, unless the warpgroups are swapped, the moments of a thread's channels."""
-        groups, epilogue = self.tiling.groups, self.gemm.problem.epilogue
-        return bool(epilogue.residual) * 64 + (epilogue.statistics and not groups.swapped) * groups.columns
+        """Loads under way, what is kept for each of a thread's channels, and the values of any further moments."""
+        epilogue, warpgroups = self.epilogue, self.tiling.warpgroups
+        if epilogue.is_plain:
+            return 0
+        is_direct = len(epilogue.varying(Varies.ALL, Varies.PIXEL)) > len(self.fetched)
+        loading = 64 if is_direct else min(64, 24 * len(self.fetched))
+        channels = warpgroups.columns // (32 if warpgroups.swapped else 4)
+        kept = channels * (len(epilogue.reductions) + moments_count(epilogue))
+        kept = max(0, kept - 8) if warpgroups.swapped else 2 * kept
+        return loading + kept + max(0, moments_count(epilogue) - 1) * warpgroups.sums

@@ -7,7 +7,8 @@
 // With C::parts above 1, the stages that TMA fills are raw float32, and the consumers read a second ring. See
 // parts.cuh.
 //
-// A kernel supplies `Tile`, made from the arguments, the index of a cluster's tile and the block's rank:
+// A kernel supplies `Tile`, made from the arguments, the index of a cluster's tile and the block's index in its
+// cluster:
 //   steps                       the number of stages that it takes
 //   load(stage, barrier)        starts the loads of the current step, C::loaded_bytes in all
 //   load_resident(to, barrier)  starts the loads of what stays for the block's life, if C::resident_bytes is not 0
@@ -15,31 +16,35 @@
 //   multiply(consumer, rows' plane, columns' plane, resident, accumulate)
 //   advance()                   moves on to the next step
 //   finish(results)             stores the sums
-//   publish_moments(results, block)  ends a block that gathers statistics
+//   fetch_operands(ring, seat)  loads the epilogue's operands for one consumer, if C::operand_stages is not 0
+//   publish(results, turn)      writes a consumer's partial results, if the epilogue has reductions
 //
-// Shared memory: loaded stages, split stages, resident operand, each consumer's results, barriers.
+// Shared memory: loaded stages, split stages, resident operand, each consumer's operands and its staging, barriers.
 #pragma once
 
+#include "tma/config.cuh"
 #include "tma/parts.cuh"
 #include "tma/results.cuh"
 #include "tma/ring.cuh"
 
 namespace jaxconv {
 
-enum Map { row_map, column_map, result_map, kept_map };
+enum Map { row_map, column_map };
 
 template <class C>
 struct Pipeline {
-  static constexpr int team_warps = 4 * Consumer<C>::team_groups, consumers = C::teams * team_warps / 4;
+  static constexpr int team_warps = 4 * Consumer<C>::team_warpgroups, consumers = C::teams * team_warps / 4;
   static constexpr int cluster = C::cluster_rows * C::cluster_columns;
   static constexpr bool splits_operands = C::parts > 1;
 
   using Loaded = Ring<C::stages, raw_scale<C> * C::plane_bytes, cluster>;
   using Split = Ring<C::split_stages, C::parts * C::plane_bytes, 1>;
-  static constexpr u32 resident_offset = Loaded::bytes + Split::bytes,
-                       staging_offset = resident_offset + C::resident_bytes;
-  static constexpr u32 barriers_offset = staging_offset + consumers * Results<C>::bytes;
-  static_assert(barriers_offset + 8 + Loaded::barrier_bytes + Split::barrier_bytes <= C::shared_bytes);
+  using Operands = OperandRing<C>;
+  static constexpr u32 resident_offset = Loaded::bytes + Split::bytes, own_offset = resident_offset + C::resident_bytes;
+  static constexpr u32 own_bytes = Operands::bytes + Staging<C>::bytes;
+  static constexpr u32 barriers_offset = own_offset + consumers * own_bytes;
+  static constexpr u32 own_barriers_offset = barriers_offset + 8 + Loaded::barrier_bytes + Split::barrier_bytes;
+  static_assert(own_barriers_offset + consumers * Operands::barrier_bytes <= C::shared_bytes);
 
   // Registers a thread. Together they are what the launch gave the block.
   static constexpr int most_registers = splits_operands ? 224 : 232;
@@ -54,7 +59,7 @@ struct Pipeline {
   u32 base = ptx::shared_base(), resident = base + resident_offset, resident_full = base + barriers_offset;
   Loaded loaded{base, resident_full + 8};
   Split split{base + Loaded::bytes, resident_full + 8 + Loaded::barrier_bytes};
-  int rank = ptx::block_index() % cluster;
+  int peer = ptx::block_index() % cluster;
   u32 first, stride, end;  // This cluster's tiles.
 
   JAXCONV_INLINE explicit Pipeline(const Arguments& arguments) : arguments(arguments) {
@@ -64,24 +69,31 @@ struct Pipeline {
       const u32 instance = index / C::clusters;
       first = instance * C::tiles + index % C::clusters, stride = C::clusters, end = (instance + 1) * C::tiles;
     } else {
-      first = index, stride = ptx::block_count() / cluster, end = arguments.instances * C::tiles;
+      first = index, stride = ptx::block_count() / cluster, end = instance_count<C>(arguments) * C::tiles;
     }
+  }
+
+  JAXCONV_INLINE Operands operands(int consumer) const {
+    return {
+        {base + own_offset + consumer * own_bytes, base + own_barriers_offset + consumer * Operands::barrier_bytes}};
   }
 
   JAXCONV_INLINE void initialize() const {
 #pragma unroll
-    for (int map = 0; map < (C::scatters ? 2 : 3); ++map) ptx::prefetch_map(arguments.maps[map]);
+    for (int map = 0; map < C::map_count; ++map) ptx::prefetch_map(arguments.maps[map]);
     loaded.initialize(1, splits_operands ? splitting_warps : team_warps);
     split.initialize(splitting_warps, team_warps);
+#pragma unroll
+    for (int consumer = 0; consumer < consumers; ++consumer) operands(consumer).initialize(1, 4);
     ptx::barrier_init(resident_full, 1);
     ptx::fence_barrier_init();
   }
 
   template <class Tile>
   JAXCONV_INLINE void produce() {
-    if constexpr (C::resident_bytes > 0) Tile(arguments, first, rank).load_resident(resident, resident_full);
+    if constexpr (C::resident_bytes > 0) Tile(arguments, first, peer).load_resident(resident, resident_full);
     for (u32 index = first; index < end; index += stride) {
-      Tile tile(arguments, index, rank);
+      Tile tile(arguments, index, peer);
 #pragma unroll 1
       for (int step = 0; step < tile.steps; ++step, tile.advance(), loaded.advance()) {
         loaded.wait_until_empty();
@@ -98,11 +110,19 @@ struct Pipeline {
   }
 
   template <class Tile>
+  JAXCONV_INLINE void fetch_operands(const Seat<C>& seat) const {
+    Operands ring = operands(seat.index);
+    for (u32 index = first + seat.team * stride; index < end; index += C::teams * stride) {
+      Tile(arguments, index, peer).fetch_operands(ring, seat);
+    }
+  }
+
+  template <class Tile>
   JAXCONV_INLINE void split_operands(int warp) {
     const int lane = ptx::thread_index() % 32;
     for (u32 index = first; index < end; index += stride) {
 #pragma unroll 1
-      for (int steps = Tile(arguments, index, rank).steps; steps > 0; --steps, loaded.advance(), split.advance()) {
+      for (int steps = Tile(arguments, index, peer).steps; steps > 0; --steps, loaded.advance(), split.advance()) {
         loaded.wait_until_full();
         split.wait_until_empty();
         split_stage<C, (producer_registers - 24) / 16>(loaded.buffer(), split.buffer(), warp, lane);
@@ -116,11 +136,12 @@ struct Pipeline {
   template <class Tile, class Stages>
   JAXCONV_INLINE void consume(Stages& stages, int warp) {
     Consumer<C> consumer(warp);
-    Results<C> results{consumer, base + staging_offset + consumer.index * Results<C>::bytes};
+    const Operands own = operands(consumer.index);
+    Results<C> results{consumer, {consumer, own.buffers + Operands::bytes}, own};
     if constexpr (C::resident_bytes > 0) ptx::barrier_wait(resident_full, 0);
     int turn = 0;
     for (u32 index = first; index < end; index += stride, turn ^= C::teams - 1) {
-      Tile tile(arguments, index, rank);
+      Tile tile(arguments, index, peer);
       if constexpr (C::teams > 1) {
         if (turn != consumer.team) {
           stages.skip(tile.steps);
@@ -169,11 +190,15 @@ struct Pipeline {
         if (tile.steps > 0) stages.release(in_use, consumer.lane);
       }
       tile.finish(results);
+      if constexpr (C::flushes) tile.publish(results, tile.turn);
     }
     if constexpr (!C::scatters) {
       if (consumer.leads()) ptx::tma_store_wait<0>();
     }
-    if constexpr (C::statistics_buffer > 0) Tile(arguments, first, rank).publish_moments(results, first % C::tiles);
+    if constexpr (C::partials > 0 && !C::flushes) {
+      const int block = first % C::tiles / (C::column_tiles * C::groups);
+      Tile(arguments, first, peer).publish(results, block * C::teams + consumer.team);
+    }
   }
 
   template <class Tile>
@@ -188,6 +213,8 @@ struct Pipeline {
         if (ptx::elect_one()) produce<Tile>();
       } else if constexpr (splits_operands) {
         split_operands<Tile>(warp - producer_warp - 1);
+      } else if constexpr (C::operand_stages > 0) {
+        if (warp <= producer_warp + consumers && ptx::elect_one()) fetch_operands<Tile>({warp - producer_warp - 1});
       }
     } else {
       ptx::claim_registers<consumer_registers>();
@@ -202,12 +229,12 @@ struct Pipeline {
 
 // The first row and column of a block's tile, from the index of its cluster's along each.
 template <class C>
-JAXCONV_INLINE int tile_row(int index, int rank) {
-  return (index * C::cluster_rows + rank % C::cluster_rows) * C::row_groups * C::group_rows;
+JAXCONV_INLINE int tile_row(int index, int peer) {
+  return (index * C::cluster_rows + peer % C::cluster_rows) * C::warpgroups_down * C::warpgroup_rows;
 }
 template <class C>
-JAXCONV_INLINE int tile_column(int index, int rank) {
-  return (index * C::cluster_columns + rank % C::cluster_columns) * C::column_groups * C::group_columns;
+JAXCONV_INLINE int tile_column(int index, int peer) {
+  return (index * C::cluster_columns + peer % C::cluster_columns) * C::warpgroups_across * C::warpgroup_columns;
 }
 
 }  // namespace jaxconv

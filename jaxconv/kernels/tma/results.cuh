@@ -1,197 +1,167 @@
-// A consumer's results on their way out: through the epilogue, into shared memory, and from there to the tensor.
+// A consumer's epilogue. It evaluates the expression on the sums as they lie in registers, a fragment at a time.
 //
-// They leave in patches of patch_rows x patch_columns, through a ring of buffers. A patch is row-major, in swizzled
-// panels of patch_row_bytes, as a TMA store takes it.
-//
-// Shared memory: the buffers and, if the results scatter, a table with the pixel of each row.
+// Operands with a map in C::operand_maps come from the ring of operands.cuh, and stores with one in C::sink_maps leave
+// through staging.cuh. Threads load and store all others themselves.
 #pragma once
 
-#include "common/epilogue.cuh"
-#include "common/moments.cuh"
-#include "tma/consumer.cuh"
+#include "common/reductions.cuh"
+#include "tma/operands.cuh"
+#include "tma/staging.cuh"
 
 namespace jaxconv {
 
 template <class C>
 struct Results {
-  using Out = typename C::Out;
-  static constexpr int panel_columns = C::patch_row_bytes / sizeof(Out);
-  static constexpr u32 panel_bytes = C::patch_rows * C::patch_row_bytes;
-  static constexpr u32 patch_bytes = C::patch_rows * C::patch_columns * sizeof(Out);
-  static constexpr u32 table_bytes = C::scatters ? round_up(C::group_rows * 4, 1024) : 0;
-  static constexpr u32 bytes = C::patch_buffers * patch_bytes + table_bytes;
   // Those of one lane's sums.
-  static constexpr int channels = C::group_columns / (C::swapped ? 32 : 4),
-                       pixels = C::group_rows / (C::swapped ? 4 : 32);
+  static constexpr int channels = C::warpgroup_columns / (C::swapped ? 32 : 4),
+                       pixels = C::warpgroup_rows / (C::swapped ? 4 : 32);
+  static constexpr int run = C::swapped ? 1 : 2, fragments = C::subtile_rows * C::subtile_columns / 1024;
+
+  template <int s>
+  using Stored = typename Epilogue<C>::template Stored<s>;
+  template <int s>
+  static constexpr int map = C::sink_maps[s];
+  static constexpr int first_staged = [] {
+    int s = 0;
+    while (s < C::sink_count && !C::sink_maps[s]) ++s;
+    return s;
+  }();
 
   Consumer<C>& consumer;
-  u32 patches, thread = ptx::thread_index() % 128;
-  int next_buffer = 0;
-  Moments<C, channels> moments = {};
+  Staging<C> staging;
+  OperandRing<C> operands;
+  Reductions<C, channels> reductions = {};
 
-  // The offset of an element in a patch. `coarse_row` is a multiple of 8, so the swizzle does not see it.
-  static JAXCONV_INLINE u32 staged(int coarse_row, int row, int column) {
-    const u32 within = u32(column) % panel_columns * sizeof(Out);
-    return u32(column) / panel_columns * panel_bytes + coarse_row * C::patch_row_bytes +
-           swizzled(row * C::patch_row_bytes + within, C::patch_row_bytes);
-  }
-
-  // Writes a warp's 16 x 16 fragment, which starts at (m, n) of the patch.
-  JAXCONV_INLINE void stage_fragment(u32 patch, int m_start, int n_start, const float* values) const {
-    const int lane = consumer.lane;
-    if constexpr (sizeof(Out) == 2) {
-      u32 pairs[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) pairs[i] = ptx::pack<Out>(values[2 * i], values[2 * i + 1]);
-      const int m = m_start + (lane & 8), n = lane / 16 * 8;
-      const u32 offset = C::swapped ? staged(n_start, n + lane % 8, m) : staged(m, lane % 8, n_start + n);
-      ptx::store_matrices<C::swapped>(patch + offset, pairs);
-    } else {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int m = m_start + i % 2 * 8, n = n_start + i / 2 * 8;
-        if constexpr (C::swapped) {
-          ptx::store_shared(patch + staged(n, lane % 4 * 2, m + lane / 4), values[2 * i]);
-          ptx::store_shared(patch + staged(n, lane % 4 * 2 + 1, m + lane / 4), values[2 * i + 1]);
-        } else {
-          ptx::store_shared(patch + staged(m, lane / 4, n + lane % 4 * 2), convert_all<Out, 2>(values + 2 * i));
-        }
-      }
-    }
-  }
-
-  // Calls body(values, m, n) for each of the warp's fragments in the patch at (row, column) of the warpgroup's sums.
+  // Calls body(index, sums, spot) for each of the warp's fragments in the subtile at `start`. The spot counts from
+  // there, and leaves out the warp's own offset.
   template <class Body>
-  JAXCONV_INLINE void for_fragments(int row, int column, Body&& body) {
-    const int m_start = C::swapped ? column : row, n_start = C::swapped ? row : column;
-#pragma unroll
-    for (int m = 0; m < (C::swapped ? C::patch_columns : C::patch_rows); m += 64) {
-#pragma unroll
-      for (int n = 0; n < (C::swapped ? C::patch_rows : C::patch_columns); n += 16) {
-        auto& sums = Consumer<C>::promotes ? consumer.totals : consumer.sums;
-        body(&sums[(m_start + m) / 64][(n_start + n) / 2], m + 16 * consumer.warp, n);
-      }
-    }
-  }
-
-  // Calls body(row, column) for each patch.
-  template <class Body>
-  static JAXCONV_INLINE void for_patches(Body&& body) {
-    constexpr int down = C::group_rows / C::patch_rows, across = C::group_columns / C::patch_columns;
-#pragma unroll
-    for (int i = 0; i < down * across; ++i) {
-      body((C::swapped ? i % down : i / across) * C::patch_rows,
-           (C::swapped ? i / down : i % across) * C::patch_columns);
-    }
-  }
-
-  // Calls body(values, row, column) for each run of this lane's sums in a patch: pairs, unless `swapped`.
-  template <class Body>
-  JAXCONV_INLINE void for_runs(int row, int column, Body&& body) {
-    for_fragments(row, column, [&](float* values, int m, int n) {
-#pragma unroll
-      for (int i = 0; i < 8; i += C::swapped ? 1 : 2) {
-        const int own_m = m + i / 2 % 2 * 8 + consumer.lane / 4, own_n = n + i / 4 * 8 + consumer.lane % 4 * 2 + i % 2;
-        body(values + i, row + (C::swapped ? own_n : own_m), column + (C::swapped ? own_m : own_n));
-      }
-    });
-  }
-
-  // Writes a patch to the next buffer, and returns that.
-  JAXCONV_INLINE u32 stage(int row, int column) {
-    const u32 patch = patches + next_buffer * patch_bytes;
-    next_buffer = next_buffer + 1 == C::patch_buffers ? 0 : next_buffer + 1;
-    // Scattered patches need no wait here: with two buffers, the barrier of the last patch followed all reads.
-    if constexpr (!C::scatters) {
-      if (consumer.leads()) ptx::tma_store_wait<C::patch_buffers - 1>();
-      consumer.sync();
-    }
-    for_fragments(row, column, [&](const float* values, int m, int n) { stage_fragment(patch, m, n, values); });
-    if constexpr (!C::scatters) ptx::fence_async_proxy();
-    consumer.sync();
-    return patch;
-  }
-
-  // Stores a patch through TMA. Calls store(address, row, column) for each box of `box_rows`, with its place in the
-  // tile.
-  template <int box_rows, class Store>
-  JAXCONV_INLINE void store_boxes(u32 patch, int patch_row, int patch_column, Store&& store) const {
-    if (!consumer.leads()) return;
-#pragma unroll
-    for (int column = 0; column < C::patch_columns; column += panel_columns) {
-#pragma unroll
-      for (int row = 0; row < C::patch_rows; row += box_rows) {
-        store(patch + staged(row, 0, column), consumer.first_row + patch_row + row,
-              consumer.first_column + patch_column + column);
-      }
-    }
-    ptx::tma_store_commit();
-  }
-
-  // pixel_of(row of the tile) is the row of the result, or -1 for none.
-  template <class PixelOf>
-  JAXCONV_INLINE void write_table(PixelOf&& pixel_of) const {
-    static_assert(C::patch_buffers >= 2);
-    consumer.sync();  // The last tile's table may still be in use.
-#pragma unroll
-    for (int down = 0; down < C::group_rows; down += 128) {
-      ptx::store_shared<int>(table(down + thread), pixel_of(consumer.first_row + down + thread));
-    }
-  }
-  JAXCONV_INLINE u32 table(int row) const { return patches + C::patch_buffers * patch_bytes + 4 * row; }
-
-  // Stores a patch 16 bytes a thread, for results whose rows are not evenly spaced. run_at(row, column) is its place.
-  template <class RunAt>
-  JAXCONV_INLINE void scatter(u32 patch, int patch_row, int patch_column, Out* result, RunAt&& run_at) const {
-    constexpr int vector = 16 / sizeof(Out), across = C::patch_columns / vector;
-    const int row = thread / across, column = thread % across * vector;
-#pragma unroll
-    for (int down = 0; down < C::patch_rows; down += 128 / across) {
-      const auto run = run_at(patch_row + down + row, patch_column + column);
-      ptx::store_global(result + run.offset, ptx::load_shared<Vector<u32, 4>>(patch + staged(down, row, column)),
-                        run.exists);
-    }
-  }
-
-  // The i-th of the places that this lane's sums have along wgmma's N, or along its M.
-  JAXCONV_INLINE int own_place(bool along_n, int i) const {
-    return along_n ? i / 2 * 8 + i % 2 + consumer.lane % 4 * 2
-                   : i / 2 * 64 + i % 2 * 8 + consumer.warp * 16 + consumer.lane / 4;
-  }
-
-  // Unless the results scatter, the warpgroup's first `rows` rows exist.
-  JAXCONV_INLINE void gather_moments(int rows) {
-    constexpr bool all_exist = C::positions % (C::cluster_rows * C::row_groups * C::group_rows) == 0;
-    const int own_row = own_place(C::swapped, 0), own_rows = rows - own_row;
+  JAXCONV_INLINE void for_fragments(Spot start, Body&& body) const {
+    constexpr int across = (C::swapped ? C::subtile_rows : C::subtile_columns) / 16;
+    const int m_start = C::swapped ? start.column : start.row, n_start = C::swapped ? start.row : start.column;
     auto& sums = Consumer<C>::promotes ? consumer.totals : consumer.sums;
+#pragma unroll
+    for (int i = 0; i < fragments; ++i) {
+      const int m = i / across * 64, n = i % across * 16;
+      body(i, &sums[(m_start + m) / 64][(n_start + n) / 2], Subtiles<C>::spot(m, n));
+    }
+  }
+  JAXCONV_INLINE Spot in_warp(Spot spot) const { return spot + Subtiles<C>::spot(16 * consumer.warp, 0); }
+
+  // Which of a lane's places along wgmma's N, or along its M, has this index if lane and warp are 0. Then the way back.
+  static constexpr int own_index(bool along_n, int place) {
+    return along_n ? place / 8 * 2 + place % 2 : place / 64 * 2 + place % 16 / 8;
+  }
+  static constexpr int first_place(bool along_n, int i) { return along_n ? i / 2 * 8 + i % 2 : i / 2 * 64 + i % 2 * 8; }
+  JAXCONV_INLINE Spot own_spot() const { return in_warp(Subtiles<C>::own(consumer.lane, 0)); }
+
+  // run_at(spot) is the run of the result at a spot of the warpgroup's sums, and has_row(row) says whether it has a
+  // pixel. send(s, subtile, spot) stores a staged subtile.
+  template <class RunAt, class HasRow, class Send>
+  JAXCONV_INLINE void finish(const Epilogue<C>& epilogue, RunAt&& run_at, HasRow&& has_row, Send&& send) {
+    const Spot own = own_spot();
+    float kept[pixels][C::sink_count][channels];  // For the moments, in place of the sums.
+#pragma unroll
+    for (int index = 0; index < Subtiles<C>::count; ++index) {
+      const Spot start = Subtiles<C>::start(index);
+      typename Epilogue<C>::template Values<8> values[fragments];
+      u32 first_buffer = 0;
+      if constexpr (first_staged < C::sink_count) first_buffer = staging.template acquire<Stored<first_staged>>().start;
+      if constexpr (C::operand_stages > 0) operands.wait_until_full();
+
+      for_fragments(start, [&](int f, const float* sums, Spot spot) {
+        const auto own_run = [&](int i) { return run_at(own + start + spot + Subtiles<C>::own(0, i)); };
+        Epilogue<C>::template evaluate<8>(sums, [&](auto k) { return operand<k>(epilogue, spot, own_run); }, values[f]);
+        for_sinks<C, Action::store>([&](auto s) {
+          if constexpr (s == first_staged) {
+            Subtile<C, Stored<s>>{first_buffer}.write(in_warp(spot), consumer.lane, values[f][s]);
+          } else if constexpr (map<s> == 0) {
+#pragma unroll
+            for (int i = 0; i < 8; i += run) epilogue.template store<s, run>(values[f][s] + i, own_run(i));
+          }
+        });
+        if constexpr (C::partials > 0)
+          reduce(start + spot, values[f], kept, [&](int row) { return has_row(own.row + row); });
+      });
+
+      if constexpr (C::operand_stages > 0) {
+        ptx::sync_warp();
+        operands.release(operands.empty(), consumer.lane);
+        operands.advance();
+      }
+      for_sinks<C, Action::store>([&](auto s) {
+        if constexpr (s == first_staged) {
+          send(s, Subtile<C, Stored<s>>{first_buffer}, start);
+        } else if constexpr (map<s> > 0) {
+          const auto subtile = staging.template acquire<Stored<s>>();
+          for_fragments(start, [&](int f, const float*, Spot spot) {
+            subtile.write(in_warp(spot), consumer.lane, values[f][s]);
+          });
+          send(s, subtile, start);
+        }
+      });
+    }
+
     const auto first_pixels = [&](int count) {
       return [&, count](auto&& take) {
 #pragma unroll
-        for (int i = 0; i < count; ++i) {
-          float values[channels];
-#pragma unroll
-          for (int j = 0; j < channels; ++j) {
-            const int m = C::swapped ? j : i, n = C::swapped ? i : j;
-            values[j] = Epilogue<C>::template as_stored<2>(&sums[m / 2][n / 2 * 4 + m % 2 * 2]).at[n % 2];
-          }
-          const int down = C::swapped ? i / 2 * 8 + i % 2 : i / 2 * 64 + i % 2 * 8;
-          take(values,
-               C::scatters ? ptx::load_shared<int>(table(own_row) + 4 * down) >= 0 : all_exist || down < own_rows);
-        }
+        for (int i = 0; i < count; ++i) take(kept[i], has_row(own.row + first_place(C::swapped, i)));
       };
     };
-    moments.add(first_pixels(pixels), first_pixels(C::scatters ? pixels : 1));
+    reductions.add_to_moments(first_pixels(pixels), first_pixels(C::scatters ? pixels : 1));
+    // To the compiler, the next tile's first wgmma reads the sums. This frees their registers for a heavy epilogue.
+    if constexpr (C::sink_count > 2 || C::partials > 0 || has_large_operand)
+      consumer.for_sums([](float& sum, float&) { sum = 0; });
   }
 
-  // `record` is that of the tile's first column, and `columns` of them exist. No store may be under way.
-  JAXCONV_INLINE void publish_moments(const Arguments& arguments, int instance, i64 record, int columns) const {
-    const auto record_of = [&](int j) {
-      const int column = consumer.first_column + own_place(!C::swapped, j);
-      return column < columns ? record + column : -1;
+  static constexpr bool has_large_operand = [] {
+    bool found = false;
+    for (const BoundOperand& operand : C::operands) found |= operand.varies > Varies::channel;
+    return found;
+  }();
+
+  template <int k, class OwnRun>
+  JAXCONV_INLINE Vector<float, 8> operand(const Epilogue<C>& epilogue, Spot fragment, OwnRun&& own_run) const {
+    if constexpr (OperandRing<C>::template map<k> > 0) {
+      return operands.template subtile<k>().read(in_warp(fragment), consumer.lane);
+    } else {
+      Vector<float, 8> values;
+#pragma unroll
+      for (int i = 0; i < 8; i += run) {
+        const auto some = epilogue.template load<k, run>(own_run(i));
+#pragma unroll
+        for (int e = 0; e < run; ++e) values.at[i + e] = some.at[e];
+      }
+      return values;
+    }
+  }
+
+  // Adds a fragment's values to the sums, and keeps them for the moments.
+  template <class HasRow>
+  JAXCONV_INLINE void reduce(Spot fragment, const float (&values)[C::sink_count][8],
+                             float (&kept)[pixels][C::sink_count][channels], HasRow&& has_row) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const Spot spot = fragment + Subtiles<C>::own(0, i);
+      const int pixel = own_index(C::swapped, spot.row), channel = own_index(!C::swapped, spot.column);
+      for_sinks<C, Action::sum>([&](auto s) { reductions.add_to_sum(s, channel, values[s][i], has_row(spot.row)); });
+      for_sinks<C, Action::moments>([&](auto s) { kept[pixel][s][channel] = values[s][i]; });
+    }
+  }
+
+  // `place` is that of the partial result for the tile's first column, and `columns` of them exist. Unless the
+  // warpgroups are swapped this takes the staging buffers, so no store may be under way.
+  JAXCONV_INLINE void publish(const Arguments& arguments, int instance, i64 place, int columns) {
+    const auto place_of = [&](int j) {
+      const int column = consumer.first_column + own_spot().column + first_place(!C::swapped, j);
+      return column < columns ? place + column : -1;
     };
-    moments.template publish<C::swapped ? 32 : 4, C::swapped ? 4 : 32, bytes>(
-        arguments, instance, C::swapped ? thread / 4 : thread % 4, C::swapped ? thread % 4 : thread / 4, record_of,
-        patches, [&] { consumer.sync(); });
+    if constexpr (C::swapped) {
+      reductions.publish_quads(arguments, instance, place_of);
+    } else {
+      reductions.template publish<4, 32, Staging<C>::bytes>(arguments, instance, staging.thread % 4, staging.thread / 4,
+                                                            place_of, staging.buffers, [&] { consumer.sync(); });
+    }
+    reductions = {};
   }
 };
 

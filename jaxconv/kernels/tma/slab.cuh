@@ -42,13 +42,13 @@ constexpr int raw_scale = C::parts > 1 ? 2 : 1;
 // Calls load(address, panel, first row, first element of the row) for each box of the slab that falls to this block.
 // Sharers take turns. A raw row of more than 128 bytes is cut in two, which makes twice the panels.
 template <class C, Slab slab, class Load>
-JAXCONV_INLINE void for_own_boxes(u32 address, int rank, Load&& load) {
+JAXCONV_INLINE void for_own_boxes(u32 address, int peer, Load&& load) {
   constexpr int row_bytes = lesser(raw_scale<C> * slab.row_bytes, 128),
                 cuts = raw_scale<C> * slab.row_bytes / row_bytes;
   constexpr int slices = slab.rows / slab.box_rows, boxes = slab.panels * cuts * slices;
 #pragma unroll
   for (int first = 0; first < boxes; first += slab.sharers) {
-    const u32 box = first + (slab.sharers > 1 ? rank : 0);
+    const u32 box = first + (slab.sharers > 1 ? peer : 0);
     if (boxes % slab.sharers == 0 || box < boxes) {
       load(address + box * slab.box_rows * row_bytes, box / slices / cuts, box % slices * slab.box_rows,
            box / slices % cuts * 32);
@@ -62,12 +62,14 @@ struct Pixel {
   int channel, group, position, instance;
 };
 
-// Loads one box of consecutive positions. A flat image is a plain matrix. Any other goes through an im2col map, where
+// Loads one box of consecutive positions or, with `to_l2`, only prefetches it.
+// A flat image is a plain matrix. Any other goes through an im2col map, where
 // `tap` holds the window's offsets from the lower corner, innermost axis first.
-template <class C, Image image, bool flat, u16 blocks>
+template <class C, Image image, bool flat, u16 blocks, bool to_l2 = false>
 JAXCONV_INLINE void load_pixels(u32 to, const TensorMap& map, u32 barrier, Pixel first, const u16 (&tap)[C::rank]) {
   if constexpr (flat) {
-    ptx::tma_load<blocks>(to, map, barrier, {first.channel, first.group, first.position, first.instance});
+    const int at[] = {first.channel, first.group, first.position, first.instance};
+    to_l2 ? ptx::tma_prefetch(map, at) : ptx::tma_load<blocks>(to, map, barrier, at);
   } else {
     int at[C::rank + 2];
     u32 position = first.position;
@@ -76,10 +78,11 @@ JAXCONV_INLINE void load_pixels(u32 to, const TensorMap& map, u32 barrier, Pixel
       constexpr Walk walk = C::walks[a];
       constexpr int lower = C::lower[a];
       const int index = take_digit(position, walk.positions);
-      at[C::rank - a] = image == Image::source ? lower + index * walk.step : index;
+      at[C::rank - a] = image == Image::source ? lower + index * walk.step : index * walk.phases;
     });
     at[C::rank + 1] = first.instance * C::batch + position;
-    ptx::tma_load_im2col<blocks, C::rank>(to, map, barrier, at, tap);
+    to_l2 ? ptx::tma_prefetch_im2col<C::rank>(map, at, tap)
+          : ptx::tma_load_im2col<blocks, C::rank>(to, map, barrier, at, tap);
   }
 }
 

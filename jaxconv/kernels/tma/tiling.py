@@ -1,7 +1,7 @@
 """The ways to divide a GEMM among Hopper's warpgroups."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from jaxconv.kernels.geometry import ceil_div, round_up
 
@@ -9,49 +9,70 @@ from jaxconv.kernels.geometry import ceil_div, round_up
 MOST_SUMS = {2: 192, 3: 96}
 
 
-class Warpgroups(NamedTuple):
-    """Each of `teams` has row_groups x column_groups warpgroups, and each of those sums `rows` x `columns`.
+@dataclass(frozen=True, kw_only=True)
+class Warpgroups:
+    """Each of `teams` has `down` x `across` warpgroups, and each of those sums `rows` x `columns`.
 
     Rows are wgmma's M and columns its N, unless `swapped`.
     """
 
     swapped: bool
-    teams: int
-    row_groups: int
-    column_groups: int
+    teams: int = 1
+    down: int = 1
+    across: int = 1
     rows: int
     columns: int
 
     @property
-    def warpgroups(self) -> int:
-        return self.teams * self.row_groups * self.column_groups
+    def count(self) -> int:
+        return self.teams * self.down * self.across
 
     @property
     def tile_rows(self) -> int:
-        return self.row_groups * self.rows
+        return self.down * self.rows
 
     @property
     def tile_columns(self) -> int:
-        return self.column_groups * self.columns
+        return self.across * self.columns
+
+    @property
+    def sums(self) -> int:
+        """Those of one thread."""
+        return self.rows * self.columns // 128
 
     def fit(self, copies: int = 1, more: int = 0) -> bool:
         """Whether the registers hold so many copies of the sums, and `more` for each thread."""
-        return copies * self.rows * self.columns / 128 + more <= MOST_SUMS[self.warpgroups]
+        return copies * self.sums + more <= MOST_SUMS[self.count]
+
+    @property
+    def is_legal(self) -> bool:
+        """Whether the kernels take this shape with two warpgroups."""
+        if min(self.teams, self.down, self.across) < 1 or self.count != 2:
+            return False
+        if self.swapped:
+            return self.columns in (64, 128) and self.rows in range(32, 257, 32)
+        return self.across == 1 and self.rows in range(64, 321, 64) and self.columns in (16, 48, *range(32, 257, 32))
 
 
-class Tiling(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Tiling:
     """`depth` is the part of the sum in one step, and `width` the source channels in one row of shared memory.
 
-    `shifts` taps of the last axis share one load. A `resident` filter stays in shared memory.
+    `shifts` taps of the last axis share one load. A `resident` filter stays in shared memory. TMA loads the epilogue's
+    full-size operands `operand_stages` subtiles ahead; with 0, threads load them. A block that `flushes` writes partial
+    results for its reductions after each tile, and so can take any tile next.
     """
 
-    groups: Warpgroups
+    warpgroups: Warpgroups
     depth: int
     width: int
     shifts: int = 1
     cluster_rows: int = 1
     cluster_columns: int = 1
     resident: bool = False
+    splits: int = 1
+    operand_stages: int = 0
+    flushes: bool = False
 
     @property
     def cluster(self) -> int:
@@ -71,12 +92,12 @@ def arrangements(rows: int, columns: int) -> Iterator[Warpgroups]:
         side = 2 // teams
         for n in tight_extents(columns, 32 if columns > 48 else 16, 256):
             for m in (64, 128, 192, 256, 320):
-                groups = Warpgroups(False, teams, side, 1, m, n)
-                if groups.fit() and (m == 64 or side * (m - 64) < rows):
-                    yield groups
+                warpgroups = Warpgroups(swapped=False, teams=teams, down=side, rows=m, columns=n)
+                if warpgroups.fit() and (m == 64 or side * (m - 64) < rows):
+                    yield warpgroups
         for m in (64, 128):
             for n in {*tight_extents(rows, 32, 256, count=1), *(n for n in (160, 224) if n < rows)}:
-                for row_groups, column_groups in {(side, 1), (1, side)}:
-                    groups = Warpgroups(True, teams, row_groups, column_groups, n, m)
-                    if groups.fit() and groups.tile_columns - 64 < columns and groups.tile_rows - n < rows:
-                        yield groups
+                for down, across in {(side, 1), (1, side)}:
+                    warpgroups = Warpgroups(swapped=True, teams=teams, down=down, across=across, rows=n, columns=m)
+                    if warpgroups.fit() and warpgroups.tile_columns - 64 < columns and warpgroups.tile_rows - n < rows:
+                        yield warpgroups

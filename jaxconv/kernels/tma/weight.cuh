@@ -16,25 +16,28 @@
 namespace jaxconv {
 
 template <class C>
+concept WeightConfig = PipelineConfig<C> && requires { are_counts(C::panels, C::turns); };
+
+template <class C>
 struct WeightTile {
   static constexpr Slab x = C::row_slab, y = C::column_slab;
   static constexpr u32 x_bytes = x.bytes();
   static constexpr int last = C::rank - 1, width = x.row_bytes / sizeof(typename C::In);
   static constexpr int y_width = y.row_bytes / sizeof(typename C::In);
   static constexpr int chunks = ceil_div(C::source_channels, width), last_taps = C::walks[last].taps;
-  static constexpr int last_groups = ceil_div(last_taps, x.shifts);
+  static constexpr int shift_sets = ceil_div(last_taps, x.shifts);
   static constexpr int all_steps = ceil_div(C::positions, C::depth);
 
   const Arguments& arguments;
-  int rank, column, first_panel, group, split, instance, steps, turns, position;
+  int peer, column, first_panel, group, split, instance, steps, turns, position;
 
-  JAXCONV_INLINE WeightTile(const Arguments& arguments, u32 index, int rank) : arguments(arguments), rank(rank) {
-    // Neighbouring blocks share their part of the wider operand, which is most of what must be fetched.
+  JAXCONV_INLINE WeightTile(const Arguments& arguments, u32 index, int peer) : arguments(arguments), peer(peer) {
+    // Neighbouring blocks share their share of the wider operand, which is most of what must be fetched.
     constexpr bool rows_first = C::row_tiles < C::column_tiles;
     const int inner = take_digit(index, rows_first ? C::row_tiles : C::column_tiles);
     const int outer = take_digit(index, rows_first ? C::column_tiles : C::row_tiles);
-    column = tile_column<C>(rows_first ? outer : inner, rank);
-    first_panel = tile_row<C>(rows_first ? inner : outer, rank) / (width * x.shifts);
+    column = tile_column<C>(rows_first ? outer : inner, peer);
+    first_panel = tile_row<C>(rows_first ? inner : outer, peer) / (width * x.shifts);
     group = take_digit(index, C::groups);
     split = take_digit(index, C::splits);
     instance = index;
@@ -50,19 +53,19 @@ struct WeightTile {
   JAXCONV_INLINE void advance() { position += turns * C::depth; }
 
   JAXCONV_INLINE void load(u32 stage, u32 barrier) const {
-    for_own_boxes<C, x>(stage, rank, [&](u32 to, int own_panel, int first, int element) {
+    for_own_boxes<C, x>(stage, peer, [&](u32 to, int own_panel, int first, int element) {
       u32 panel = lesser(first_panel + own_panel, C::panels - 1);
       const int channel = take_digit(panel, chunks) * width + element;
       u16 offsets[C::rank];
       unroll_down<C::rank>([&](auto a) {
         constexpr Walk walk = C::walks[a];
-        const int tap = a == last ? take_digit(panel, last_groups) * x.shifts : take_digit(panel, walk.taps);
+        const int tap = a == last ? take_digit(panel, shift_sets) * x.shifts : take_digit(panel, walk.taps);
         offsets[last - a] = tap * walk.tap_distance;
       });
       load_pixels<C, Image::source, C::flat_source, x.multicast()>(
           to, arguments.maps[row_map], barrier, {channel, group, position + first, instance}, offsets);
     });
-    for_own_boxes<C, y>(stage + raw_scale<C> * x_bytes, rank, [&](u32 to, int panel, int first, int element) {
+    for_own_boxes<C, y>(stage + raw_scale<C> * x_bytes, peer, [&](u32 to, int panel, int first, int element) {
       const Pixel pixel{column + panel * y_width + element, group, position + first, instance};
       load_pixels<C, Image::target, C::flat_target, y.multicast()>(to, arguments.maps[column_map], barrier, pixel, {});
     });
@@ -85,7 +88,7 @@ struct WeightTile {
 
   template <Slab slab>
   static JAXCONV_INLINE void clear_from(u32 address, int row) {
-    constexpr u32 threads = 128 * Consumer<C>::team_groups, panel_bytes = slab.panel_bytes();
+    constexpr u32 threads = 128 * Consumer<C>::team_warpgroups, panel_bytes = slab.panel_bytes();
 #pragma unroll 1
     for (u32 at = ptx::thread_index() % threads * 16; at < slab.panels * panel_bytes; at += threads * 16) {
       if (at % panel_bytes >= u32(row * slab.row_bytes)) ptx::store_shared(address + at, Vector<u32, 4>{});
@@ -97,22 +100,31 @@ struct WeightTile {
   }
 
   JAXCONV_INLINE void finish(Results<C>& results) const {
-    const auto store = [&](u32 from, int i, int j) {
-      u32 panel = first_panel + i / (width * x.shifts);
+    using Out = typename Results<C>::template Stored<0>;
+    const Consumer<C>& consumer = results.consumer;
+    const auto store = [&](u32 from, Spot spot) {
+      u32 panel = first_panel + spot.row / (width * x.shifts);
       if (panel >= C::panels) return;
-      const int channel = take_digit(panel, chunks) * width + i % width;
-      const int tap = take_digit(panel, last_groups) * x.shifts + i / width % x.shifts;
+      const int channel = take_digit(panel, chunks) * width + spot.row % width;
+      const int tap = take_digit(panel, shift_sets) * x.shifts + spot.row / width % x.shifts;
       if (tap >= last_taps) return;
-      ptx::tma_store(arguments.maps[result_map], from,
-                     {column + j, group, channel, int(panel) * last_taps + tap, instance * C::splits + split});
+      ptx::tma_store(
+          arguments.maps[Results<C>::template map<0>], from,
+          {column + spot.column, group, channel, int(panel) * last_taps + tap, instance * C::splits + split});
     };
-    results.for_patches([&](int i, int j) {
-      results.template store_boxes<lesser(width, C::patch_rows)>(results.stage(i, j), i, j, store);
-    });
+#pragma unroll
+    for (int index = 0; index < Subtiles<C>::count; ++index) {
+      const Spot start = Subtiles<C>::start(index), first{consumer.first_row, consumer.first_column};
+      const auto subtile = results.staging.template acquire<Out>();
+      results.for_fragments(
+          start, [&](int, const float* sums, Spot spot) { subtile.write(results.in_warp(spot), consumer.lane, sums); });
+      results.staging.template store_boxes<lesser(width, C::subtile_rows)>(
+          subtile, [&](u32 from, Spot spot) { store(from, first + start + spot); });
+    }
   }
 };
 
-template <class C>
+template <WeightConfig C>
 JAXCONV_INLINE void weight_gradient(const Arguments& arguments) {
   Pipeline<C>(arguments).template run<WeightTile<C>>();
 }

@@ -14,18 +14,29 @@
 
 #include "common/epilogue.cuh"
 #include "common/geometry.cuh"
-#include "common/moments.cuh"
 #include "common/ptx/memory.cuh"
 #include "common/ptx/mma.cuh"
 #include "common/ptx/threads.cuh"
+#include "common/reductions.cuh"
 
 namespace jaxconv {
+
+// A warp sums C::down x C::across fragments. Position 0 of each axis reads the source from C::start on.
+template <class C>
+concept ToeplitzConfig = GemmConfig<C> && EpilogueConfig<C> && requires {
+  are<const int*>(C::start);
+  are_counts(C::tile_rows, C::tile_columns, C::tiles, C::tile_blocks, C::down, C::across);
+  are_counts(C::kernel_rows, C::kernel_pitch, C::patch_rows, C::patch_pitch, C::threads, C::shared_bytes);
+};
 
 template <class C>
 struct Toeplitz {
   using In = typename C::In;
   using Pixel = Vector<u32, 4>;
-  static constexpr bool weight = C::pass == Pass::backward_weight, backward = C::pass == Pass::backward_data;
+  static constexpr bool weight = C::kind == Pass::backward_weight, backward = C::kind == Pass::backward_data;
+  static constexpr int source_rows = C::walks[0].source, source_columns = C::walks[1].source;
+  static constexpr int rows = C::walks[0].target, columns = C::walks[1].target;
+  static constexpr int tap_rows = C::walks[0].taps, tap_columns = C::walks[1].taps;
   static constexpr int bands = C::kernel_pitch / 8 - 1;  // The eights of the patch that 8 columns of the result read.
   static constexpr u32 patch_bytes = 2 * C::patch_rows * C::patch_pitch,
                        kernel_bytes = 2 * C::kernel_rows * C::kernel_pitch;
@@ -39,12 +50,12 @@ struct Toeplitz {
   u32 thread = ptx::thread_index() % C::threads, warp = thread / 32, lane = thread % 32;
   u32 patches = ptx::shared_base(), kernels = patches + 8 * patch_bytes;
   float sums[C::down][C::across][4] = {};
-  Moments<C, 1> moments = {};
+  Reductions<C, 1> reductions = {};
 
-  // Fills planes of rows x pitch. pixel_of(row, column) is an element's pixel in the image, or -1 for a zero.
-  template <int rows, int pitch, class PixelOf>
+  // Fills planes of height x pitch. pixel_of(row, column) is an element's pixel in the image, or -1 for a zero.
+  template <int height, int pitch, class PixelOf>
   JAXCONV_INLINE void load_planes(u32 planes, const In* image, PixelOf&& pixel_of) const {
-    constexpr u32 pairs = rows * pitch / 2, batch = 4;
+    constexpr u32 pairs = height * pitch / 2, batch = 4;
 #pragma unroll 1
     for (u32 first = thread; first < pairs; first += batch * C::threads) {
       Pixel pixels[batch][2];
@@ -110,12 +121,8 @@ struct Toeplitz {
     }
   }
 
-  JAXCONV_INLINE void store_tile(In* image, int top, int left) {
-    ptx::sync_warp();
-    for_pairs([&](u32 row, u32 column, const float* pair) {
-      ptx::store_shared(patches + warp * patch_bytes + 2 * (row * C::patch_pitch + column), convert_all<In, 2>(pair));
-    });
-    ptx::sync_block();
+  // Stores a tile of 16-bit values that is staged in the planes.
+  JAXCONV_INLINE void store_tile(void* result, i64 image, int top, int left) const {
 #pragma unroll 2
     for (u32 pair = thread; pair < C::tile_rows * C::across * 4; pair += C::threads) {
       const u32 row = pair / (C::across * 4), column = pair % (C::across * 4) * 2;
@@ -128,8 +135,8 @@ struct Toeplitz {
         Pixel values;
 #pragma unroll
         for (u32 i = 0; i < 4; ++i) values.at[i] = halves(planes[2 * i], planes[2 * i + 1], side);
-        const int pixel = pixel_in(C::target[0], C::target[1], top + row, left + column + side);
-        ptx::store_global(image + i64(pixel) * C::groups + channel, values, pixel >= 0);
+        const int pixel = pixel_in(rows, columns, top + row, left + column + side);
+        ptx::store_global(static_cast<In*>(result) + image + i64(pixel) * C::groups + channel, values, pixel >= 0);
       }
     }
   }
@@ -138,37 +145,57 @@ struct Toeplitz {
   JAXCONV_INLINE void finish_tile(i64 image, int top, int left) {
     const Epilogue<C> epilogue{arguments, instance};
     const auto run = [&](u32 row, u32 column) {
-      const int pixel = row < C::tile_rows && column < C::tile_columns
-                            ? pixel_in(C::target[0], C::target[1], top + row, left + column)
-                            : -1;
+      const int pixel =
+          row < C::tile_rows && column < C::tile_columns ? pixel_in(rows, columns, top + row, left + column) : -1;
       return Run<i64>{image + i64(pixel) * C::groups + channel + warp, pixel >= 0, int(channel + warp), true};
     };
-    for_pairs([&](u32 row, u32 column, float* pair) {
-      epilogue.template add<1>(pair, run(row, column)), epilogue.template add<1>(pair + 1, run(row, column + 1));
-    });
-    if constexpr (Epilogue<C>::keeps_sum) store_tile(epilogue.kept() + image, top, left), ptx::sync_block();
-    for_pairs([](u32, u32, float* pair) { Epilogue<C>::template activate<2>(pair); });
-    store_tile(epilogue.result() + image, top, left);
-    if constexpr (C::statistics_buffer > 0) {
-      moments.add([&](auto&& take) {
-        for_pairs([&](u32 row, u32 column, const float* pair) {
-          const auto stored = Epilogue<C>::template as_stored<2>(pair);
-          take(stored.at, run(row, column).exists), take(stored.at + 1, run(row, column + 1).exists);
-        });
+    // Each sink evaluates the expression for itself, and the compiler keeps what they share.
+    const auto for_values = [&](auto&& body) {
+      for_pairs([&](u32 row, u32 column, const float* pair) {
+        typename Epilogue<C>::template Values<2> values;
+        const auto operand = [&](auto k) {
+          return Vector<float, 2>{epilogue.template load<k, 1>(run(row, column)).at[0],
+                                  epilogue.template load<k, 1>(run(row, column + 1)).at[0]};
+        };
+        Epilogue<C>::template evaluate<2>(pair, operand, values);
+        body(row, column, values);
       });
-    }
+    };
+    for_sinks<C, Action::store>([&](auto s) {
+      using Out = typename Epilogue<C>::template Stored<s>;
+      s == 0 ? ptx::sync_warp() : ptx::sync_block();  // The planes may still be read.
+      for_values([&](u32 row, u32 column, const auto& values) {
+        if constexpr (sizeof(Out) == 2) {
+          ptx::store_shared(patches + warp * patch_bytes + 2 * (row * C::patch_pitch + column),
+                            convert_all<Out, 2>(values[s]));
+        } else {
+          epilogue.template store<decltype(s){}, 1>(values[s], run(row, column));
+          epilogue.template store<decltype(s){}, 1>(values[s] + 1, run(row, column + 1));
+        }
+      });
+      if constexpr (sizeof(Out) == 2) ptx::sync_block(), store_tile(epilogue.template result<s>(), image, top, left);
+    });
+    reductions.add([&](auto&& take) {
+      for_values([&](u32 row, u32 column, const auto& values) {
+#pragma unroll
+        for (u32 side = 0; side < 2; ++side) {
+          float one[C::sink_count][1];
+#pragma unroll
+          for (int s = 0; s < C::sink_count; ++s) one[s][0] = values[s][side];
+          take(one, run(row, column + side).exists);
+        }
+      });
+    });
     for_pairs([](u32, u32, float* pair) { pair[0] = pair[1] = 0; });
   }
 
   JAXCONV_INLINE void run() {
-    constexpr int tap_rows = C::taps[0], tap_columns = C::taps[1], rows = C::target[0], columns = C::target[1];
-    constexpr i64 source_elements = i64(C::source[0]) * C::source[1] * C::groups,
+    constexpr i64 source_elements = i64(source_rows) * source_columns * C::groups,
                   target_elements = i64(rows) * columns * C::groups;
-    const In *first = static_cast<const In*>(arguments.buffers[0]),
-             *second = static_cast<const In*>(arguments.buffers[1]);
+    const In *first = arguments.buffer<const In>(0), *second = arguments.buffer<const In>(1);
     if constexpr (!weight) {
       load_planes<C::kernel_rows, C::kernel_pitch>(
-          kernels, second + instance * tap_rows * tap_columns * C::groups, [](int i, int j) {
+          kernels, second + instance / C::siblings * tap_rows * tap_columns * C::groups, [](int i, int j) {
             return pixel_in(tap_rows, tap_columns, backward ? tap_rows - 1 - i : i,
                             backward ? tap_columns + 7 - j : j - 8);
           });
@@ -180,7 +207,7 @@ struct Toeplitz {
       const int top = take_digit(example, ceil_div(rows, C::tile_rows)) * C::tile_rows;
       const i64 image = instance * C::batch + example;
       load_planes<C::patch_rows, C::patch_pitch>(patches, first + image * source_elements, [&](int i, int j) {
-        return pixel_in(C::source[0], C::source[1], top + i + C::start[0], left + j + C::start[1]);
+        return pixel_in(source_rows, source_columns, top + i + C::start[0], left + j + C::start[1]);
       });
       if constexpr (weight) {
         load_planes<C::kernel_rows, C::kernel_pitch>(kernels, second + image * target_elements, [&](int i, int j) {
@@ -192,22 +219,23 @@ struct Toeplitz {
       if constexpr (!weight) finish_tile(example * target_elements, top, left);
       ptx::sync_block();
     }
-    if constexpr (C::statistics_buffer > 0) {
-      moments.template publish<8, 32>(arguments, instance, i64(block) * C::groups + channel + warp, 1, warp, lane);
+    if constexpr (C::partials > 0) {
+      reductions.template publish<8, 32>(arguments, instance, i64(block) * C::groups + channel + warp, 1, warp, lane);
     }
     if constexpr (weight) {
-      auto* result = sums_buffer<C>(arguments, instance, block) + channel + warp;
+      auto* result = Epilogue<C>{arguments, instance, block}.result() + channel + warp;
       for_pairs([&](u32 row, u32 column, const float* pair) {
         for (u32 side = 0; side < 2; ++side) {
           const int tap = pixel_in(tap_rows, tap_columns, row, column + side);
-          ptx::store_global(result + i64(tap) * C::groups, convert_all<typename C::Out, 1>(pair + side), tap >= 0);
+          ptx::store_global(result + i64(tap) * C::groups,
+                            convert_all<typename Epilogue<C>::template Stored<0>, 1>(pair + side), tap >= 0);
         }
       });
     }
   }
 };
 
-template <class C>
+template <ToeplitzConfig C>
 JAXCONV_INLINE void toeplitz(const Arguments& arguments) {
   Toeplitz<C>{arguments}.run();
 }

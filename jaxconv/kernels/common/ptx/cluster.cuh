@@ -21,12 +21,12 @@ JAXCONV_INLINE void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-// Arrives on the barrier at the same address in the cluster's block `rank`.
-JAXCONV_INLINE void barrier_arrive_at(u32 barrier, u32 rank) {
+// Arrives on the barrier at the same address in the cluster's block `peer`.
+JAXCONV_INLINE void barrier_arrive_at(u32 barrier, u32 peer) {
   asm volatile(
       "{ .reg .b32 far; mapa.shared::cluster.u32 far, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [far]; }" ::"r"(
           barrier),
-      "r"(rank)
+      "r"(peer)
       : "memory");
 }
 

@@ -1,4 +1,6 @@
-// Arithmetic for the epilogue. Approximations are within two units of the last place, or flushed to zero.
+// Arithmetic for the epilogue. Approximations are within two units of the last place.
+//
+// power_of_two and reciprocal flush subnormal numbers to zero.
 #pragma once
 
 #include "common/types.cuh"
@@ -17,14 +19,41 @@ JAXCONV_INLINE float reciprocal(float x) {
   return x;
 }
 
-// The greater of x and +0. A NaN stays one.
+JAXCONV_INLINE double quotient(double a, double b) { return a / b; }
+JAXCONV_INLINE float quotient(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+JAXCONV_INLINE double root(double x) { return sqrt(x); }
+JAXCONV_INLINE float root(float x) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+JAXCONV_INLINE double reciprocal_root(double x) { return rsqrt(x); }
+JAXCONV_INLINE float reciprocal_root(float x) {
+  asm("rsqrt.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// As in XLA, a NaN on either side wins, and +0 is greater than -0.
 template <class T>
-JAXCONV_INLINE T positive_part(T x) {
+JAXCONV_INLINE T maximum(T a, T b) {
   if constexpr (sizeof(T) == 4 && __CUDA_ARCH__ >= 800) {
-    asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
-    return x;
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
   } else {
-    return x <= 0 ? 0 : x;
+    return a != a || b != b ? a + b : fmax(a, b);
+  }
+}
+template <class T>
+JAXCONV_INLINE T minimum(T a, T b) {
+  if constexpr (sizeof(T) == 4 && __CUDA_ARCH__ >= 800) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  } else {
+    return a != a || b != b ? a + b : fmin(a, b);
   }
 }
 

@@ -14,13 +14,13 @@ JAXCONV_INLINE u32 shared_base() {
 // The registers that hold a T. Accesses move up to 16 bytes of them at a time.
 template <class T>
 struct Words {
-  static_assert(sizeof(T) >= 2 && (sizeof(T) % 16 == 0 || 16 % sizeof(T) == 0));
+  static_assert(sizeof(T) % 16 == 0 || 16 % sizeof(T) == 0);
   u16 half = 0;
   u32 at[ceil_div<int>(sizeof(T), 4)] = {};
 
   Words() = default;
   JAXCONV_INLINE explicit Words(const T& value) { memcpy(data(), &value, sizeof(T)); }
-  JAXCONV_INLINE void* data() { return sizeof(T) == 2 ? static_cast<void*>(&half) : at; }
+  JAXCONV_INLINE void* data() { return sizeof(T) <= 2 ? static_cast<void*>(&half) : at; }
   JAXCONV_INLINE T value() {
     T result;
     memcpy(&result, data(), sizeof(T));
@@ -33,6 +33,7 @@ struct Words {
 #define JAXCONV_ACCESS(qualifier, issue)                                                                             \
   _Pragma("unroll") for (int byte = 0; byte < int(sizeof(T)); byte += 16) {                                          \
     u32* const w = words.at + byte / 4;                                                                              \
+    if constexpr (sizeof(T) == 1) issue("u8", "%0", "%1", "%2", qualifier "h"(words.half));                          \
     if constexpr (sizeof(T) == 2) issue("b16", "%0", "%1", "%2", qualifier "h"(words.half));                         \
     if constexpr (sizeof(T) == 4) issue("b32", "%0", "%1", "%2", qualifier "r"(w[0]));                               \
     if constexpr (sizeof(T) == 8) issue("v2.b32", "{%0, %1}", "%2", "%3", qualifier "r"(w[0]), qualifier "r"(w[1])); \
@@ -60,6 +61,17 @@ JAXCONV_INLINE void store_shared(u32 address, const T& value) {
   asm volatile("st.shared." type " [" place "], " data ";" ::__VA_ARGS__, "r"(address + byte))
   JAXCONV_ACCESS("", JAXCONV_ISSUE)
 #undef JAXCONV_ISSUE
+}
+
+// A load that the compiler may merge with others or drop. It cannot come before the `settled` that gave its address.
+JAXCONV_INLINE u32 settled(u32 address) {
+  asm volatile("" : "+r"(address)::"memory");
+  return address;
+}
+JAXCONV_INLINE int load_settled(u32 address) {
+  int value;
+  asm("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(address));
+  return value;
 }
 
 // Zero, unless the element exists. It is for memory that the kernel never writes, so it may move past any store.

@@ -38,12 +38,12 @@ JAXCONV_INLINE bool elect_one() {
                  : "memory");                                                                       \
   }
 
-template <u16 blocks, int rank>
-JAXCONV_INLINE void tma_load(u32 to, const TensorMap& map, u32 barrier, const int (&at)[rank]) {
-  if constexpr (rank == 4) {
+template <u16 blocks, int dimensions>
+JAXCONV_INLINE void tma_load(u32 to, const TensorMap& map, u32 barrier, const int (&at)[dimensions]) {
+  if constexpr (dimensions == 4) {
     JAXCONV_LOAD("4d", "{%4, %5, %6, %7}", "", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]))
   } else {
-    static_assert(rank == 5);
+    static_assert(dimensions == 5);
     JAXCONV_LOAD("5d", "{%4, %5, %6, %7, %8}", "", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]))
   }
 }
@@ -65,15 +65,35 @@ JAXCONV_INLINE void tma_load_im2col(u32 to, const TensorMap& map, u32 barrier, c
 
 #undef JAXCONV_LOAD
 
+// These bring into L2 what the loads above would read.
+JAXCONV_INLINE void tma_prefetch(const TensorMap& map, const int (&at)[4]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at[0]), "r"(at[1]),
+               "r"(at[2]), "r"(at[3]));
+}
+template <int axes>
+JAXCONV_INLINE void tma_prefetch_im2col(const TensorMap& map, const int (&at)[axes + 2], const u16 (&tap)[axes]) {
+  if constexpr (axes == 1) {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.im2col [%0, {%1, %2, %3}], {%4};" ::"l"(&map), "r"(at[0]),
+                 "r"(at[1]), "r"(at[2]), "h"(tap[0]));
+  } else if constexpr (axes == 2) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.im2col [%0, {%1, %2, %3, %4}], {%5, %6};" ::"l"(&map),
+                 "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "h"(tap[0]), "h"(tap[1]));
+  } else {
+    asm volatile(
+        "cp.async.bulk.prefetch.tensor.5d.L2.global.im2col [%0, {%1, %2, %3, %4, %5}], {%6, %7, %8};" ::"l"(&map),
+        "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "h"(tap[0]), "h"(tap[1]), "h"(tap[2]));
+  }
+}
+
 // Elements outside the tensor are dropped.
-template <int rank>
-JAXCONV_INLINE void tma_store(const TensorMap& map, u32 from, const int (&at)[rank]) {
-  if constexpr (rank == 4) {
+template <int dimensions>
+JAXCONV_INLINE void tma_store(const TensorMap& map, u32 from, const int (&at)[dimensions]) {
+  if constexpr (dimensions == 4) {
     asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(&map),
                  "r"(from), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
                  : "memory");
   } else {
-    static_assert(rank == 5);
+    static_assert(dimensions == 5);
     asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];" ::"l"(&map),
                  "r"(from), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
                  : "memory");

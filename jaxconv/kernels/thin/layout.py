@@ -5,26 +5,34 @@ from functools import cached_property
 from math import gcd
 
 from jaxconv.gpu import Gpu
-from jaxconv.kernels.epilogue import moments_shared_bytes
+from jaxconv.kernels.epilogue import channel_values, moments_count, reduction_shared_bytes, stored_bytes
 from jaxconv.kernels.geometry import ceil_div, round_up
 from jaxconv.kernels.thin.patch import Patch
 from jaxconv.kernels.truncation import longest_run
-from jaxconv.problem import ITEMSIZE, Pass, Problem
+from jaxconv.problem import Pass, Problem
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Tiling:
-    """A block takes `slice` channels of a pack's target. The kernels' headers describe the rest."""
+    """A block takes `slice` channels of a pack's target. `Patch` and the kernels' headers describe the rest."""
 
-    problem: Problem
-    patch: Patch
+    pack: int
+    packs: int
+    tile: tuple[int, ...]
     slice: int
     warp_down: int
     warp_across: int
-    stages: int
-    warps: int
+    stages: int = 1
+    warps: int = 1
     teams: int = 1
     tile_blocks: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout(Tiling):
+    problem: Problem
+    gpu: Gpu
+    patch: Patch
 
     @property
     def is_weight(self) -> bool:
@@ -35,11 +43,11 @@ class Tiling:
         return 32 * self.warps
 
     @cached_property
-    def row_parts(self) -> int:
+    def row_sections(self) -> int:
         return ceil_div(self.patch.depth if self.is_weight else self.patch.positions, 16 * self.warp_down)
 
     @cached_property
-    def column_parts(self) -> int:
+    def column_sections(self) -> int:
         return ceil_div(self.patch.gemm.phases * self.slice, 8 * self.warp_across)
 
     @cached_property
@@ -67,12 +75,12 @@ class Tiling:
             return gcd(self.slice, self.patch.pack_columns, 16 // self.patch.itemsize)
         pixels = gcd(last.phases, last.target) if self.slice == gemm.problem.groups * gemm.columns else 1
         run = pixels * gcd(self.slice, self.patch.pack_columns)
-        return gcd(run, 2 * self.warp_across, 16 // ITEMSIZE[self.problem.out_dtype])
+        return gcd(run, 2 * self.warp_across, 16 // stored_bytes(self.problem, 1))
 
     @cached_property
     def target_pitch(self) -> int:
         """An odd number of eights keeps the loads of both widths free of bank conflicts."""
-        return 8 * (self.patch.packs * self.column_parts * self.warp_across | 1)
+        return 8 * (self.patch.packs * self.column_sections * self.warp_across | 1)
 
     @cached_property
     def stage_bytes(self) -> int:
@@ -80,12 +88,12 @@ class Tiling:
 
     @cached_property
     def filter_bytes(self) -> int:
-        return 0 if self.is_weight else self.patch.packs * self.column_parts * self.slices * self.warp_across * 256
+        return 0 if self.is_weight else self.patch.packs * self.column_sections * self.slices * self.warp_across * 256
 
     @cached_property
     def shared_bytes(self) -> int:
         used = self.stages * self.stage_bytes + 128 // self.patch.itemsize * self.slices + self.filter_bytes
-        return max(used, moments_shared_bytes(self.problem, self.threads))
+        return max(used, reduction_shared_bytes(self.problem, 1, self.threads))
 
     @property
     def other_blocks(self) -> int:
@@ -98,15 +106,20 @@ class Tiling:
         return self.tile_blocks * self.teams if self.is_weight else 1
 
     @property
-    def moment_parts(self) -> int:
+    def partials(self) -> int:
         return self.tile_blocks * self.patch.gemm.phases
 
     @property
+    def shares(self) -> int:
+        """The packs and their sections of columns. A weight gradient's team has a warp for each row section of each."""
+        return self.packs * self.column_sections
+
+    @cached_property
     def registers(self) -> int:
-        """An estimate. Each column takes a fragment of the filter and, where they exist, its bias and its moments."""
-        epilogue = self.problem.epilogue
-        column = 1 + bool(epilogue.bias) + 3 * epilogue.statistics
+        """An estimate. Each column takes a fragment of the filter, and what the epilogue keeps for a channel."""
+        column = 1 + channel_values(self.problem.finish) + moments_count(self.problem.finish)
         return 4 * self.warp_down * self.warp_across + 12 * self.warp_down + 2 * self.warp_across * column + 64
 
-    def blocks_an_sm(self, gpu: Gpu) -> int:
-        return gpu.resident_blocks(self.threads, self.registers, self.shared_bytes)
+    @cached_property
+    def blocks_an_sm(self) -> int:
+        return self.gpu.resident_blocks(self.threads, self.registers, self.shared_bytes)

@@ -6,22 +6,34 @@ from math import gcd, prod
 
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.depthwise.slide import Slide
-from jaxconv.kernels.epilogue import moments_shared_bytes
+from jaxconv.kernels.epilogue import channel_values, reduction_shared_bytes
 from jaxconv.kernels.geometry import ceil_div
 from jaxconv.problem import ITEMSIZE, Pass, Problem
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Tiling:
+    """A thread holds `tile` pixels and `chunk` taps along each axis, of `vector` groups. See depthwise.cuh."""
+
+    tile: tuple[int, ...]
+    chunk: tuple[int, ...]
+    vector: int
+    lanes: int = 1
+    tile_blocks: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout(Tiling):
     """`products` counts those of one feature, for one tile and one chunk of taps."""
 
     problem: Problem
+    gpu: Gpu
     slides: tuple[Slide, ...]
     products: int
-    vector: int
-    lanes: int = 1
-    threads: int = 128
-    tile_blocks: int = 1
+
+    @property
+    def threads(self) -> int:
+        return 256 if self.is_weight else 128
 
     @property
     def is_weight(self) -> bool:
@@ -90,13 +102,14 @@ class Tiling:
         kept = (
             self.chunk_taps * self.features + self.pixels[0] * held + min(self.slides[-1].streamed.count, 16) * streamed
         )
-        kept += held * (bool(self.problem.epilogue.bias) + 2 * self.problem.epilogue.statistics)
+        kept += held * channel_values(self.problem.finish)
         return kept * ITEMSIZE[self.problem.sum_dtype] // 4 + 32
 
     @property
     def shared_bytes(self) -> int:
         tap_sums = self.is_weight * 32 * (self.threads + 1) * ITEMSIZE[self.problem.sum_dtype]
-        return tap_sums + moments_shared_bytes(self.problem, self.threads)
+        return tap_sums + reduction_shared_bytes(self.problem, 1, self.threads)
 
-    def blocks_an_sm(self, gpu: Gpu) -> int:
-        return gpu.resident_blocks(self.threads, min(255, self.registers + 24), self.shared_bytes)
+    @property
+    def blocks_an_sm(self) -> int:
+        return self.gpu.resident_blocks(self.threads, min(255, self.registers + 24), self.shared_bytes)

@@ -1,0 +1,113 @@
+"""Times tilings of the kernel families, and keeps the times in timings.jsonl.xz for `benchmarks.fit`.
+
+The passes are those of workloads.csv and fitting.csv, and the jobs of jobs.py.
+"""
+
+import json
+import lzma
+import random
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from benchmarks import jobs, results, workloads
+from benchmarks.trials import timed
+from jaxconv import planner, records
+from jaxconv.gpu import H100
+from jaxconv.plan import UnservedError
+from jaxconv.problem import Pass, Problem
+
+STORED = Path(__file__).with_name("timings.jsonl.xz")
+FITTED = ("im2col", "halo", "thin", "depthwise", "mma")
+
+
+@dataclass(frozen=True)
+class Timing:
+    tiling: Any
+    by_example: bool
+    us: float = 0.0
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Some tilings of one family for one problem."""
+
+    family: str
+    problem: Problem
+    timings: tuple[Timing, ...]
+
+    def layout(self, timing: Timing) -> Any:
+        view = planner.views(self.problem)[timing.by_example]
+        return planner.FAMILIES[self.family].lay_out(view, H100, timing.tiling)
+
+
+def sampled(name: str, problem: Problem, count: int) -> Sample:
+    """The cheapest tilings, and as many again from those that the model thinks up to a third slower."""
+    family, costs = planner.FAMILIES[name], {}
+    for by_example, view in planner.views(problem).items():
+        with suppress(UnservedError):
+            for layout in family.layouts(view, H100):
+                costs[Timing(family.tiling(layout), by_example)] = family.cost_us(layout)
+    ranked = sorted(costs, key=costs.__getitem__)
+    near = [each for each in ranked[count:] if costs[each] < 4 / 3 * costs[ranked[0]]]
+    return Sample(name, problem, (*ranked[:count], *random.Random(0).sample(near, min(count, len(near)))))
+
+
+def closest(name: str, problems: Iterable[Problem], most: int) -> list[Problem]:
+    """The problems where a family is nearest to being chosen, since only there do its costs decide anything."""
+    lags = {}
+    for problem in problems:
+        with suppress(UnservedError):
+            own = planner.FAMILIES[name].candidates(planner.views(problem)[False], H100)[0]
+            lags[problem] = own.cost_us / planner.cheapest(problem, H100).cost_us
+    return sorted(random.Random(0).sample(list(lags), len(lags)), key=lags.__getitem__)[:most]
+
+
+def measured(samples: Sequence[Sample]) -> list[Sample]:
+    fields = [
+        (s.problem, [planner.built(s.problem, H100, s.family, t.tiling, by_example=t.by_example) for t in s.timings])
+        for s in samples
+    ]
+    return [
+        replace(sample, timings=tuple(replace(t, us=round(us, 1)) for t, us in zip(sample.timings, times, strict=True)))
+        for sample, times in zip(samples, timed(fields, 5), strict=True)
+    ]
+
+
+def read(path: Path) -> list[Sample]:
+    def typed(sample: Sample) -> Sample:
+        kind = planner.FAMILIES[sample.family].tiling_type
+        return replace(sample, timings=tuple(replace(t, tiling=records.parsed(t.tiling, kind)) for t in sample.timings))
+
+    return [typed(records.parsed(json.loads(line), Sample)) for line in lzma.decompress(path.read_bytes()).splitlines()]
+
+
+def write(path: Path, samples: Iterable[Sample]) -> None:
+    path.write_bytes(lzma.compress("".join(f"{json.dumps(asdict(each))}\n" for each in samples).encode()))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = results.parser(__doc__, "layers, as family/name, and jobs", json=False)
+    parser.add_argument("--family", action="append", choices=FITTED, help="time only this family. It may be repeated")
+    parser.add_argument("--passes", type=int, default=70, help="passes of each family (default 70)")
+    parser.add_argument("--tilings", type=int, default=3, help="the cheapest tilings of each (default 3)")
+    parser.add_argument("--file", type=Path, default=STORED, help="the file whose samples these replace or join")
+    arguments = parser.parse_args(argv)
+    layers = {each.label: each for name in ("workloads", "fitting") for each in workloads.read(name)}
+    chosen = results.chosen(parser, arguments.patterns, layers | jobs.problems()).values()
+    passes = [each.problem(kind) for each in chosen if not isinstance(each, Problem) for kind in Pass]
+    samples = []
+    for name in arguments.family or FITTED:
+        samples += [sampled(name, each, arguments.tilings) for each in closest(name, passes, arguments.passes)]
+        if name in ("im2col", "halo"):  # An epilogue multiplies their tilings.
+            samples += [sampled(name, each, 2 * arguments.tilings) for each in chosen if isinstance(each, Problem)]
+    if not (samples := [each for each in samples if each.timings]):
+        parser.error(f"--family must serve some of these layers, got {arguments.family}")
+    old = read(arguments.file) if arguments.file.exists() else []
+    write(arguments.file, {(each.family, each.problem): each for each in (*old, *measured(samples))}.values())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,230 @@
+"""What a pass does with its sums, as plain data: operands, an expression over them, and sinks.
+
+kernels/epilogue.py turns this record into CUDA, and ops/epilogue.py evaluates it in JAX. The order of its operands and
+of its sinks is that of a call's buffers and results everywhere.
+"""
+
+import struct
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from functools import cache, cached_property
+from typing import Any, Union
+
+from jaxconv.operations import RULES, Operation
+
+
+class Varies(StrEnum):
+    """The axes of the result along which an operand varies. A pixel is one position of one example."""
+
+    NOTHING = "nothing"
+    CHANNEL = "channel"
+    EXAMPLE_CHANNEL = "example_channel"
+    PIXEL = "pixel"
+    ALL = "all"
+
+    @property
+    def has_examples(self) -> bool:
+        return self not in (Varies.NOTHING, Varies.CHANNEL)
+
+    def axes(self, ndim: int) -> tuple[int, ...]:
+        """Those of a result [batch, *sizes, channels]."""
+        every = tuple(range(ndim))
+        chosen = {"nothing": (), "channel": every[-1:], "example_channel": (0, ndim - 1), "pixel": every[:-1]}
+        return chosen.get(self, every)
+
+
+@dataclass(frozen=True)
+class Operand:
+    dtype: str
+    varies: Varies
+
+    def shape(self, result: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(result[axis] for axis in self.varies.axes(len(result)))
+
+
+@dataclass(frozen=True)
+class Node:
+    """`inputs` are earlier nodes. `argument` is an operand's index, or a constant's bits, which tell -0 from 0."""
+
+    operation: Operation
+    inputs: tuple[int, ...] = ()
+    argument: int = 0
+
+    @property
+    def number(self) -> float:
+        return struct.unpack("<d", struct.pack("<Q", self.argument))[0]
+
+
+class Action(StrEnum):
+    STORE = "store"
+    SUM = "sum"
+    MOMENTS = "moments"
+
+
+@dataclass(frozen=True)
+class Sink:
+    """One result: the value of a node, stored as `dtype`, or reduced over the pixels of each channel.
+
+    A reduction has the type of the pass's sums. Moments are two rows: the mean, and the population's variance.
+    """
+
+    action: Action
+    node: int
+    dtype: str | None = None
+    per_example: bool = False
+
+    @property
+    def has_examples(self) -> bool:
+        return self.per_example or self.action is Action.STORE
+
+    def shape(self, result: tuple[int, ...]) -> tuple[int, ...]:
+        if self.action is Action.STORE:
+            return result
+        return (*result[: self.per_example], *(2,) * (self.action is Action.MOMENTS), result[-1])
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """`label` describes it to people, and has no other effect."""
+
+    operands: tuple[Operand, ...]
+    nodes: tuple[Node, ...]
+    sinks: tuple[Sink, ...]
+    label: str = field(default="", compare=False)
+
+    def __post_init__(self) -> None:
+        for index, node in enumerate(self.nodes):
+            arity = RULES[node.operation].arity if node.operation in RULES else 0
+            if len(node.inputs) != arity or not all(0 <= each < index for each in node.inputs):
+                raise ValueError(f"nodes[{index}].inputs must be {arity} earlier nodes, got {node.inputs}")
+            limit = {"operand": len(self.operands), "constant": 2**64}.get(node.operation, 1)
+            if not 0 <= node.argument < limit:
+                raise ValueError(f"nodes[{index}].argument must be from 0 to {limit - 1}, got {node.argument}")
+        if not self.sinks:
+            raise ValueError("sinks must have at least one sink, got none")
+        for index, sink in enumerate(self.sinks):
+            if not 0 <= sink.node < len(self.nodes):
+                raise ValueError(f"sinks[{index}].node must be from 0 to {len(self.nodes) - 1}, got {sink.node}")
+            if (sink.dtype is None or sink.per_example) if sink.action is Action.STORE else sink.dtype is not None:
+                raise ValueError(f"sinks[{index}] must be a store with a dtype, or a reduction without, got {sink}")
+
+    @cached_property
+    def stores(self) -> tuple[Sink, ...]:
+        return tuple(sink for sink in self.sinks if sink.action is Action.STORE)
+
+    @cached_property
+    def reductions(self) -> tuple[Sink, ...]:
+        return tuple(sink for sink in self.sinks if sink.action is not Action.STORE)
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether it only stores the sum."""
+        return len(self.sinks) == len(self.stores) == 1 and self.nodes[self.sinks[0].node].operation == "sum"
+
+    @cached_property
+    def dtypes(self) -> tuple[str, ...]:
+        """Those of the operands and of the stores."""
+        return (*(operand.dtype for operand in self.operands), *(str(sink.dtype) for sink in self.stores))
+
+    @cached_property
+    def full_dtypes(self) -> tuple[str, ...]:
+        """Those of the operands and stores that have the result's shape."""
+        loaded = (operand.dtype for operand in self.varying(Varies.ALL))
+        return (*loaded, *(str(sink.dtype) for sink in self.stores))
+
+    @cached_property
+    def instructions(self) -> float:
+        """Those of the expression, for each value."""
+        return sum(RULES[node.operation].instructions for node in self.nodes if node.operation in RULES)
+
+    def varying(self, *ways: Varies) -> tuple[Operand, ...]:
+        return tuple(operand for operand in self.operands if operand.varies in ways)
+
+    @property
+    def summary(self) -> str:
+        operations = sum(node.operation in RULES for node in self.nodes)
+        counts = {"operand": len(self.operands), "operation": operations, "store": len(self.stores)}
+        counts["reduction"] = len(self.reductions)
+        return self.label or " ".join(f"+{n} {name}{'s' * (n > 1)}" for name, n in counts.items() if n)
+
+
+@cache
+def plain(dtype: str) -> Epilogue:
+    """What a pass with no epilogue does."""
+    return Epilogue((), (Node(Operation("sum")),), (Sink(Action.STORE, 0, dtype),))
+
+
+Input = Union["Value", float]
+
+
+@dataclass(frozen=True)
+class Value:
+    """A node of the expression that a `Builder` is collecting."""
+
+    builder: "Builder"
+    index: int
+
+    def __add__(self, other: Input) -> "Value":
+        return self.builder.apply("add", self, other)
+
+    def __sub__(self, other: Input) -> "Value":
+        return self.builder.apply("subtract", self, other)
+
+    def __mul__(self, other: Input) -> "Value":
+        return self.builder.apply("multiply", self, other)
+
+    def __pow__(self, exponent: Input | int) -> "Value":
+        """A whole exponent is done by squaring, as lax does it."""
+        if not isinstance(exponent, int):
+            return self.builder.apply("power", self, exponent)
+        if exponent <= 0:
+            return self.builder.apply("divide", 1.0, self**-exponent) if exponent else self.builder.constant(1)
+        if exponent == 1:
+            return self
+        square = (self * self) ** (exponent // 2)
+        return square * self if exponent % 2 else square
+
+
+class Builder:
+    """Collects an epilogue. Equal nodes become one, and those that reach no sink are dropped."""
+
+    def __init__(self) -> None:
+        self._operands: list[Operand] = []
+        self._nodes: dict[Node, int] = {}
+        self._sinks: list[Sink] = []
+        self.sum = self._node("sum")
+
+    def operand(self, dtype: str, varies: Varies) -> Value:
+        self._operands.append(Operand(dtype, varies))
+        return self._node("operand", argument=len(self._operands) - 1)
+
+    def constant(self, number: float) -> Value:
+        return self._node("constant", argument=struct.unpack("<Q", struct.pack("<d", number))[0])
+
+    def apply(self, operation: str, *inputs: Input) -> Value:
+        values = (each if isinstance(each, Value) else self.constant(each) for each in inputs)
+        return self._node(operation, inputs=tuple(value.index for value in values))
+
+    def store(self, value: Value, dtype: str) -> Value:
+        """Returns the value as it is stored, which is what everything after the store should use."""
+        self._sinks.append(Sink(Action.STORE, value.index, dtype))
+        return self.apply(f"to_{dtype}", value)
+
+    def reduce(self, action: Action, value: Value, *, per_example: bool = False) -> None:
+        self._sinks.append(Sink(action, value.index, per_example=per_example))
+
+    def build(self, label: str = "") -> Epilogue:
+        used = {sink.node for sink in self._sinks}
+        for node, index in reversed(self._nodes.items()):
+            used.update(node.inputs if index in used else ())
+        place = {index: kept for kept, index in enumerate(sorted(used))}
+        nodes = [node for node, index in self._nodes.items() if index in used]
+        return Epilogue(
+            operands=tuple(self._operands),
+            nodes=tuple(replace(node, inputs=tuple(place[each] for each in node.inputs)) for node in nodes),
+            sinks=tuple(replace(sink, node=place[sink.node]) for sink in self._sinks),
+            label=label,
+        )
+
+    def _node(self, operation: str, **fields: Any) -> Value:
+        return Value(self, self._nodes.setdefault(Node(Operation(operation), **fields), len(self._nodes)))

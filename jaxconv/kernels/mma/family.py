@@ -1,0 +1,97 @@
+"""The tilings of the mma family, and its plans."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from jaxconv.gpu import Gpu
+from jaxconv.kernels.family import Family
+from jaxconv.kernels.gather import GatherConfig
+from jaxconv.kernels.geometry import Gemm
+from jaxconv.kernels.mma.cost import cost_us
+from jaxconv.kernels.mma.layout import Layout, Tiling
+from jaxconv.kernels.second_launch import completed, split_counts, split_words
+from jaxconv.kernels.source import Config, kernel_source
+from jaxconv.plan import Launch, Plan, require
+from jaxconv.problem import ITEMSIZE, Problem
+
+# Rows and columns of a block's tile, then of a warp's.
+_SHAPES = (
+    *((128, 256, 64, 64), (256, 128, 64, 64), (128, 128, 64, 64), (128, 160, 32, 80)),
+    *((192, 128, 48, 64), (96, 256, 48, 64), (96, 128, 48, 64), (256, 96, 64, 48)),
+    *((256, 48, 64, 48), (128, 128, 64, 32), (256, 32, 64, 32), (128, 64, 64, 32), (64, 128, 32, 64)),
+    *((128, 64, 32, 32), (128, 48, 32, 48), (128, 32, 32, 32), (64, 64, 32, 32), (128, 16, 32, 16)),
+    *((64, 32, 16, 32), (64, 16, 16, 16), (32, 32, 16, 16)),
+)
+_PIPELINES = ((128, 2), (128, 3), (64, 3), (64, 4))  # The bytes of depth in a step, and the stages.
+
+
+@dataclass(frozen=True, kw_only=True)
+class MmaConfig(Config):
+    gather: GatherConfig
+    warp_rows: int
+    warp_columns: int
+    stages: int
+    result_vector: int
+    rereads: bool
+    promotes: bool
+    threads: int
+    shared_bytes: int
+
+
+def layouts(problem: Problem, gpu: Gpu) -> Iterator[Layout]:
+    gpu.check_mma(problem)
+    gemm = Gemm.of(problem)
+    for rows, columns, warp_rows, warp_columns in _SHAPES:
+        if rows > max(64, 2 * gemm.rows) or columns > max(32, 2 * gemm.columns):
+            continue
+        shape = {"rows": rows, "columns": columns, "warp_rows": warp_rows, "warp_columns": warp_columns}
+        for row_bytes, stages in _PIPELINES:
+            whole = Layout(gemm=gemm, gpu=gpu, depth=row_bytes // ITEMSIZE[problem.dtype], stages=stages, **shape)
+            if whole.registers > 255 or whole.shared_bytes > gpu.shared_bytes:
+                continue
+            tiles, slots = problem.instances * whole.tile.tiles, gpu.sms * whole.blocks_an_sm
+            for splits in split_counts(tiles, whole.tile.steps, slots):
+                if (layout := replace(whole, splits=splits)).shared_bytes <= gpu.shared_bytes:
+                    yield layout
+
+
+def lay_out(problem: Problem, gpu: Gpu, tiling: Tiling) -> Layout:
+    gpu.check_mma(problem)
+    shape = (tiling.rows, tiling.columns, tiling.warp_rows, tiling.warp_columns)
+    require(shape in _SHAPES, f"rows, columns, warp_rows and warp_columns must be one of {_SHAPES}")
+    pipeline = (tiling.depth * ITEMSIZE[problem.dtype], tiling.stages)
+    require(pipeline in _PIPELINES, f"the bytes of depth, and stages, must be one of {_PIPELINES}")
+    layout = Layout(gemm=Gemm.of(problem), gpu=gpu, **vars(tiling))
+    require(1 <= tiling.splits <= layout.tile.steps, f"splits must be from 1 to {layout.tile.steps}")
+    gpu.check_shared(layout.shared_bytes)
+    return layout
+
+
+def describe(layout: Layout) -> str:
+    size = f"{layout.rows}x{layout.columns}x{layout.depth}"
+    return f"{size} warps {layout.threads // 32} stages {layout.stages}{split_words(layout.splits)}"
+
+
+def build(layout: Layout) -> Plan:
+    tile, problem = layout.tile, layout.gemm.problem
+    name, config = f"jaxconv_mma_{problem.kind}", MmaConfig.of(layout, gather=tile.config(layout.splits))
+    launch = Launch(
+        name=name,
+        source=kernel_source("mma/mma.cuh", "mma", name, config.members(), layout.blocks_an_sm),
+        blocks=tile.tiles * layout.splits,
+        threads=layout.threads,
+        shared_bytes=layout.shared_bytes,
+    )
+    return completed(launch, problem, layout.gpu, layout.splits, tile.partials)
+
+
+FAMILY = Family(
+    name="mma",
+    tiling_type=Tiling,
+    layouts=layouts,
+    lay_out=lay_out,
+    cost_us=cost_us,
+    describe=describe,
+    build=build,
+    kind=lambda layout: (layout.rows, layout.columns),
+)

@@ -1,0 +1,84 @@
+"""How the warps of a block share a tile, and the memory and registers that this takes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd
+
+from jaxconv.gpu import Gpu
+from jaxconv.kernels.epilogue import channel_values, first_epilogue, reduction_shared_bytes, stored_bytes
+from jaxconv.kernels.gather import GemmTile, index_type
+from jaxconv.kernels.geometry import Gemm
+from jaxconv.kernels.source import CType
+from jaxconv.kernels.truncation import longest_run
+from jaxconv.problem import ITEMSIZE
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiling:
+    """A block sums `rows` x `columns`, and takes `depth` of the sum in a step."""
+
+    rows: int
+    columns: int
+    depth: int
+    warp_rows: int
+    warp_columns: int
+    stages: int
+    splits: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout(Tiling):
+    gemm: Gemm
+    gpu: Gpu
+
+    @cached_property
+    def tile(self) -> GemmTile:
+        return GemmTile(self.gemm, self.rows, self.columns, self.depth)
+
+    @property
+    def rereads(self) -> bool:
+        """Whether copies go through L1. That pays where a tap reads only part of a cache line."""
+        problem = self.gemm.problem
+        return problem.taps > 1 and self.gemm.source_channels * ITEMSIZE[problem.dtype] < 128
+
+    @property
+    def promotes(self) -> bool:
+        """Whether the sum is too long for tensor cores to keep."""
+        gemm = self.gemm
+        instructions = gemm.depth * gemm.heaviest_phase * ITEMSIZE[gemm.problem.dtype] / 32 / self.splits
+        return instructions > longest_run(gemm.problem)
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.rows * self.columns // (self.warp_rows * self.warp_columns)
+
+    @property
+    def step_bytes(self) -> int:
+        return (self.rows + self.columns) * self.depth * ITEMSIZE[self.gemm.problem.dtype]
+
+    @property
+    def result_vector(self) -> int:
+        return gcd(self.gemm.columns, 16 // stored_bytes(self.gemm.problem, self.splits))
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        """A plain result is staged as it is stored. For an epilogue the wide sums are, half of them at a time."""
+        problem = self.gemm.problem
+        itemsize = stored_bytes(problem, self.splits) if first_epilogue(problem, self.splits).is_plain else 2
+        staged = self.rows * (self.columns + 8) * itemsize
+        return max(self.stages * self.step_bytes, staged, reduction_shared_bytes(problem, self.splits, self.threads))
+
+    @cached_property
+    def registers(self) -> int:
+        """An estimate: the sums, and two sets of fragments and what each copy keeps, or else the epilogue's values."""
+        gemm, gpu, sums = self.gemm, self.gpu, self.warp_rows * self.warp_columns / 32
+        words = 1 + (index_type(gemm) is CType.int64) + (gpu.capability < 80) * 3
+        copies = self.tile.loads / self.threads * words
+        lines = self.rows * min(8, self.depth // self.tile.vectors[0]) / self.threads * (len(gemm.walks) + 1)
+        rest = (28 if gpu.capability >= 100 else 24) + 16 * self.promotes
+        finishing = sums / 2 + self.result_vector * channel_values(first_epilogue(gemm.problem, self.splits))
+        return int(max(sums + (self.warp_rows + self.warp_columns) / 2 + copies + lines, finishing) + rest)
+
+    @property
+    def blocks_an_sm(self) -> int:
+        return self.gpu.resident_blocks(self.threads, min(255, self.registers + 48), self.shared_bytes)

@@ -1,0 +1,168 @@
+"""What the Hopper families share. Each lists the shapes of its tiles, and this varies, checks and builds them."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from jaxconv.gpu import Gpu
+from jaxconv.kernels.family import Family
+from jaxconv.kernels.geometry import Gemm
+from jaxconv.kernels.second_launch import completed, split_counts, split_words
+from jaxconv.kernels.source import kernel_source
+from jaxconv.kernels.tma.config import convolve_config, weight_config
+from jaxconv.kernels.tma.cost import cost_us
+from jaxconv.kernels.tma.layout import Layout, has_k_major_filter, is_flat, operand_dtype, parts
+from jaxconv.kernels.tma.maps import check_addressable, tensor_maps
+from jaxconv.kernels.tma.tiling import Tiling
+from jaxconv.plan import MAX_GRID, Launch, Plan, require
+from jaxconv.problem import ITEMSIZE, Pass, Problem
+
+_OPERAND_STAGES = (1, 2, 4)
+
+
+def family(
+    name: str,
+    as_gemm: Callable[[Problem], Gemm],
+    shapes: Callable[[Gemm], Iterable[Tiling]],
+    check_shape: Callable[[Gemm, Tiling], None],
+) -> Family[Layout]:
+    """Its candidates differ in their warpgroups, or in their way of getting the operands."""
+
+    def layouts(problem: Problem, gpu: Gpu) -> Iterator[Layout]:
+        check_addressable(gemm := as_gemm(problem), gpu)
+        return (layout for shape in shapes(gemm) for layout in _variants(Layout(gemm, gpu, shape)))
+
+    def lay_out(problem: Problem, gpu: Gpu, tiling: Tiling) -> Layout:
+        check_addressable(gemm := as_gemm(problem), gpu)
+        require(tiling.width in (widths := _legal_widths(gemm)), f"width must be one of {widths}")
+        depths = list(range(16, 129, 16)) if gemm.is_weight else [tiling.width]
+        require(tiling.depth in depths, f"depth must be one of {depths}")
+        check_shape(gemm, tiling)
+        return _checked(gemm, gpu, tiling)
+
+    def kind(layout: Layout) -> Hashable:
+        tiling = layout.tiling
+        return tiling.warpgroups.swapped, tiling.warpgroups.teams, tiling.cluster, tiling.resident
+
+    return Family(
+        name=name,
+        tiling_type=Tiling,
+        layouts=layouts,
+        lay_out=lay_out,
+        cost_us=cost_us,
+        describe=_describe,
+        build=partial(_build, name),
+        kind=kind,
+        offered=4,
+    )
+
+
+def source_widths(gemm: Gemm) -> list[int]:
+    """The channels that one row of shared memory is worth holding, widest first."""
+    widths = _legal_widths(gemm)
+    # Split operands take five times the room, so they also try the narrowest.
+    return [width for width in widths if width < 2 * gemm.source_channels][: 3 if parts(gemm) == 3 else 2] or widths[
+        -1:
+    ]
+
+
+def weight_depths(gemm: Gemm) -> tuple[int, int]:
+    """The positions that a step of the weight gradient may take."""
+    return (64, 128) if parts(gemm) == 1 else (32, 64)
+
+
+def _legal_widths(gemm: Gemm) -> list[int]:
+    widths = [row_bytes // ITEMSIZE[operand_dtype(gemm)] for row_bytes in (128, 64, 32)]
+    if gemm.problem.groups > 1 and not gemm.is_weight and not is_flat(gemm):
+        # Past its group's end an im2col load reads the next group, whose NaN would survive the filter's zeros.
+        widths = [width for width in widths if gemm.source_channels % width == 0]
+        require(widths, "the channels of a group must come in multiples of 32 bytes")
+    return widths
+
+
+def _variants(alone: Layout) -> Iterator[Layout]:
+    """A shape with every way to share operands, to split the sum and to run the epilogue."""
+    gemm, gpu, shape = alone.gemm, alone.gpu, alone.tiling
+    ways = [shape]
+    if gpu.sms > 1 and alone.row_tiles > 1:
+        ways.append(replace(shape, cluster_rows=2))
+    if gpu.sms > 1 and alone.column_tiles > 1:
+        ways.append(replace(shape, cluster_columns=2))
+    if not gemm.is_weight and alone.parts == 1 and alone.row_tiles * gemm.phases > 1:
+        ways.append(replace(shape, resident=True))
+    for way in ways:
+        whole = alone if way is shape else Layout(gemm, gpu, way)
+        if not (whole.is_legal or whole.run_steps):  # Splits may make the sums short enough for one set of registers.
+            continue
+        tiles = gemm.problem.instances * whole.tiles
+        may_split = not way.resident and (gemm.is_weight or tiles < whole.slots)
+        for splits in split_counts(tiles, int(whole.steps), whole.slots) if may_split else [1]:
+            if shape.warpgroups.teams == 1 or tiles * splits > whole.slots:
+                varied = epilogue_variants(whole) if splits == 1 else [Layout(gemm, gpu, replace(way, splits=splits))]
+                yield from (layout for layout in varied if layout.fits)
+
+
+def epilogue_variants(layout: Layout) -> list[Layout]:
+    """Threads load an operand only if TMA has no room for it."""
+    tiling = layout.tiling
+    may_flush = bool(layout.epilogue.reductions) and tiling.warpgroups.swapped and not tiling.resident
+
+    def with_stages(count: int) -> list[Layout]:
+        varied = (replace(tiling, operand_stages=count, flushes=flushes) for flushes in (False, True)[: 1 + may_flush])
+        return [layout if each == tiling else Layout(layout.gemm, layout.gpu, each) for each in varied]
+
+    fetching = [each for count in _OPERAND_STAGES if layout.fetchable for each in with_stages(count) if each.is_legal]
+    return fetching or with_stages(0)
+
+
+def _checked(gemm: Gemm, gpu: Gpu, tiling: Tiling) -> Layout:
+    cluster = (tiling.cluster_rows, tiling.cluster_columns)
+    require(cluster in ((1, 1), (2, 1), (1, 2)) and tiling.cluster <= gpu.sms, "a cluster has one or two blocks")
+    require(
+        tiling.splits >= 1 and tiling.operand_stages in range(9), "splits must be positive, and operand_stages 0 to 8"
+    )
+    layout = Layout(gemm, gpu, tiling)
+    require(tiling.splits <= max(1, layout.steps), f"splits must be at most {max(1, int(layout.steps))}")
+    may_stay = not gemm.is_weight and layout.parts == tiling.cluster == tiling.splits == 1
+    require(may_stay or not tiling.resident, "a resident filter needs whole operands, no cluster and no splits")
+    require(layout.fetchable or not tiling.operand_stages, "operand_stages must be 0, as TMA loads no operand")
+    may_flush = layout.epilogue.reductions and tiling.warpgroups.swapped and not tiling.resident
+    require(may_flush or not tiling.flushes, "only swapped warpgroups with reductions and no resident filter can flush")
+    require(layout.is_legal, "its stages do not fit in shared memory, or its sums in registers at the needed accuracy")
+    return layout
+
+
+def _describe(layout: Layout) -> str:
+    tiling, warpgroups = layout.tiling, layout.tiling.warpgroups
+    traits = {
+        "swapped": warpgroups.swapped,
+        "teams": warpgroups.teams > 1,
+        f"cluster {tiling.cluster_rows}x{tiling.cluster_columns}": tiling.cluster > 1,
+        "resident": tiling.resident,
+        f"{layout.parts} parts": layout.parts > 1,
+        f"operand stages {tiling.operand_stages}": tiling.operand_stages > 0,
+        "flushes": tiling.flushes,
+    }
+    size = f"{warpgroups.tile_rows}x{warpgroups.tile_columns}x{tiling.depth} stages {layout.stages}"
+    return " ".join([size, *(trait for trait, holds in traits.items() if holds)]) + split_words(tiling.splits)
+
+
+def _build(family: str, layout: Layout) -> Plan:
+    gemm, tiling, name = layout.gemm, layout.tiling, f"jaxconv_{family}_{layout.gemm.problem.kind}"
+    if gemm.is_weight:
+        source = kernel_source("tma/weight.cuh", "weight_gradient", name, weight_config(layout).members())
+    else:
+        source = kernel_source("tma/convolve.cuh", "convolve", name, convolve_config(layout).members())
+    launch = Launch(
+        name=name,
+        source=source,
+        blocks=layout.clusters * tiling.cluster,
+        threads=128 * (tiling.warpgroups.count + 1),
+        shared_bytes=layout.shared_bytes,
+        max_blocks=MAX_GRID if layout.keeps_filter else layout.slots * tiling.cluster,
+        cluster=tiling.cluster,
+        maps=tensor_maps(layout),
+    )
+    plan = completed(launch, gemm.problem, layout.gpu, layout.splits, layout.partials)
+    swaps_filter = gemm.problem.kind is Pass.FORWARD and has_k_major_filter(gemm)
+    return replace(plan, swapped_shape=gemm.problem.shape("w")) if swaps_filter else plan
