@@ -168,6 +168,30 @@ def models(rows: Sequence[Row]) -> str:
     return table(("Model", "Convolutions", "ms a step", "Speed-up", "Peak GB"), cells)
 
 
+def steps(rows: Sequence[Row]) -> str:
+    cells = (
+        [
+            *(name, theirs["ms"], ours["ms"], theirs["ms"] / ours["ms"], ours["kernels_ms"]),
+            f"{ours['first_call_s']:.0f} / {theirs['first_call_s']:.0f}",
+            f"{ours['peak_bytes'] / 1e9:.1f} / {theirs['peak_bytes'] / 1e9:.1f}",
+        ]
+        for name, (theirs, ours) in grouped(rows, "model").items()
+    )
+    headers = ("Step", "lax, ms", "jaxconv, ms", "Speed-up", "In our kernels, ms")
+    return table((*headers, "First call, s: ours / lax's", "Peak GB: ours / lax's"), cells)
+
+
+def waiting(rows: Sequence[Row]) -> str:
+    """The milliseconds saved, for each way of calling."""
+    titles = {"ms": "In a row", "waiting_ms": "Waiting", "fresh_ms": "Fresh inputs", "donated_ms": "Donated"}
+    keys = [key for key in titles if any(key in row for row in rows)]
+    cells = (
+        [name, *(theirs[key] - ours[key] if key in ours else None for key in keys)]
+        for name, (theirs, ours) in grouped(rows, "model").items()
+    )
+    return table(("Step", *(titles[key] for key in keys)), cells)
+
+
 def start_up(rows: Sequence[Row]) -> str:
     titles = {"lax": "lax", "cold": "jaxconv, every cache empty", "warm": "jaxconv, its kernel cache filled"}
     return table(

@@ -159,15 +159,19 @@ struct Handlers {
     return handler->Call(frame);
   }
 
+  // XLA records a handler in its CUDA graphs if the handler says that it may.
+  template <bool is_recordable>
   static XLA_FFI_Error* execute_stage(XLA_FFI_CallFrame* frame) {
     static auto* handler = [] {
       const auto bind = [](auto start) {
         return std::move(start).template Ctx<ffi::State<State>>().RemainingArgs().RemainingRets();
       };
-      if constexpr (has_stream) {
+      if constexpr (has_stream && is_recordable) {
         return bind(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<CUstream>>())
             .To(execute, {ffi::Traits::kCmdBufferCompatible})
             .release();
+      } else if constexpr (has_stream) {
+        return bind(ffi::Ffi::Bind().Ctx<ffi::PlatformStream<CUstream>>()).To(execute).release();
       } else {
         return bind(ffi::Ffi::Bind()).To([](auto... rest) { return execute(nullptr, rest...); }).release();
       }
@@ -175,13 +179,14 @@ struct Handlers {
     return handler->Call(frame);
   }
 
-  static nb::tuple bundle(nb::callable load) {
+  static nb::tuple bundle(nb::callable load, bool is_recordable) {
     loader = load.release();
     nb::dict state, stages;
     state["type_id"] = nb::capsule(&State::id);
     state["type_info"] = nb::capsule(&State::info);
     stages["instantiate"] = nb::capsule(reinterpret_cast<void*>(instantiate_stage));
-    stages["execute"] = nb::capsule(reinterpret_cast<void*>(execute_stage));
+    stages["execute"] =
+        nb::capsule(reinterpret_cast<void*>(is_recordable ? &execute_stage<true> : &execute_stage<false>));
     if constexpr (has_stream) stages["initialize"] = nb::capsule(reinterpret_cast<void*>(initialize_stage));
     return nb::make_tuple(state, stages);
   }
@@ -192,5 +197,6 @@ struct Handlers {
 
 NB_MODULE(_ffi, module) {
   module.def("handlers", jaxconv::Handlers<true>::bundle);
-  module.def("streamless_handlers", jaxconv::Handlers<false>::bundle);
+  module.def("streamless_handlers",
+             [](nanobind::callable load) { return jaxconv::Handlers<false>::bundle(load, false); });
 }

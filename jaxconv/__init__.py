@@ -11,8 +11,9 @@ from jaxconv.api.autotune import autotune
 from jaxconv.api.explain import explain
 from jaxconv.api.functions import conv_backward_data, conv_backward_weight, conv_general_dilated, conv_transpose
 from jaxconv.api.fused import fused_conv
+from jaxconv.api.install import install
 from jaxconv.api.options import options
-from jaxconv.api.policies import dots_saveable
+from jaxconv.ops.policies import dots_saveable
 from jaxconv.runtime.handlers import register
 from jaxconv.tuning import Tuning
 
@@ -27,6 +28,7 @@ __all__ = [
     "dots_saveable",
     "explain",
     "fused_conv",
+    "install",
     "options",
     "register",
 ]

@@ -7,7 +7,7 @@ The three tensors are channels-last, with a leading axis of instances:
     y  [instances, batch, *outs, groups * features]
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 from math import prod
@@ -58,6 +58,10 @@ class Axis:
     @property
     def out(self) -> int:
         return (self.size + self.low + self.high - self.reach - 1) // self.stride + 1
+
+    def giving(self, out: int) -> "Axis":
+        """The axis with the least high padding that gives so many outputs."""
+        return replace(self, high=(out - 1) * self.stride + self.reach + 1 - self.size - self.low)
 
     @property
     def transposed_padding(self) -> tuple[int, int]:

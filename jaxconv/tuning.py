@@ -72,7 +72,7 @@ class Tuning:
 
     @cached_property
     def _by_problem(self) -> dict[Problem, Choice]:
-        return {choice.problem: choice for choice in self._choices}
+        return {_key(choice.problem): choice for choice in self._choices}
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,11 @@ class _File:
     version: int
     gpu: Gpu
     choices: tuple[Choice, ...]
+
+
+def _key(problem: Problem) -> Problem:
+    """Padding that no window reaches makes no difference to a pass, and lax's gradients do not record it."""
+    return replace(problem, axes=tuple(axis.giving(axis.out) if axis.stride > 0 else axis for axis in problem.axes))
 
 
 def _read(value: Any) -> Tuning:
@@ -108,7 +113,7 @@ def tuned(tuning: Tuning, problem: Problem, gpu: Gpu) -> Plan | str | None:
     """The chosen plan or LAX. It is None if the choice is left to the planner."""
     if gpu != tuning._gpu:
         message = f"the tuning is for {tuning._gpu}, but this program is for {gpu}"
-    elif (choice := tuning._by_problem.get(problem)) is None:
+    elif (choice := tuning._by_problem.get(_key(problem))) is None:
         return None
     elif choice.family == LAX:
         return LAX

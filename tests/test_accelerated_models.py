@@ -14,9 +14,11 @@ from flax import nnx
 import jaxconv
 from tests import covering
 from tests.api.test_accelerate import assert_equal
+from tests.harness import Pick, running_on
 from tests.ops.test_lowering import calls, lowered
 
 IMAGES = np.random.default_rng(0).standard_normal((4, 8, 8, 3), np.float32)
+KEY = jax.random.key(0, impl="rbg")  # It compiles far sooner than the default.
 OPTIMIZER = optax.sgd(0.05, momentum=0.5)
 
 
@@ -31,28 +33,30 @@ def functional_step(loss):
 
 def linen_training(wrap):
     network = nn.Sequential([nn.Conv(8, (3, 3), 2), nn.relu, nn.ConvTranspose(3, (4, 4), (2, 2))])
-    parameters = jax.jit(network.init)(jax.random.key(0), IMAGES)
-    step = functional_step(lambda parameters: jnp.mean((wrap(network.apply)(parameters, IMAGES) - IMAGES) ** 2))
-    return jax.jit(step), parameters, OPTIMIZER.init(parameters)
+    parameters = jax.jit(network.init)(KEY, IMAGES)
+    step = functional_step(lambda parameters: jnp.mean((network.apply(parameters, IMAGES) - IMAGES) ** 2))
+    return jax.jit(wrap(step)), parameters, OPTIMIZER.init(parameters)
 
 
-def equinox_training(wrap):
-    keys, images = jax.random.split(jax.random.key(0)), np.moveaxis(IMAGES, -1, 1)
+def equinox_training(wrap, wraps_step=True):
+    keys, images = jax.random.split(KEY), np.moveaxis(IMAGES, -1, 1)
     up = eqx.nn.ConvTranspose2d(8, 3, 4, 2, padding=1, key=keys[1])
     model = eqx.nn.Sequential([eqx.nn.Conv2d(3, 8, 3, 2, 1, key=keys[0]), eqx.nn.Lambda(jax.nn.relu), up])
-    step = functional_step(lambda model: jnp.mean((jax.vmap(wrap(model))(images) - images) ** 2))
-    return eqx.filter_jit(step), model, OPTIMIZER.init(eqx.filter(model, eqx.is_array))
+    step = functional_step(
+        lambda model: jnp.mean((jax.vmap(model if wraps_step else wrap(model))(images) - images) ** 2)
+    )
+    return eqx.filter_jit(wrap(step) if wraps_step else step), model, OPTIMIZER.init(eqx.filter(model, eqx.is_array))
 
 
 def nnx_model():
-    rngs = nnx.Rngs(0)
+    rngs = nnx.Rngs(KEY)
     stateful = nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)
     return nnx.Sequential(
         nnx.Conv(3, 8, (3, 3), 2, rngs=rngs), *stateful, nnx.ConvTranspose(8, 3, (4, 4), 2, rngs=rngs)
     )
 
 
-def nnx_training(wrap, wraps_step=False):
+def nnx_training(wrap, wraps_step=True):
     def step(model, optimizer):
         loss = lambda model: jnp.mean((model(IMAGES) - IMAGES) ** 2)  # noqa: E731
         value, gradients = nnx.value_and_grad(loss if wraps_step else wrap(loss))(model)
@@ -66,11 +70,12 @@ def nnx_training(wrap, wraps_step=False):
     return jax.jit(pure), model, nnx.Optimizer(model, OPTIMIZER, wrt=nnx.Param)
 
 
-TRAININGS = [linen_training, nnx_training, partial(nnx_training, wraps_step=True), equinox_training]
+TRAININGS = [linen_training, nnx_training, equinox_training]
+TRAININGS += [partial(each, wraps_step=False) for each in TRAININGS[1:]]
 
 
-@pytest.mark.parametrize("training", covering.every(3, TRAININGS))
-def test_a_model_trains_as_on_lax(anywhere, training):
+@pytest.mark.parametrize("training", covering.cases(TRAININGS, lambda index, _: index < 3))
+def test_a_model_trains_as_on_lax(backend, training):
     def losses(wrap):
         step, *state = training(wrap)
         values = []
@@ -79,9 +84,9 @@ def test_a_model_trains_as_on_lax(anywhere, training):
             values.append(float(value))
         return values
 
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision("highest"), jax.default_device(jax.devices("cpu")[0]):
         wanted = losses(lambda function: function)
-        with anywhere():
+        with running_on(backend, Pick()):
             got = losses(jaxconv.accelerate)
     np.testing.assert_allclose(got, wanted, 1e-5)
     assert got[-1] < 0.99 * got[0]

@@ -1,39 +1,42 @@
-"""Moves the lax convolutions of a function to our kernels, by rewriting its jaxpr."""
+"""Moves the lax convolutions of a function to our kernels, by tracing it and rewriting its jaxpr."""
 
-import copy
 import sys
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 import jax
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
+from jax.experimental.layout import Format
+from jax.extend.core import jaxpr_as_fun
 
-from jaxconv.api import options
-from jaxconv.api.arguments import Call
-from jaxconv.api.policies import AsForLax
-from jaxconv.api.rewrite import convolve
+from jaxconv.api import escapes, options
+from jaxconv.api.install import is_installed
+from jaxconv.api.leftovers import Warner
+from jaxconv.fusion.fuser import Fuser
 
 T = TypeVar("T")
 
-# Outside jit, an inner jit is compiled again unless it gets the same jaxpr as before. None stands for no change.
-_rewritten: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
+_KERAS_LOOPS = frozenset(["fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "predict_on_batch"])
 
 
 def accelerate(fn: Callable[..., T]) -> Callable[..., T]:
-    """`fn`, with its lax convolutions on jaxconv's kernels.
+    """`fn`, with its lax convolutions on jaxconv's kernels. Wrap a whole step: `jax.jit(jaxconv.accelerate(step))`.
 
-    It reaches into jit, scan, cond, while, checkpoint and shard_map, but not into the rules of a `custom_jvp` or a
-    `custom_vjp`. `explain` lists what is left on lax. `fn` is traced, so its Python control flow may depend on its
-    arguments, but not on what it computes from arrays. Changes to the state of nnx modules reach the caller if the
-    modules are among the arguments, or if `fn` is one of them or its method.
+    It reaches into jit, scan, cond, while, checkpoint, shard_map and linear solves. It reaches the rules of a
+    `custom_jvp` or a `custom_vjp` only if `fn` takes the derivative itself. `explain` lists what is left on lax.
+
+    `fn` is traced, so its Python control flow may depend on its arguments, but not on what it computes from arrays.
+    Changes to the state of nnx modules reach the caller if the modules are among the arguments, or if `fn` is one of
+    them or its method. If `fn` comes from `jax.jit`, so does the result, with the same options.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {fn!r}")
+    if hasattr(fn, "_jit_info") and hasattr(fn, "_fun") and type(fn).__module__.startswith("jax"):
+        return jax.jit(accelerate(fn._fun), **_jit_options(fn._jit_info))
     if not jax.tree_util.all_leaves([fn]):  # A module stays a pytree, so that transformations can reach its arrays.
         return jax.tree_util.Partial(_call, fn)
+    _check_is_no_keras_loop(fn)
 
     @wraps(fn, updated=())
     def accelerated(*args: Any, **kwargs: Any) -> T:
@@ -42,94 +45,72 @@ def accelerate(fn: Callable[..., T]) -> Callable[..., T]:
     return accelerated
 
 
+def _jit_options(info: Any) -> dict[str, Any]:
+    """JAX has no public way to ask a jitted function for them."""
+    names = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames", "keep_unused", "inline")
+    found = {name: getattr(info, name) for name in names} | {
+        "compiler_options": dict(info.compiler_options_kvs) or None
+    }
+    found |= {name: value for name in ("device", "backend") if (value := getattr(info, name)) is not None}
+    for side in ("in", "out"):
+        shardings, layouts = (getattr(info, f"{side}_{kind}_leaves") for kind in ("shardings", "layouts"))
+        if any(type(each).__name__ != "UnspecifiedValue" for each in shardings):
+            pairs = zip(shardings, layouts, strict=True)
+            leaves = [sharding if layout is None else Format(layout, sharding) for sharding, layout in pairs]
+            found[f"{side}_shardings"] = getattr(info, f"{side}_shardings_treedef").unflatten(leaves)
+    return found
+
+
+def _check_is_no_keras_loop(fn: Any) -> None:
+    """Tracing one would unroll all its steps, and leave the model without its variables if that failed."""
+    if "keras" not in sys.modules:
+        return
+    function = getattr(fn, "func", fn)
+    names = {getattr(function, "__name__", ""), *getattr(getattr(function, "__code__", None), "co_names", ())}
+    if loops := names & _KERAS_LOOPS:
+        held = (value for _, value in escapes.reachable([getattr(function, "__self__", fn), *escapes.used_globals(fn)]))
+        if any(isinstance(value, sys.modules["keras"].Model) for value in held):
+            raise TypeError(
+                f"fn must be a function that JAX can trace, got Keras's loop {min(loops)!r}. Call jaxconv.install() "
+                "before it, or wrap the step: model.train_step = jaxconv.accelerate(model.train_step)"
+            )
+
+
 def _call(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    run = partial(_run, roots=[fn, args, kwargs, *escapes.used_globals(fn)])
     if "flax.nnx" not in sys.modules:
-        return _run(lambda: fn(*args, **kwargs))
+        return run(lambda: fn(*args, **kwargs))
     from jaxconv.api.nnx_state import call_with_state
 
-    return call_with_state(_run, fn, args, kwargs)
+    return call_with_state(run, fn, args, kwargs)
 
 
-def _run(thunk: Callable[[], T]) -> T:
-    """All that the thunk closes over stays as it is, so no argument has to be told from a static one."""
-    returned: list[Any] = []
+def _run(thunk: Callable[[], T], roots: list[Any]) -> T:
+    """All that the thunk closes over stays as it is, so no argument has to be told from a static one.
 
-    def traced() -> dict[int, jax.core.Tracer]:
-        leaves, tree = jax.tree.flatten(thunk())
-        tracers = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
-        returned[:] = [None if index in tracers else leaf for index, leaf in enumerate(leaves)], tree, list(tracers)
+    Values take the place of its tracers, in its result and in the objects that `roots` lead to.
+    """
+    if "haiku" in sys.modules:
+        roots = [*roots, vars(sys.modules["haiku._src.base"].frame_stack)]
+    kept: list[Any] = []
+
+    def traced() -> list[jax.core.Tracer]:
+        trace, (leaves, tree) = _probe()._trace, jax.tree.flatten(thunk())  # type: ignore[attr-defined]
+        tracers, gaps = escapes.withdraw([leaves, *roots], lambda tracer: tracer._trace is trace)
+        kept[:] = leaves, tree, gaps
         return tracers
 
-    computed = jaxpr_as_fun(_rewrite(jax.make_jaxpr(traced)()))()
-    leaves, tree, indices = returned
-    for index, value in zip(indices, computed, strict=True):
-        leaves[index] = value
+    jaxpr = jax.make_jaxpr(traced)()
+    # Outside jit the equations run one by one, so those in a `jit` had better stay there.
+    jaxpr = Fuser(options.current(), inlines=isinstance(_probe(), jax.core.Tracer))(jaxpr)
+    if options.current().strict and not is_installed():
+        jaxpr = Warner()(jaxpr)
+    leaves, tree, gaps = kept
+    kept.clear()  # JAX's caches hold on to `traced`.
+    escapes.fill(gaps, jaxpr_as_fun(jaxpr)())
     return jax.tree.unflatten(tree, leaves)
 
 
-def _rewrite(value: Any) -> Any:
-    """Rewrites the jaxprs in a parameter of an equation. A value with no convolution in it is returned itself."""
-    if type(value) in (tuple, list):
-        items = [_rewrite(item) for item in value]
-        return value if _are_same(items, value) else type(value)(items)
-    if isinstance(value, jax.stages.Traced):
-        return _rewrite_traced(value)
-    if hasattr(value, "expand") and isinstance(getattr(value, "params", None), dict):
-        return _rewrite_high_primitive(value)
-    if not isinstance(value, Jaxpr | ClosedJaxpr):
-        return value
-    known = _rewritten.setdefault(value, {})
-    if options.current() not in known:
-        known[options.current()] = _rewrite_jaxpr(value)
-    return known[options.current()] or value
-
-
-def _rewrite_jaxpr(jaxpr: Any) -> Any:
-    equations = [_rewrite_equation(equation) for equation in jaxpr.eqns]
-    if _are_same(equations, jaxpr.eqns):
-        return None
-    return (
-        jaxpr.replace(eqns=equations)
-        if isinstance(jaxpr, Jaxpr)
-        else jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(eqns=equations))
-    )
-
-
-def _rewrite_equation(equation: JaxprEqn) -> JaxprEqn:
-    if equation.primitive is lax.conv_general_dilated_p:
-        with equation.ctx.manager, jax.disable_jit(False):
-            jitted = jax.jit(partial(convolve, call=Call.of(equation), forward_mode=True, may_be_gradient=True))
-            (ours,) = jax.make_jaxpr(jitted)(*(variable.aval for variable in equation.invars)).eqns
-        return equation.replace(primitive=ours.primitive, params=ours.params)
-    parameters = _rewrite_parameters(equation.params)
-    return equation if parameters is equation.params else equation.replace(params=parameters)
-
-
-def _rewrite_parameters(parameters: dict[str, Any]) -> dict[str, Any]:
-    rewritten = {name: _rewrite(value) for name, value in parameters.items()}
-    if _are_same(rewritten.values(), parameters.values()):
-        return parameters
-    # JAX knows some policies by their identity, and these do not depend on the primitive.
-    if rewritten.get("policy") not in (None, jax.checkpoint_policies.everything_saveable):
-        rewritten["policy"] = AsForLax(rewritten["policy"])
-    return rewritten
-
-
-def _rewrite_high_primitive(primitive: Any) -> Any:
-    """With `jax_remat3` or `jax_custom_vjp3` on, the body is in such an object, whose parameters are attributes too."""
-    if (parameters := _rewrite_parameters(primitive.params)) is primitive.params:
-        return primitive
-    rewritten = copy.copy(primitive)
-    vars(rewritten).update(parameters, params=parameters)
-    return rewritten
-
-
-def _rewrite_traced(traced: Any) -> Any:
-    if _rewrite(traced.jaxpr) is traced.jaxpr:
-        return traced
-    args, kwargs = jax.tree.unflatten(traced.in_tree, traced.jaxpr.in_avals)
-    return jax.jit(lambda *args, **kwargs: _run(lambda: traced(*args, **kwargs))).trace(*args, **kwargs)
-
-
-def _are_same(these: Any, those: Any) -> bool:
-    return all(this is that for this, that in zip(these, those, strict=True))
+def _probe() -> jax.Array:
+    """A tracer if a jaxpr is being traced, and otherwise an array."""
+    return lax.iota("int32", 1)

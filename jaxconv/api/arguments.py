@@ -7,39 +7,15 @@ argument, and they raise the exception types that it does.
 
 import operator
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields, replace
-from typing import Any, cast
+from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
-from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn
+
+from jaxconv.ops.call import Call
 
 PADDING_NAMES = ("SAME", "SAME_LOWER", "VALID")
-
-
-@dataclass(frozen=True)
-class Call:
-    """The parameters of lax's convolution primitive, and the type of its result."""
-
-    window_strides: tuple[int, ...]
-    padding: tuple[tuple[int, int], ...]
-    lhs_dilation: tuple[int, ...]
-    rhs_dilation: tuple[int, ...]
-    dimension_numbers: lax.ConvDimensionNumbers
-    feature_group_count: int
-    batch_group_count: int
-    precision: Any
-    out: ShapedArray
-
-    @staticmethod
-    def of(equation: JaxprEqn) -> "Call":
-        parameters = {field.name: equation.params[field.name] for field in fields(Call) if field.name != "out"}
-        return Call(**parameters, out=cast(ShapedArray, equation.outvars[0].aval))
-
-    def giving(self, dtype: np.dtype) -> "Call":
-        return replace(self, out=self.out.update(dtype=dtype))
 
 
 def trace_lax(function: Callable[..., jax.Array], lhs: Any, rhs: Any, **arguments: Any) -> Call:
@@ -56,7 +32,7 @@ def trace_lax(function: Callable[..., jax.Array], lhs: Any, rhs: Any, **argument
 
     jaxpr = jax.make_jaxpr(lambda lhs, rhs: function(lhs, rhs, **arguments))(lhs, rhs)
     (equation,) = (each for each in jaxpr.eqns if each.primitive is lax.conv_general_dilated_p)
-    return Call.of(equation)
+    return Call.of(equation.params, equation.outvars[0].aval)
 
 
 def _spatial_rank(lhs: Any, rhs: Any) -> int:

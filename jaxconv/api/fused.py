@@ -9,14 +9,16 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxconv.api.arguments import Call
+from jaxconv.api import options
 from jaxconv.api.fused_arguments import float_array, parse_activation, trace_call
-from jaxconv.api.limits import check_limits
-from jaxconv.api.policies import saveable
-from jaxconv.api.rewrite import as_pass, convolve, is_mapped, needs_slicing, on_mesh
+from jaxconv.api.rewrite import convolve, is_mapped
+from jaxconv.fusion.readings import RHS, Reading
 from jaxconv.layer import Layer
 from jaxconv.ops.epilogue import wide
 from jaxconv.ops.layer import Addends, Outputs, bind_with_vjp, fusion_of, named, unfused
+from jaxconv.ops.limits import check_limits
+from jaxconv.ops.mesh import on_mesh
+from jaxconv.ops.policies import saveable
 from jaxconv.problem import FLOATS
 
 Steps = int | Sequence[int]
@@ -95,10 +97,10 @@ def fuse(
         return Outputs(convolve(x, w, call, forward_mode=forward_mode))
 
     operands = jax.tree.leaves((x, w, addends))
-    if needs_slicing(call) or 0 in (*x.shape, *w.shape, *call.out.shape):
+    if (reading := Reading.as_written(call, x, w)).is_spread or 0 in (*x.shape, *w.shape, *call.out.shape):
         sums = convolve(x, w, call.giving(wide(x.dtype, call.out.dtype)), forward_mode=forward_mode)
         return named(layer, unfused(layer, call.out.dtype, sums, operands[2:]))
-    run = partial(_run, call, layer, bare=forward_mode or is_mapped(*operands))
+    run = partial(_run, reading, layer, bare=forward_mode or is_mapped(*operands))
     out_shardings = [call.out.sharding, *[call.out.sharding.update(spec=jax.P())] * statistics]
     return named(layer, saveable(on_mesh(run, operands, out_shardings)))
 
@@ -110,7 +112,9 @@ def _addend(name: str, value: Any, shape: tuple[int, ...], meaning: str) -> jax.
     return array if array.dtype.name in FLOATS else array.astype(jnp.float32)
 
 
-def _run(call: Call, layer: Layer, x: jax.Array, w: jax.Array, *addends: jax.Array, bare: bool) -> list[jax.Array]:
-    kind, convolution, w = as_pass(x, w, call)
-    fusion = fusion_of(layer, kind, convolution, call.out.dtype)
+def _run(
+    reading: Reading, layer: Layer, x: jax.Array, w: jax.Array, *addends: jax.Array, bare: bool
+) -> list[jax.Array]:
+    fusion = fusion_of(layer, reading.kind, reading.convolution(options.current()), reading.call.out.dtype)
+    w = reading.arranged(RHS, w)
     return fusion.bind(x, w, *addends) if bare else bind_with_vjp(fusion, x, w, *addends)

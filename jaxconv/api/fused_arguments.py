@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxconv.api.arguments import PADDING_NAMES, Call, trace_lax
+from jaxconv.api.arguments import PADDING_NAMES, trace_lax
 from jaxconv.layer import Activation
+from jaxconv.ops.call import Call
 
 _PADDING_NAMES = (*PADDING_NAMES, "CAUSAL")
 

@@ -42,9 +42,7 @@ def _backward_data(problem: Problem, precision: Any, y: jax.Array, w: jax.Array)
 def _backward_weight(problem: Problem, precision: Any, x: jax.Array, y: jax.Array) -> jax.Array:
     """Channels become the batch, and y is the filter."""
     steps = [(axis.dilation, 1, axis.stride) for axis in problem.axes]
-    padding = [
-        (axis.low, (axis.out - 1) * axis.stride + axis.reach + 1 - axis.size - axis.low) for axis in problem.axes
-    ]
+    padding = [(axis.low, axis.giving(axis.out).high) for axis in problem.axes]
     lhs, rhs = x.swapaxes(0, -1), jnp.moveaxis(y, 0, -2)
     return jnp.moveaxis(
         _convolve(problem, precision, lhs, rhs, steps, padding, batch_group_count=problem.groups), 0, -2

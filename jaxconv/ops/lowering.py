@@ -1,6 +1,7 @@
 """What a pass becomes on each platform: our kernels on CUDA, if they serve it, and lax elsewhere."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from math import prod
 from typing import Any
@@ -21,6 +22,13 @@ from jaxconv.problem import Pass
 from jaxconv.runtime import device
 
 Runner = Callable[..., list[jax.Array]]
+
+_under_way = ContextVar("under_way", default=False)
+
+
+def is_under_way() -> bool:
+    """Whether one of our passes is being lowered. A lax convolution is then one that we chose to leave to lax."""
+    return _under_way.get()
 
 
 def on_lax(kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: int, *operands: Any) -> list[jax.Array]:
@@ -71,7 +79,11 @@ def register_lowering(primitive: Primitive, runner: Runner, platform: str | None
                 kind, convolution, out_dtype, _partitioned_devices(ctx.module_context.axis_context), *operands
             )
 
-        return mlir.lower_fun(lower)(ctx, *values)
+        token = _under_way.set(True)
+        try:
+            return mlir.lower_fun(lower)(ctx, *values)
+        finally:
+            _under_way.reset(token)
 
     mlir.register_lowering(primitive, partial(rule, **fixed), platform=platform)
 

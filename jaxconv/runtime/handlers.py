@@ -1,5 +1,6 @@
 """Registers the FFI handlers, and answers them when XLA instantiates a call."""
 
+import os
 import threading
 from collections.abc import Sequence
 from functools import cache
@@ -48,6 +49,16 @@ def register_bundle(bundle: tuple[Any, dict[str, Any]], platform: str) -> None:
         jax.ffi.register_ffi_target(target_name(kind), stages, platform=platform)
 
 
+def uses_graphs() -> bool:
+    """XLA records a call again whenever one of its buffers has moved, and starts no part of a graph until all are done.
+
+    For a training step that takes milliseconds, in which the GPU has nothing to do if the caller waits for each step.
+    """
+    if (value := os.environ.get("JAXCONV_CUDA_GRAPHS") or "0") not in ("0", "1"):
+        raise ValueError(f"JAXCONV_CUDA_GRAPHS must be 0 or 1, got {value!r}")
+    return value == "1"
+
+
 def register() -> None:
     """Makes jaxconv's custom calls known to XLA. Call it before running a program that `jax.export` has loaded.
 
@@ -62,6 +73,6 @@ def register() -> None:
 def _register_once() -> None:
     from jaxconv import _ffi
 
-    register_bundle(_ffi.handlers(load), "CUDA")
+    register_bundle(_ffi.handlers(load, uses_graphs()), "CUDA")
     for kind in Pass:
         jax.ffi.register_ffi_target_as_batch_partitionable(target_name(kind))

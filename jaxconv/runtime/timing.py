@@ -35,11 +35,11 @@ def _cut(shapes: Sequence[jax.ShapeDtypeStruct], pool: jax.Array) -> list[jax.Ar
     return [pool[: like.size].reshape(like.shape).astype(like.dtype) for like in shapes]
 
 
-def device_times_us(batches: Iterable[Sequence[Callable[[], object]]], repeats: int) -> list[float]:
+def device_times_us(batches: Iterable[Sequence[Callable[[], object]]], repeats: int, prefix: str = "") -> list[float]:
     """The median time of every call. The calls of a batch take turns, so that they meet the same conditions.
 
     A call's time is the union of its kernels, copies and memsets in a profiler trace. Their sum would count twice what
-    runs on several streams at once.
+    runs on several streams at once. Only those count whose names start with `prefix`.
     """
     profile = jax.profiler.ProfileOptions()
     profile.python_tracer_level, profile.host_tracer_level, profile.enable_hlo_proto = 0, 1, False
@@ -55,18 +55,18 @@ def device_times_us(batches: Iterable[Sequence[Callable[[], object]]], repeats: 
                             time.sleep(_MARGIN_S)
                 count += len(batch)
         (path,) = Path(folder).rglob("*.xplane.pb")
-        times = _times_by_call(jax.profiler.ProfileData.from_file(str(path)))
+        times = _times_by_call(jax.profiler.ProfileData.from_file(str(path)), prefix)
     return [statistics.median(times[index]) for index in range(count)]
 
 
-def _times_by_call(trace: jax.profiler.ProfileData) -> dict[int, list[float]]:
+def _times_by_call(trace: jax.profiler.ProfileData, prefix: str) -> dict[int, list[float]]:
     calls, work = [], []
     for plane in trace.planes:
         for line in plane.lines:
             if not plane.name.startswith("/device:"):
                 calls += [event for event in line.events if event.name.startswith(_LABEL)]
             elif line.name.startswith("Stream"):
-                work += [(event.start_ns, event.end_ns) for event in line.events]
+                work += [(event.start_ns, event.end_ns) for event in line.events if event.name.startswith(prefix)]
     work.sort()
     times = defaultdict(list)
     for call in calls:

@@ -17,7 +17,8 @@ def test_a_row_for_each_pass():
     assert {row.family for row in rows} <= {"im2col", "halo"}
     assert [row.floor_us for row in rows] == pytest.approx([2 * 256 * 14 * 14 * 9 * 256 * 256 / 800e6] * 3)
     assert rows[0].workspace_bytes == 0 < rows[2].workspace_bytes
-    header, _, *lines = str(rows).splitlines()
+    header, _, *lines, totals = str(rows).splitlines()
+    assert totals.startswith("Total: 3 passes, 3 on jaxconv and 0 on lax. jaxconv's have an H100 floor of 222.0 us")
     assert header.split()[:3] == ["pass", "layer", "family"]
     assert all(row.tile in line and "256x14x14 256->256" in line for row, line in zip(rows, lines, strict=True))
 
@@ -43,3 +44,16 @@ def test_a_function_without_convolutions():
     assert str(jaxconv.explain(jnp.sin, jnp.ones(3))) == "no convolutions"
     with pytest.raises(TypeError, match="fn must be a function, got 3"):
         jaxconv.explain(3)
+
+
+def test_gradients_on_lax_have_their_names_and_sources():
+    def block(x, w):
+        with jax.named_scope("block"):
+            return lax.conv_general_dilated(x, w, **CASE.arguments)
+
+    step = jax.value_and_grad(lambda x, w: block(x, w).sum(), (0, 1))
+    for function in (step, jaxconv.accelerate(step)):
+        rows = jaxconv.explain(function, *INPUTS[:2])
+        assert sorted(row.kind for row in rows) == ["backward_data", "backward_weight", "forward"]
+        assert {row.source for row in rows} == {f"test_explain.py:{block.__code__.co_firstlineno + 2} block"}
+        assert ("0 on jaxconv and 3 on lax" in str(rows)) == (function is step)

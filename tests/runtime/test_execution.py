@@ -1,6 +1,7 @@
 """Compiled programs on the GPU: repeated, in other processes, from threads, in CUDA graphs, and for a long time."""
 
 import gc
+import os
 import resource
 import subprocess
 import sys
@@ -42,20 +43,27 @@ def test_threads_compile_and_run_side_by_side():
                 expectation.check(results)
 
 
-def test_cuda_graphs_replay_with_changing_buffers(tmp_path):
-    for family in FAMILIES:
-        compiled, expectations = programs.program(family)
-        with jax.profiler.trace(tmp_path / family):
-            # Everything is kept, so each call has operands and results at new addresses.
-            kept = [(each, inputs := jax.device_put(each.inputs), compiled(*inputs)) for each in expectations * 4]
-            jax.block_until_ready([results for *_, results in kept])
-        for expectation, _, results in kept:
-            expectation.check(results)
-        (path,) = (tmp_path / family).rglob("*.xplane.pb")
-        planes = jax.profiler.ProfileData.from_file(str(path)).planes
-        events = [event for plane in planes for line in plane.lines for event in line.events]
-        graphs = [dict(event.stats).get("cuda_graph_id") for event in events if f"jaxconv_{family}_" in event.name]
-        assert sum(map(bool, graphs)) >= 3 * 6, [(event.name, dict(event.stats)) for event in events][-3:]
+@pytest.mark.parametrize("setting", ["0", "1"])
+def test_cuda_graphs_are_used_if_asked_for(setting, tmp_path):
+    command = [sys.executable, "-m", __name__, tmp_path]
+    printed = subprocess.check_output(command, env=os.environ | {"JAXCONV_CUDA_GRAPHS": setting}, text=True)
+    assert [int(count) >= 3 * 6 if setting == "1" else int(count) == 0 for count in printed.split()] == [True] * len(
+        FAMILIES
+    )
+
+
+def launches_in_graphs(family, folder):
+    compiled, expectations = programs.program(family)
+    with jax.profiler.trace(folder):
+        # Everything is kept, so each call has operands and results at new addresses.
+        kept = [(each, inputs := jax.device_put(each.inputs), compiled(*inputs)) for each in expectations * 4]
+        jax.block_until_ready([results for *_, results in kept])
+    for expectation, _, results in kept:
+        expectation.check(results)
+    (path,) = folder.rglob("*.xplane.pb")
+    planes = jax.profiler.ProfileData.from_file(str(path)).planes
+    events = [event for plane in planes for line in plane.lines for event in line.events]
+    return sum(bool(dict(event.stats).get("cuda_graph_id")) for event in events if f"jaxconv_{family}_" in event.name)
 
 
 @pytest.mark.alone
@@ -76,3 +84,7 @@ def test_memory_does_not_grow_over_10000_calls():
     print(f"host {host_later - host:+} bytes, device {device_later - device:+} bytes")
     assert host_later - host < 2**20
     assert device_later <= device
+
+
+if __name__ == "__main__":
+    print(*(launches_in_graphs(family, Path(sys.argv[1], family)) for family in FAMILIES))

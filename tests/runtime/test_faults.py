@@ -92,3 +92,9 @@ def test_the_extra_that_is_named_is_the_plugins(monkeypatch):
 def test_a_compile_error_carries_the_log():
     with pytest.raises(RuntimeError, match=r"(?s)cannot compile.*for sm_90a.*error"):
         handlers.load(attribute.encode((poison_launch(1),), 90).replace("struct Config", "strict Config"))
+
+
+def test_a_bad_setting_for_graphs(monkeypatch):
+    monkeypatch.setenv("JAXCONV_CUDA_GRAPHS", "yes")
+    with pytest.raises(ValueError, match="JAXCONV_CUDA_GRAPHS must be 0 or 1, got 'yes'"):
+        handlers.uses_graphs()

@@ -3,16 +3,20 @@
 from math import prod
 from typing import Any
 
-from jaxconv.api.arguments import Call
+from jaxconv.ops.call import Call
 from jaxconv.problem import MAX_EXTENT
 
 MAX_ELEMENTS = 2**40
 
 
+class TooLargeError(ValueError):
+    pass
+
+
 def check_limits(lhs: Any, rhs: Any, call: Call) -> None:
     def check(what: str, value: Any, most: int) -> None:
         if isinstance(value, int) and value > most:
-            raise ValueError(f"{what} is {value}, but jaxconv takes at most 2**{most.bit_length() - 1}")
+            raise TooLargeError(f"{what} is {value}, but jaxconv takes at most 2**{most.bit_length() - 1}")
 
     for name, shape in (("lhs", lhs.shape), ("rhs", rhs.shape), ("the result", call.out.shape)):
         check(f"the number of elements of {name}, of shape {shape},", prod(shape), MAX_ELEMENTS)

@@ -1,0 +1,1 @@
+"""Ten unmodified steps, and the program that times them."""

@@ -1,0 +1,87 @@
+"""Runs every lax convolution on our kernels, by replacing its lowering for CUDA."""
+
+import threading
+from contextlib import suppress
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+from jaxconv.api import options
+from jaxconv.fusion.passes import Replacement, is_transposed
+from jaxconv.fusion.readings import Seen
+from jaxconv.fusion.views import IrregularError, View, has_views
+from jaxconv.ops import lowering
+from jaxconv.ops.call import Call
+from jaxconv.ops.convolution import shaped_like
+from jaxconv.ops.limits import TooLargeError
+from jaxconv.plan import UnservedError
+from jaxconv.runtime import device
+
+_lock = threading.Lock()
+_laxs_rule: list[Any] = []
+
+
+def install() -> None:
+    """From now on, every lax convolution that is lowered for CUDA runs on jaxconv's kernels.
+
+    It serves code whose step you cannot wrap in `accelerate`, such as Keras's `fit`. It follows `options`, and changes
+    nothing on other platforms. The first call clears JAX's caches, so functions that have run compile again.
+    """
+    from jax._src.interpreters.mlir import _platform_specific_lowerings  # JAX has no public way to get a rule back.
+
+    with _lock:
+        if not _laxs_rule:
+            _laxs_rule.append(_platform_specific_lowerings["cuda"][lax.conv_general_dilated_p].rule)
+            # A cached lowering would see neither its operands' origins nor whether it is within one of our own.
+            mlir.register_lowering(lax.conv_general_dilated_p, _lower, platform="cuda", cacheable=False)
+            jax.clear_caches()
+
+
+def is_installed() -> bool:
+    return bool(_laxs_rule)
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *operands: ir.Value, **parameters: Any) -> Any:
+    call, current, avals = Call.of(parameters, ctx.avals_out[0]), options.current(), list[Any](ctx.avals_in)
+    if lowering.is_under_way():
+        return _laxs_rule[0](ctx, *operands, **parameters)
+    try:
+        if all(has_views(each.shape) for each in (*avals, call.out)):
+            bases, views = zip(*map(_origin, operands, avals), strict=True)
+            tensors = [Seen(view, _is_copy) for view in (*views, View.of(call.out.shape))]
+            ours = Replacement.of(call, tensors, avals[0].dtype, call.out, current, is_transposed(ctx.name_stack))
+            avals = [
+                each if view.base_shape == each.shape else shaped_like(each, view.base_shape, each.dtype)
+                for each, view in zip(avals, views, strict=True)
+            ]
+        else:
+            bases, ours = operands, Replacement.as_written(call, avals[0], avals[1], current)
+        if not current.strict:
+            current.plan(ours.reading.problem(avals[0].dtype), device.target_gpu(current.target))
+    except (UnservedError, TooLargeError):
+        if current.strict:
+            raise
+        return _laxs_rule[0](ctx, *operands, **parameters)
+    return mlir.lower_fun(ours, multiple_results=False)(ctx.replace(avals_in=avals), *bases)
+
+
+def _origin(value: Any, aval: Any) -> tuple[ir.Value, View]:
+    """The value as a view of an earlier one. On a mesh with explicit axes, that one's sharding would not be known."""
+    operation = getattr(value.owner, "operation", None)
+    name = getattr(operation, "name", "").removeprefix("stablehlo.")
+    if operation and name in ("transpose", "reverse", "reshape") and not aval.sharding.mesh.explicit_axes:
+        base, view = _origin(operation.operands[0], aval)
+        with suppress(IrregularError):
+            if name == "reshape":
+                return base, view.reshape(value.type.shape)
+            if name == "reverse":
+                return base, view.flip([*operation.attributes["dimensions"]])
+            return base, view.transpose([*operation.attributes["permutation"]])
+    return value, View.of(value.type.shape)
+
+
+def _is_copy(view: View) -> bool:
+    return view.is_copy(range(len(view.base_shape)))

@@ -1,0 +1,89 @@
+"""Walks the jaxprs that a program nests in the parameters of its equations."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
+
+# Outside jit, an inner jit is compiled again unless it gets the same jaxpr as before.
+_rewritten: WeakKeyDictionary[Any, dict["Walk", Any]] = WeakKeyDictionary()
+_primitives: WeakKeyDictionary[Any, frozenset[str]] = WeakKeyDictionary()
+
+
+def bodies(value: Any) -> Iterator[Any]:
+    """The jaxprs in a parameter of an equation, or in a dictionary of them."""
+    if isinstance(value, Jaxpr | ClosedJaxpr):
+        yield getattr(value, "jaxpr", value)
+    elif isinstance(value, jax.stages.Traced):
+        yield from bodies(value.jaxpr)
+    elif _is_high_primitive(value):
+        yield from bodies(value.params)
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from bodies(item)
+
+
+def primitives_in(value: Any) -> frozenset[str]:
+    """The names of those in a parameter's jaxprs, at any depth."""
+
+    def own(jaxpr: Any) -> frozenset[str]:
+        if jaxpr not in _primitives:
+            inner = (primitives_in(each.params) for each in jaxpr.eqns)
+            _primitives[jaxpr] = frozenset(each.primitive.name for each in jaxpr.eqns).union(*inner)
+        return _primitives[jaxpr]
+
+    return frozenset().union(*map(own, bodies(value)))
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Rewrites each jaxpr in a parameter that has one of the `wanted` primitives. Anything else is returned itself."""
+
+    wanted = frozenset[str]()
+
+    def rewritten(self, jaxpr: Any) -> Any:
+        raise NotImplementedError
+
+    def parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        return {name: self(value) for name, value in parameters.items()}
+
+    def with_bodies(self, equation: JaxprEqn) -> JaxprEqn:
+        """A Pallas kernel is no place for a custom call."""
+        parameters = equation.params if equation.primitive.name == "pallas_call" else self(equation.params)
+        return equation if parameters is equation.params else equation.replace(params=parameters)
+
+    def __call__(self, value: Any) -> Any:
+        if self.wanted.isdisjoint(primitives_in(value)):
+            return value
+        if isinstance(value, tuple | list):
+            return getattr(value, "_make", type(value))(map(self, value))
+        if isinstance(value, dict):
+            return self.parameters(value)
+        if isinstance(value, jax.stages.Traced):
+            return self._traced(value)
+        if _is_high_primitive(value):
+            rewritten, parameters = copy.copy(value), self(value.params)
+            vars(rewritten).update(parameters, params=parameters)
+            return rewritten
+        known = _rewritten.setdefault(value, {})
+        if self not in known:
+            is_open = isinstance(value, Jaxpr)
+            known[self] = self.rewritten(value) if is_open else value.replace(jaxpr=self.rewritten(value.jaxpr))
+        return known[self]
+
+    def _traced(self, traced: Any) -> Any:
+        def rewritten(*args: Any, **kwargs: Any) -> Any:
+            jaxpr, shapes = jax.make_jaxpr(lambda: traced(*args, **kwargs), return_shape=True)()
+            return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(self(jaxpr))())
+
+        args, kwargs = jax.tree.unflatten(traced.in_tree, traced.jaxpr.in_avals)
+        return jax.jit(rewritten).trace(*args, **kwargs)
+
+
+def _is_high_primitive(value: Any) -> bool:
+    """With `jax_remat3` or `jax_custom_vjp3` on, the body is in such an object, whose parameters are attributes too."""
+    return hasattr(value, "expand") and isinstance(getattr(value, "params", None), dict)
