@@ -17,6 +17,8 @@ PAGES = [ROOT / "docs/performance.md", ROOT / "docs/gpus.md"]
 _TABLES: dict[str, tuple[str, Callable[[Sequence[results.Row]], str]]] = {
     "setting": ("setting", tables.setting),
     "models": ("models", tables.models),
+    "steps": ("steps", tables.steps),
+    "waiting": ("steps", tables.waiting),
     "families": ("layers", tables.families),
     "losses": ("layers", tables.losses),
     "layers": ("layers", tables.layers),

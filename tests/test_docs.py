@@ -21,6 +21,8 @@ def test_the_code_in_a_page_runs(name, on_gpu, monkeypatch, tmp_path):
     """Each page leaves a result in `y`. A block that says so needs a GPU."""
     if not on_gpu and present_gpu():
         pytest.skip("JAX would use the GPU")
+    if on_gpu and name == "recipes.md":
+        pytest.skip("a GPU machine need not have Haiku and Keras")
     monkeypatch.chdir(tmp_path)
     names = {}
     exec("\n".join(block for block in blocks(name) if on_gpu or "# Needs a GPU" not in block), names)

@@ -3,10 +3,12 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
+from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
 
 # Outside jit, an inner jit is compiled again unless it gets the same jaxpr as before.
@@ -36,7 +38,9 @@ def primitives_in(value: Any) -> frozenset[str]:
             _primitives[jaxpr] = frozenset(each.primitive.name for each in jaxpr.eqns).union(*inner)
         return _primitives[jaxpr]
 
-    return frozenset().union(*map(own, bodies(value)))
+    parameters = value.values() if isinstance(value, dict) else [value]
+    hidden = [lax.conv_general_dilated_p.name] * any(map(_is_root_finder, parameters))  # It may have one.
+    return frozenset(hidden).union(*map(own, bodies(value)))
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,9 @@ class Walk:
             return self._traced(value)
         if _is_high_primitive(value):
             rewritten, parameters = copy.copy(value), self(value.params)
+            if _is_root_finder(value):
+                functions = {name: each for name, each in parameters.items() if callable(each)}
+                parameters = parameters | {name: partial(self._called, each) for name, each in functions.items()}
             vars(rewritten).update(parameters, params=parameters)
             return rewritten
         known = _rewritten.setdefault(value, {})
@@ -75,13 +82,18 @@ class Walk:
             known[self] = self.rewritten(value) if is_open else value.replace(jaxpr=self.rewritten(value.jaxpr))
         return known[self]
 
-    def _traced(self, traced: Any) -> Any:
-        def rewritten(*args: Any, **kwargs: Any) -> Any:
-            jaxpr, shapes = jax.make_jaxpr(lambda: traced(*args, **kwargs), return_shape=True)()
-            return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(self(jaxpr))())
+    def _called(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        jaxpr, shapes = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
+        return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(self(jaxpr))())
 
+    def _traced(self, traced: Any) -> Any:
         args, kwargs = jax.tree.unflatten(traced.in_tree, traced.jaxpr.in_avals)
-        return jax.jit(rewritten).trace(*args, **kwargs)
+        return jax.jit(partial(self._called, traced)).trace(*args, **kwargs)
+
+
+def _is_root_finder(value: Any) -> bool:
+    """From JAX 0.11 on, `custom_root` and its derivative keep the user's functions, and trace them only later."""
+    return _is_high_primitive(value) and type(value).__module__.endswith(".solves") and "f" in value.params
 
 
 def _is_high_primitive(value: Any) -> bool:
