@@ -26,8 +26,9 @@ CASES += [(name, target) for i, target in enumerate(TARGETS) if target != "sm_90
 
 
 def check_compiles(plan, target, most_spilled=0):
+    uncached = ["--no-cache"] * (nvrtc.version() >= (12, 9))  # A kernel from NVRTC's cache has no log.
     for launch in plan.launches:
-        _, log = nvrtc.compile_cubin(launch.source, target, "--ptxas-options=-v", "--no-cache")
+        _, log = nvrtc.compile_cubin(launch.source, target, "--ptxas-options=-v", *uncached)
         (stack_bytes,) = re.findall(r"(\d+) bytes stack frame", log)
         assert int(stack_bytes) <= most_spilled, f"{launch.name} {plan.tile}: {log}"
         assert not re.search("warning|Performance Loss", log), f"{launch.name} {plan.tile}: {log}"
