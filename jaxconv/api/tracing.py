@@ -11,7 +11,11 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-_FOLDERS = (f"{Path(__file__).parents[1]}{os.sep}", sysconfig.get_path("stdlib"))
+_FOLDERS = (
+    f"{Path(__file__).parents[1]}{os.sep}",
+    f"{Path(jax.__file__).parent}{os.sep}",
+    sysconfig.get_path("stdlib"),
+)
 _LIBRARIES = re.compile("|".join([".*(site|dist)-packages", "<frozen", *map(re.escape, _FOLDERS)]))
 
 

@@ -87,7 +87,7 @@ def _is_plain_call(equation: JaxprEqn) -> bool:
         all(type(each).__name__ == "UnspecifiedValue" for each in shardings)
         and all(each is None for each in (*parameters["in_layouts"], *parameters["out_layouts"]))
         and not (body.effects or body.consts or body.jaxpr.is_high or parameters["compiler_options_kvs"])
-        and not (equation.ctx.compute_type or equation.ctx.xla_metadata)
+        and not any(_placement(equation))
     )
 
 
@@ -96,5 +96,9 @@ def _key(equation: JaxprEqn) -> Hashable:
     inputs = tuple(
         (atom.aval, np.asarray(atom.val).tobytes()) if isinstance(atom, Literal) else atom for atom in equation.invars
     )
-    placement = equation.ctx.compute_type, repr(equation.ctx.xla_metadata)
-    return equation.primitive, inputs, tuple(equation.params.items()), equation.outvars[0].aval, placement
+    return equation.primitive, inputs, tuple(equation.params.items()), equation.outvars[0].aval, _placement(equation)
+
+
+def _placement(equation: JaxprEqn) -> tuple[Any, ...]:
+    """From JAX 0.12 on, `compute_on` is a call of its own and no longer part of an equation's context."""
+    return getattr(equation.ctx, "compute_type", None), tuple(sorted((equation.ctx.xla_metadata or {}).items()))

@@ -90,7 +90,9 @@ def _with_views_before_sums(equations: Sequence[JaxprEqn], results: Sequence[Any
 
     for equation in equations:
         name, inputs = equation.primitive.name, variables(equation.invars)
-        is_own = 0 < len(inputs) == len(equation.invars) and all(each in sums and len(readers[each]) == 1 for each in inputs)
+        is_own = 0 < len(inputs) == len(equation.invars) and all(
+            each in sums and len(readers[each]) == 1 for each in inputs
+        )
         if is_own and step_of(equation):
             viewed(equation, inputs[0], equation.outvars[0])
         else:

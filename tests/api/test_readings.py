@@ -117,7 +117,7 @@ def test_random_layers_have_the_same_passes_outside_as_inside(seed):
     assert {each.groups for each in found} <= {random_case(seed)[0].group_counts[0]}
 
 
-@pytest.mark.parametrize("seed", covering.cases(range(400), lambda index, _: index < 8))
+@pytest.mark.parametrize("seed", covering.cases(range(400), lambda index, _: 0 < index < 9))
 def test_random_layers_have_the_right_values(seed):
     """With jaxconv's own functions as the second opinion, as XLA's CPU convolution is wrong for negative paddings."""
     case, names = random_case(seed)

@@ -52,7 +52,7 @@ def allowed(problem, plan, tensor, required):
     return required
 
 
-@pytest.mark.parametrize("name", covering.every(4, NAMES))
+@pytest.mark.parametrize("name", covering.every(3, NAMES))
 def test_non_finite_values_stay_in_their_windows(backend, name):
     case, settings = LAYERS[name]
     maps, count = settings.get("maps", ()), settings.get("count", 2)

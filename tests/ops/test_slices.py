@@ -92,7 +92,7 @@ def test_keeping_buffers_apart_copies_nothing():
     convolve = partial(jaxconv.conv_general_dilated, **CASE.arguments)
     x, w = jax.ShapeDtypeStruct(CASE.lhs_shape, "bfloat16"), SHAPES[1]
     program = plugin.compiled(lambda x, w: fused(convolve(x, w), w), x, w, donate_argnums=0)
-    assert not re.search(r" (copy|fusion)\(", program.as_text())
+    assert not re.search(r"^ *(ROOT )?%\S+ = \S+ (copy|fusion)\(", program.as_text(), re.MULTILINE)
 
 
 @pytest.mark.gpu
