@@ -42,6 +42,9 @@ RULES = {
     "clamp": Rule("ptx::minimum(ptx::maximum({a}, {b}), {c})", lax.clamp, 2),
     "abs": Rule("fabs({a})", lax.abs, 0),
     "sign": Rule("{a} > 0 ? 1 : {a} < 0 ? -1 : {a}", lax.sign, 4),
+    "floor": Rule("floor({a})", lax.floor, 4),
+    "ceil": Rule("ceil({a})", lax.ceil, 4),
+    "round": Rule("rint({a})", jnp.rint, 4),
     "equal": Rule("{a} == {b}", lax.eq, 1),
     "not_equal": Rule("{a} != {b}", lax.ne, 1),
     "less": Rule("{a} < {b}", lax.lt, 1),
@@ -66,6 +69,7 @@ RULES = {
     "tanh": Rule("tanh({a})", lax.tanh, 22),
     "logistic": Rule("logistic({a})", lax.logistic, 10),
     "erf": Rule("erf({a})", lax.erf, 26),
+    "erfc": Rule("erfc({a})", lax.erfc, 44),
     "sin": Rule("sin({a})", lax.sin, 30),
     "cos": Rule("cos({a})", lax.cos, 30),
 }

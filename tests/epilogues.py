@@ -41,6 +41,9 @@ FUNCTIONS = {
     "clamp": (lambda low, a, high: _extreme(_extreme(low, a, 1), high, -1), 0),
     "abs": (np.abs, 0),
     "sign": (lambda a: np.where(a == 0, a, np.sign(a)), 0),
+    "floor": (np.floor, 0),
+    "ceil": (np.ceil, 0),
+    "round": (np.rint, 0),
     "equal": (np.equal, 0),
     "not_equal": (np.not_equal, 0),
     "less": (np.less, 0),
@@ -61,6 +64,7 @@ FUNCTIONS = {
     "tanh": (np.tanh, 4),
     "logistic": (special.expit, 4),
     "erf": (special.erf, 4),
+    "erfc": (special.erfc, 8),
     "sin": (np.sin, 2),
     "cos": (np.cos, 2),
 }
