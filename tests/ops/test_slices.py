@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 import jaxconv
+from benchmarks import absent
 from jaxconv.ops import custom_call
 from jaxconv.runtime import attribute
 from tests import emulator, plugin
@@ -66,7 +67,7 @@ SHAPES = jax.ShapeDtypeStruct((3, *CASE.lhs_shape), "bfloat16"), jax.ShapeDtypeS
 
 def gets_slices(function):
     """Whether our call is in a fusion, which is how XLA gives it slices."""
-    text = plugin.compiled(function, *SHAPES, donate_argnums=0).as_text()
+    text = absent.compiled(function, *SHAPES, donate_argnums=0).as_text()
     (name,) = (each.split()[0] for each in text.split("\n\n") if 'custom_call_target="jaxconv_' in each)
     return bool(re.search(rf" fusion\(.*calls={re.escape(name)},", text))
 
@@ -91,7 +92,7 @@ def test_without_our_barriers_it_would_not(name, monkeypatch):
 def test_keeping_buffers_apart_copies_nothing():
     convolve = partial(jaxconv.conv_general_dilated, **CASE.arguments)
     x, w = jax.ShapeDtypeStruct(CASE.lhs_shape, "bfloat16"), SHAPES[1]
-    program = plugin.compiled(lambda x, w: fused(convolve(x, w), w), x, w, donate_argnums=0)
+    program = absent.compiled(lambda x, w: fused(convolve(x, w), w), x, w, donate_argnums=0)
     assert not re.search(r"^ *(ROOT )?%\S+ = \S+ (copy|fusion)\(", program.as_text(), re.MULTILINE)
 
 
