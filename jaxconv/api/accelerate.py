@@ -23,6 +23,8 @@ _KERAS_LOOPS = frozenset(["fit", "evaluate", "predict", "train_on_batch", "test_
 def accelerate(fn: Callable[..., T]) -> Callable[..., T]:
     """`fn`, with its lax convolutions on jaxconv's kernels. Wrap a whole step: `jax.jit(jaxconv.accelerate(step))`.
 
+    Under jit, the norms, activations and residuals next to a convolution go into its kernel, unless `fuse` is off.
+
     It reaches into jit, scan, cond, while, checkpoint, shard_map and linear solves. It reaches the rules of a
     `custom_jvp` or a `custom_vjp` only if `fn` takes the derivative itself. `explain` lists what is left on lax.
 
@@ -94,20 +96,21 @@ def _run(thunk: Callable[[], T], roots: list[Any]) -> T:
         roots = [*roots, vars(sys.modules["haiku._src.base"].frame_stack)]
     kept: list[Any] = []
 
-    def traced() -> list[jax.core.Tracer]:
-        trace, (leaves, tree) = _probe()._trace, jax.tree.flatten(thunk())  # type: ignore[attr-defined]
+    def traced(probe: Any) -> list[jax.core.Tracer]:
+        trace, (leaves, tree) = probe._trace, jax.tree.flatten(thunk())
         tracers, gaps = escapes.withdraw([leaves, *roots], lambda tracer: tracer._trace is trace)
         kept[:] = leaves, tree, gaps
         return tracers
 
-    jaxpr = jax.make_jaxpr(traced)()
+    jaxpr = jax.make_jaxpr(traced)(False)
     # Outside jit the equations run one by one, so those in a `jit` had better stay there.
-    jaxpr = Fuser(options.current(), inlines=isinstance(_probe(), jax.core.Tracer))(jaxpr)
-    if options.current().strict and not is_installed():
+    own = options.current()
+    jaxpr = Fuser(own, own.gpu if own.fuse else None, inlines=isinstance(_probe(), jax.core.Tracer))(jaxpr)
+    if own.strict and not is_installed():
         jaxpr = Warner()(jaxpr)
     leaves, tree, gaps = kept
     kept.clear()  # JAX's caches hold on to `traced`.
-    escapes.fill(gaps, jaxpr_as_fun(jaxpr)())
+    escapes.fill(gaps, jaxpr_as_fun(jaxpr)(False))
     return jax.tree.unflatten(tree, leaves)
 
 

@@ -10,24 +10,25 @@ from tabulate import tabulate
 
 from jaxconv.api import options
 from jaxconv.api.install import is_installed
+from jaxconv.api.remainder import Left, left_to_xla, table_of
 from jaxconv.api.tracing import source_line, trace
 from jaxconv.fusion.bodies import bodies
 from jaxconv.fusion.fuser import Fuser
 from jaxconv.gpu import Gpu, floor_us
 from jaxconv.ops.fused import FUSED
-from jaxconv.ops.primitives import PRIMITIVES
+from jaxconv.ops.group import GROUP
+from jaxconv.ops.primitives import KINDS
 from jaxconv.plan import Plan, UnservedError
-from jaxconv.problem import Problem
+from jaxconv.problem import ITEMSIZE, Problem
 from jaxconv.runtime import device
-
-_KINDS = {primitive: kind for kind, primitive in PRIMITIVES.items()}
 
 
 @dataclass(frozen=True)
 class Row:
     """One pass. If `family` is "lax", `reason` says why, and the fields between them are empty.
 
-    `source` has the line of your code that made the pass, and the names of the modules around it.
+    `source` has the line of your code that made the pass, and the names of the modules around it. `layer` ends with
+    what the pass's epilogue does. A kernel of its own for that would write and read `saved_bytes` more.
     """
 
     kind: str
@@ -38,22 +39,35 @@ class Row:
     floor_us: float | None = None
     reason: str = ""
     source: str = field(default="", compare=False)
+    saved_bytes: int = 0
 
 
 class Explanation(tuple[Row, ...]):
-    """The rows in program order. It prints as a table, with totals."""
+    """The rows in program order. It prints as a table, with totals. `left` has the large operations that XLA runs."""
+
+    left: tuple[Left, ...] = ()
 
     def __repr__(self) -> str:
         if not self:
             return "no convolutions"
-        cells = [(r.kind, r.layer, r.family, r.reason or r.tile, r.workspace_bytes, r.floor_us, r.source) for r in self]
-        headers = ("pass", "layer", "family", "tile, or why lax", "workspace bytes", "H100 floor us", "source")
+        columns = {
+            "pass": [row.kind for row in self],
+            "layer": [row.layer for row in self],
+            "family": [row.family for row in self],
+            "tile, or why lax": [row.reason or row.tile for row in self],
+            "workspace bytes": [row.workspace_bytes for row in self],
+            "H100 floor us": [row.floor_us for row in self],
+            **({"saved bytes": saved} if any(saved := [row.saved_bytes for row in self]) else {}),
+            "source": [row.source for row in self],
+        }
         on_lax, floor = sum(row.family == "lax" for row in self), sum(row.floor_us or 0 for row in self)
         workspace = max(row.workspace_bytes or 0 for row in self)
         return (
-            f"{tabulate(cells, headers, floatfmt='.1f', intfmt=',')}\n"
+            f"{tabulate(columns, 'keys', floatfmt='.1f', intfmt=',')}\n"
             f"Total: {len(self)} pass{'es' * (len(self) > 1)}, {len(self) - on_lax} on jaxconv and {on_lax} on lax. "
             f"jaxconv's have an H100 floor of {floor:,.1f} us, and the largest workspace is {workspace:,} bytes."
+            + f" Epilogues save {sum(saved):,} bytes." * any(saved)
+            + f"\n\n{table_of(self.left)}" * bool(self.left)
         )
 
 
@@ -61,14 +75,22 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     """Lists the convolution passes of `fn(*args, **kwargs)`, and how each would run on CUDA.
 
     It only traces `fn`, and needs no GPU. Arrays may be given as `jax.ShapeDtypeStruct`; leaves that are not arrays are
-    passed as they are. A pass in a loop has one row, and one whose result is unused has none.
+    passed as they are. A pass in a loop has one row, and one whose result is unused has none. The result's `left`
+    lists the large operations that stay with XLA.
     """
     with options.changed(target=device.target_gpu(options.current().target).architecture):
         # With `jax_remat3` and the like, only this form shows all bodies.
         jaxpr, own = trace(fn, args, kwargs).lojax.jaxpr.jaxpr, options.current()
+        left = tuple(left_to_xla(_needed(jaxpr), own.fuse))
         # What is still on lax is read too, so that a gradient has its right name.
         jaxpr = Fuser(own if is_installed() else replace(own, tuning=None, choose=_left_on_lax))(jaxpr)
-    return Explanation(_rows(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]))
+    explanation = Explanation(_rows(_needed(jaxpr)))
+    explanation.left = left
+    return explanation
+
+
+def _needed(jaxpr: Any) -> Any:
+    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
 
 
 def _left_on_lax(problem: Problem, gpu: Gpu) -> Plan:
@@ -79,14 +101,16 @@ def _rows(jaxpr: Any, outer: tuple[str, ...] = ()) -> Iterator[Row]:
     for equation in jaxpr.eqns:
         stack = equation.source_info.name_stack.stack
         names = (*outer, *(each.name for each in stack if type(each).__name__ == "Scope"))
-        if equation.primitive is FUSED or equation.primitive in _KINDS:
-            yield replace(_row(equation), source=f"{source_line(equation)} {'/'.join(names)}".strip())
-        for inner in bodies(equation.params):
-            yield from _rows(inner, names)
+        inner = (row for body in bodies(equation.params) for row in _rows(body, names))
+        if equation.primitive in (GROUP, FUSED, *KINDS):
+            rows = inner if equation.primitive is GROUP else [_row(equation)]
+            yield from (replace(row, source=f"{source_line(equation)} {'/'.join(names)}".strip()) for row in rows)
+        else:
+            yield from inner
 
 
 def _row(equation: JaxprEqn) -> Row:
-    kind, convolution = _KINDS.get(equation.primitive) or equation.params["kind"], equation.params["convolution"]
+    kind, convolution = KINDS.get(equation.primitive) or equation.params["kind"], equation.params["convolution"]
     problem = convolution.problem(
         kind, [variable.aval for variable in equation.invars[:2]], equation.params["out_dtype"]
     )
@@ -97,4 +121,8 @@ def _row(equation: JaxprEqn) -> Row:
     except UnservedError as reason:
         return Row(kind.value, problem.summary, "lax", reason=str(reason))
     workspace_bytes = problem.instances * plan.workspace_bytes
-    return Row(kind.value, problem.summary, plan.family, plan.tile, workspace_bytes, floor_us(problem))
+    row = Row(kind.value, problem.summary, plan.family, plan.tile, workspace_bytes, floor_us(problem))
+    # That kernel would read the pass's plain result, which has to be written first, unless it is stored anyway.
+    is_stored = any(problem.finish.nodes[sink.node].operation == "sum" for sink in problem.finish.stores)
+    result_bytes = problem.instances * problem.elements(kind.result) * ITEMSIZE[problem.out_dtype]
+    return replace(row, saved_bytes=(2 - is_stored) * result_bytes) if problem.epilogue else row

@@ -26,7 +26,7 @@ def changed(**changes: Any) -> Iterator[None]:
 
 
 def options(
-    *, strict: bool | None = None, target: str | None = None, tuning: Tuning | None = None
+    *, strict: bool | None = None, target: str | None = None, tuning: Tuning | None = None, fuse: bool | None = None
 ) -> AbstractContextManager[None]:
     """Sets options for the convolutions traced inside a `with` block. One that is left out keeps its value.
 
@@ -36,12 +36,14 @@ def options(
       target: The GPU architecture to plan for, such as "sm_90a". By default it is that of the first GPU, or "sm_90a"
         on a machine without one.
       tuning: Choices from `autotune` or `Tuning.load`. The planner chooses for the passes that it does not hold.
+      fuse: If false, `accelerate` only replaces convolutions, and leaves all work between them to XLA.
     """
-    if strict is not None and not isinstance(strict, bool):
-        raise TypeError(f"strict must be True or False, got {strict!r}")
+    for name, value in (("strict", strict), ("fuse", fuse)):
+        if value is not None and not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, got {value!r}")
     if target is not None:
         target = named_gpu(target).architecture
     if tuning is not None and not isinstance(tuning, Tuning):
         raise TypeError(f"tuning must come from jaxconv.autotune or jaxconv.Tuning.load, got {tuning!r}")
-    given = {"strict": strict, "target": target, "tuning": tuning}
+    given = {"strict": strict, "target": target, "tuning": tuning, "fuse": fuse}
     return changed(**{name: value for name, value in given.items() if value is not None})

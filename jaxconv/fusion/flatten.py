@@ -1,21 +1,28 @@
 """The first stage: one list of equations, with calls inlined, equal equations merged and dead ones dropped."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
+from jaxconv.ops.primitives import KINDS
+
 _POINTWISE = """
-    abs add add_any and broadcast_in_dim clamp convert_element_type copy cos div eq erf exp expm1 ge gt integer_pow le
-    log log1p logistic lt max min mul ne neg not or pow rsqrt select_n sign sin sqrt square sub tanh xor
+    abs add add_any and broadcast_in_dim clamp convert_element_type copy cos div eq erf erfc exp expm1 ge gt integer_pow
+    le log log1p logistic lt max min mul ne neg not one_minus_square or pow rsqrt select_n sign sin sqrt square sub tanh
+    xor
 """
 _OTHERS = (
-    "concatenate conv_general_dilated iota pad reduce_max reduce_min reduce_sum reshape rev slice squeeze transpose"
+    "concatenate conv_general_dilated floor gather iota pad reduce_max reduce_min reduce_sum reshape rev slice squeeze "
+    "transpose"
 )
 POINTWISE = frozenset(_POINTWISE.split())
 # Only these may be merged or dropped. `rng_uniform`, callbacks and foreign calls declare no effect, yet are not pure.
-PURE = POINTWISE | frozenset(_OTHERS.split())
+PURE = POINTWISE | frozenset(_OTHERS.split()) | {each.name for each in KINDS}
+
+Readers = dict[Var, list[JaxprEqn | None]]  # None stands for the caller.
 
 
 class Equations:
@@ -73,6 +80,14 @@ def leading_to(equations: Sequence[JaxprEqn], results: Iterable[Any]) -> list[Ja
     return kept[::-1]
 
 
+def readers_of(equations: Sequence[JaxprEqn], results: Sequence[Any]) -> Readers:
+    readers: Readers = defaultdict(list)
+    for reader, atoms in (*((each, each.invars) for each in equations), (None, results)):
+        for variable in variables(atoms):
+            readers[variable].append(reader)
+    return readers
+
+
 def variables(atoms: Iterable[Any]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 
@@ -87,7 +102,7 @@ def _is_plain_call(equation: JaxprEqn) -> bool:
         all(type(each).__name__ == "UnspecifiedValue" for each in shardings)
         and all(each is None for each in (*parameters["in_layouts"], *parameters["out_layouts"]))
         and not (body.effects or body.consts or body.jaxpr.is_high or parameters["compiler_options_kvs"])
-        and not any(_placement(equation))
+        and not any(placement(equation))
     )
 
 
@@ -96,9 +111,9 @@ def _key(equation: JaxprEqn) -> Hashable:
     inputs = tuple(
         (atom.aval, np.asarray(atom.val).tobytes()) if isinstance(atom, Literal) else atom for atom in equation.invars
     )
-    return equation.primitive, inputs, tuple(equation.params.items()), equation.outvars[0].aval, _placement(equation)
+    return equation.primitive, inputs, tuple(equation.params.items()), equation.outvars[0].aval, placement(equation)
 
 
-def _placement(equation: JaxprEqn) -> tuple[Any, ...]:
+def placement(equation: JaxprEqn) -> tuple[Any, ...]:
     """From JAX 0.12 on, `compute_on` is a call of its own and no longer part of an equation's context."""
     return getattr(equation.ctx, "compute_type", None), tuple(sorted((equation.ctx.xla_metadata or {}).items()))

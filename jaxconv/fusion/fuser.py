@@ -1,26 +1,38 @@
-"""Runs the stages on every jaxpr of a program that has a lax convolution, each by itself."""
+"""Runs the stages on every jaxpr of a program that has a convolution, each by itself."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
 from jax import lax
+from jax.extend.core import JaxprEqn
 
-from jaxconv.fusion.bodies import Walk
+from jaxconv.fusion.bodies import Walk, primitives_in
+from jaxconv.fusion.calls import in_shard_map
+from jaxconv.fusion.epilogues import with_epilogues
 from jaxconv.fusion.flatten import Equations, leading_to
+from jaxconv.fusion.inputs import with_inputs
 from jaxconv.fusion.passes import is_transposed
 from jaxconv.fusion.program import with_passes
+from jaxconv.gpu import Gpu
 from jaxconv.ops.convolution import Options
+from jaxconv.ops.group import GROUP
 from jaxconv.ops.policies import AsForLax
+from jaxconv.ops.primitives import KINDS
 
 
 @dataclass(frozen=True)
 class Fuser(Walk):
-    """Without `inlines`, a `jit` among the outermost equations stays. Differentiation wrote all of a `gradient`."""
+    """Without `inlines`, a `jit` among the outermost equations stays. Differentiation wrote all of a `gradient`.
 
-    wanted = frozenset([lax.conv_general_dilated_p.name])
+    It gives the passes epilogues if it has a `gpu` for which to price them.
+    """
+
+    wanted = frozenset(each.name for each in (lax.conv_general_dilated_p, *KINDS))
 
     options: Options
+    gpu: Gpu | None = None
     inlines: bool = True
     gradient: bool = False
 
@@ -33,11 +45,22 @@ class Fuser(Walk):
         for equation in leading_to(flat.list, results):
             equations.append(inner[is_transposed(equation.source_info.name_stack)].with_bodies(equation))
         equations, results = with_passes(equations, results, self.options, self.gradient)
-        return jaxpr.replace(eqns=equations, outvars=results)
+        if self.gpu and self.inlines:
+            equations, results = with_epilogues(*with_inputs(equations, results, self.gpu), self.gpu)
+        # JAX expands the high primitives of a jaxpr only if that says so, and a checkpoint's name can be one.
+        is_high = jaxpr.is_high or "call_hi_primitive" in primitives_in(jaxpr.replace(eqns=equations))
+        return jaxpr.replace(eqns=equations, outvars=results, is_high=is_high)
+
+    def with_bodies(self, equation: JaxprEqn) -> JaxprEqn:
+        if equation.primitive is GROUP or self.wanted.isdisjoint(primitives_in(equation.params)):
+            return equation
+        rewrite = partial(super().with_bodies, equation)
+        return in_shard_map(equation, rewrite) if equation.primitive.name == "shard_map" else rewrite()
 
     def parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         rewritten = super().parameters(parameters)
         # JAX knows some policies by their identity, and these do not depend on the primitive.
-        if rewritten.get("policy") not in (None, jax.checkpoint_policies.everything_saveable):
+        has_policy = rewritten.get("policy") not in (None, jax.checkpoint_policies.everything_saveable)
+        if has_policy and lax.conv_general_dilated_p.name in primitives_in(parameters):
             rewritten["policy"] = AsForLax(rewritten["policy"])
         return rewritten

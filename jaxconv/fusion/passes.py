@@ -15,7 +15,6 @@ from jaxconv.ops.limits import check_limits
 from jaxconv.ops.mesh import on_mesh
 from jaxconv.ops.policies import saveable
 from jaxconv.ops.primitives import bind
-from jaxconv.runtime import device
 
 
 def is_transposed(name_stack: Any) -> bool:
@@ -42,8 +41,7 @@ class Replacement:
     ) -> "Replacement":
         views = tuple(each.view for each in tensors)
         check_limits(views[LHS], views[RHS], call)
-        gpu = device.target_gpu(options.target) if options.target else device.present_gpu()
-        found = cheapest(call, tensors, dtype, gpu, is_gradient=is_gradient)
+        found = cheapest(call, tensors, dtype, options.gpu, is_gradient=is_gradient)
         return Replacement(found.reading, options, out, views, found.views)
 
     @staticmethod

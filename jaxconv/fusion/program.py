@@ -1,6 +1,5 @@
 """Goes through a flat list of equations, and puts our passes in the place of lax's convolutions."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -8,15 +7,13 @@ from typing import Any
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxconv.fusion.flatten import POINTWISE, Equations, leading_to, variables
+from jaxconv.fusion.flatten import POINTWISE, Equations, Readers, leading_to, readers_of, variables
 from jaxconv.fusion.passes import Replacement, is_transposed
 from jaxconv.fusion.readings import Seen
 from jaxconv.fusion.views import IrregularError, View, Views, is_viewable, shape_of, step_of
 from jaxconv.ops.call import Call
 from jaxconv.ops.convolution import Options
 from jaxconv.ops.primitives import PRIMITIVES
-
-Readers = dict[Var, list[JaxprEqn | None]]  # None stands for the caller.
 
 # Activations such as ReLU are custom calls.
 _KEEP_LAYOUT = POINTWISE | {"custom_jvp_call", "custom_vjp_call", "jit"}
@@ -27,7 +24,7 @@ def with_passes(
 ) -> tuple[list[JaxprEqn], list[Any]]:
     """Returns the new equations and results. With `is_gradient`, differentiation wrote them all."""
     equations = _with_views_before_sums(equations, results)
-    readers = _readers(equations, results)
+    readers = readers_of(equations, results)
     written, views, absorbed = Equations(inlines=False), Views(), set[Var]()
 
     def replace(equation: JaxprEqn) -> None:
@@ -62,20 +59,12 @@ def with_passes(
     return leading_to(written.list, results), results
 
 
-def _readers(equations: Sequence[JaxprEqn], results: Sequence[Any]) -> Readers:
-    readers: Readers = defaultdict(list)
-    for reader, atoms in (*((each, each.invars) for each in equations), (None, results)):
-        for variable in variables(atoms):
-            readers[variable].append(reader)
-    return readers
-
-
 def _with_views_before_sums(equations: Sequence[JaxprEqn], results: Sequence[Any]) -> list[JaxprEqn]:
     """Differentiation adds the gradients of a filter that is used twice, and only then undoes its reversal.
 
     Here each such convolution gets the views for itself, so that its reading can take them in.
     """
-    readers, makers, sums = _readers(equations, results), dict[Var, Any](), set[Var]()
+    readers, makers, sums = readers_of(equations, results), dict[Var, Any](), set[Var]()
     written: list[JaxprEqn] = []
 
     def viewed(step: JaxprEqn, term: Var, result: Var) -> None:

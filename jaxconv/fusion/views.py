@@ -151,6 +151,10 @@ def step_of(equation: JaxprEqn) -> Step | None:
     )
 
 
+def type_of(atom: Any) -> Any:
+    return atom.aval
+
+
 def shape_of(atom: Any) -> tuple[int, ...]:
     return atom.aval.shape
 

@@ -16,7 +16,7 @@ from jaxconv.epilogue import Epilogue
 from jaxconv.gpu import Gpu
 from jaxconv.plan import Plan, UnservedError
 from jaxconv.problem import Axis, Pass, Problem
-from jaxconv.runtime import handlers
+from jaxconv.runtime import device, handlers
 from jaxconv.tuning import LAX, Tuning, tuned
 
 # The tensors that carry a vmapped axis decide which of the problem's axes it joins.
@@ -46,6 +46,12 @@ class Options:
     target: str | None = None
     tuning: Tuning | None = None
     choose: Callable[[Problem, Gpu], Plan] = planner.cheapest
+    fuse: bool = True
+
+    @property
+    def gpu(self) -> Gpu | None:
+        """The one that tracing plans for."""
+        return device.target_gpu(self.target) if self.target else device.present_gpu()
 
     def plan(self, problem: Problem, gpu: Gpu) -> Plan:
         """Raises UnservedError, with the reason, if the pass is not for our kernels."""

@@ -32,10 +32,10 @@ def evaluate(epilogue: Epilogue, sums: jax.Array, operands: Sequence[jax.Array])
 
     for node in epilogue.nodes:
         values.append(value(node))
-    return [_drained(sink, values[sink.node]) for sink in epilogue.sinks]
+    return [drained(sink, values[sink.node]) for sink in epilogue.sinks]
 
 
-def _drained(sink: Sink, values: jax.Array) -> jax.Array:
+def drained(sink: Sink, values: jax.Array) -> jax.Array:
     if sink.action is Action.STORE:
         return values.astype(sink.dtype)
     pixels = tuple(range(sink.per_example, values.ndim - 1))

@@ -10,11 +10,10 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Primitive
 
 from jaxconv.ops.fused import FUSED
-from jaxconv.ops.primitives import PRIMITIVES
+from jaxconv.ops.primitives import KINDS
 from jaxconv.problem import Pass
 
 _NAME = "jaxconv"
-_KINDS = {primitive: kind for kind, primitive in PRIMITIVES.items()}
 
 
 def dots_saveable(primitive: Primitive, *args: Any, **parameters: Any) -> bool:
@@ -41,14 +40,14 @@ class AsForLax:
 
 
 def _is_ours(primitive: Primitive, parameters: dict[str, Any]) -> bool:
-    return primitive is FUSED or primitive in _KINDS or (primitive.name == "name" and parameters["name"] == _NAME)
+    return primitive is FUSED or primitive in KINDS or (primitive.name == "name" and parameters["name"] == _NAME)
 
 
 def _lax_parameters(primitive: Primitive, parameters: dict[str, Any]) -> dict[str, Any]:
     """Those of the pass's layer, channels-last. A name tells nothing of its layer."""
     if (convolution := parameters.get("convolution")) is None:
         return {}
-    axes, is_transposed = convolution.axes, parameters.get("kind", _KINDS.get(primitive)) is Pass.BACKWARD_DATA
+    axes, is_transposed = convolution.axes, parameters.get("kind", KINDS.get(primitive)) is Pass.BACKWARD_DATA
     strides, ones, rank = tuple(axis.stride for axis in axes), (1,) * len(axes), len(axes)
     image = (0, rank + 1, *range(1, rank + 1))
     return {

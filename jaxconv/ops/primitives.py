@@ -22,6 +22,7 @@ from jaxconv.ops.lowering import on_cuda, on_lax, register_lowering
 from jaxconv.problem import Pass
 
 PRIMITIVES = {kind: Primitive(f"jaxconv_{kind}") for kind in Pass}
+KINDS = {primitive: kind for kind, primitive in PRIMITIVES.items()}
 
 
 def bind(kind: Pass, convolution: Convolution, out_dtype: np.dtype, first: jax.Array, second: jax.Array) -> jax.Array:

@@ -24,7 +24,7 @@ KINDS = {primitive: kind for kind, primitive in PRIMITIVES.items()}
 
 
 def equations(function, *inputs):
-    with jaxconv.options(target="sm_90a"):
+    with jaxconv.options(target="sm_90a", fuse=False):
         jaxpr = jax.make_jaxpr(function)(*inputs).jaxpr
     return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0].eqns
 

@@ -1,0 +1,33 @@
+"""Finds the cheapest values from which some others can be computed."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from scipy.sparse import csgraph, csr_array
+
+T = TypeVar("T", bound=Hashable)
+BARRED = 2**24
+
+
+def cheapest_cut(targets: Sequence[T], sources: Callable[[T], Iterable[T]], cost: Callable[[T], int]) -> list[T]:
+    """Values that separate the targets from all that have no sources. Of equal cuts, the nearest to the targets.
+
+    It is a minimum cut from vertex 0, which feeds the targets, to vertex 1. Each value is an edge between two more.
+    """
+    places = {each: 2 + 2 * index for index, each in enumerate(targets)}
+    edges, values = {(0, place): BARRED for place in places.values()}, list(places)
+    for value in values:
+        edges[places[value], places[value] + 1] = cost(value)
+        own = list(sources(value))
+        for source in own:
+            if source not in places:
+                places[source] = 2 + 2 * len(values)
+                values.append(source)
+        edges |= {(places[value] + 1, end): BARRED for end in [places[source] for source in own] or [1]}
+    if len(values) == len(targets) == 1:
+        return values
+    count = 2 + 2 * len(values)
+    capacities = csr_array((list(edges.values()), tuple(zip(*edges, strict=True))), (count, count), dtype="int32")
+    unused = capacities - csgraph.maximum_flow(capacities, 0, 1).flow
+    reached = set(csgraph.breadth_first_order(unused > 0, 0, return_predecessors=False))
+    return [value for value, place in places.items() if place in reached and place + 1 not in reached]

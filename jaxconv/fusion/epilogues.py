@@ -1,0 +1,71 @@
+"""Runs the stages that fuse, on a flat list of equations, and writes the new list."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+
+from jaxconv.fusion.algebra import graph_of
+from jaxconv.fusion.graph import Node, takes_epilogue
+from jaxconv.fusion.groups import group_jaxpr
+from jaxconv.fusion.pooling import gathering
+from jaxconv.fusion.prices import check_pays
+from jaxconv.fusion.records import Record
+from jaxconv.fusion.storage import Storage, site_of
+from jaxconv.fusion.writer import Writer
+from jaxconv.gpu import Gpu
+from jaxconv.plan import UnservedError
+
+
+@dataclass(frozen=True)
+class Chosen:
+    record: Record
+    outputs: list[Node]
+
+
+def with_epilogues(equations: list[JaxprEqn], results: Sequence[Any], gpu: Gpu) -> tuple[list[JaxprEqn], list[Any]]:
+    """Returns the new equations and results."""
+    if not any(map(takes_epilogue, equations)):
+        return equations, [*results]
+    graph = graph_of([*map(gathering, equations)])
+    outputs = [*map(graph.node, results)]
+    storage = Storage(graph, outputs)
+    writer = Writer(storage)
+    storage.stored.update(storage.stores(1))
+    for entry in sorted(storage.entries, key=lambda entry: entry.turn):
+        if not takes_epilogue(entry.equation):
+            writer.add(entry)
+            continue
+        (result,) = entry.outputs
+        chosen, writer.refusals[result.turn] = _chosen(storage, result, gpu)
+        storage.stored.update(storage.stores(2 * result.turn + 1))
+        if chosen:
+            writer.add_group(entry, *group_jaxpr(result, chosen.record, chosen.outputs), chosen.outputs)
+        else:
+            writer.add_pass(entry)
+    return writer.finished(outputs)
+
+
+def _chosen(storage: Storage, result: Node, gpu: Gpu) -> tuple[Chosen | None, str]:
+    """The pass's epilogue, and why it is less than it could be. What it leaves out is owned no longer."""
+    refusal, sums = "", storage.sinks[result.turn]
+    for taken in [sums, []] if sums else [sums]:
+        for each in sums:
+            each.is_owned = bool(taken)
+        stores = storage.stores(site_of(result))
+        if not taken and stores in ([], [result]):
+            break
+        try:
+            record = Record(storage, result, stores, taken)
+            spares_kernel = bool(taken) or any(storage.is_needed_whole(node) for node in stores if node is not result)
+            check_pays(result, record, stores, gpu, spares_kernel=spares_kernel)
+        except UnservedError as reason:
+            refusal = refusal or str(reason)
+        else:
+            storage.stored.update(stores)
+            return Chosen(record, [*stores, *taken]), refusal
+    for node in storage.members[result.turn]:
+        node.is_owned = node is result
+    storage.stored.add(result)
+    return None, refusal

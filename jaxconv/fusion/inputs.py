@@ -1,0 +1,120 @@
+"""Lets a pass read its x as it was before the program copied it, and give the gradient of that."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from jaxconv.fusion.calls import calling
+from jaxconv.fusion.concatenation import Concatenated
+from jaxconv.fusion.copies import Copies, Copy
+from jaxconv.fusion.flatten import Equations, leading_to, placement, readers_of
+from jaxconv.fusion.frames import renaming
+from jaxconv.fusion.graph import is_regular_pass
+from jaxconv.fusion.upsampling import Upsampled
+from jaxconv.fusion.views import IrregularError, is_viewable, shape_of, type_of
+from jaxconv.gpu import Gpu
+from jaxconv.ops.primitives import KINDS
+from jaxconv.problem import Pass
+
+_ROUNDS = 3  # Enough for the padding of a concatenation of which a piece is upsampled.
+
+
+class _Rewrite(NamedTuple):
+    """`layer.run` gives the `results` from the `operands`, and the equations of the `skipped` values go."""
+
+    layer: Any
+    operands: Sequence[Any]
+    results: Sequence[Var]
+    skipped: Sequence[Var]
+
+
+def with_inputs(equations: list[JaxprEqn], results: list[Any], gpu: Gpu) -> tuple[list[JaxprEqn], list[Any]]:
+    """Returns the new equations and results."""
+    for _ in range(_ROUNDS):
+        finder = _Finder(equations, results, gpu)
+        if not (rewrites := {each.outvars[0]: found for each in equations if (found := finder.rewrite(each))}):
+            break
+        written, skipped = Equations(inlines=True), {each for found in rewrites.values() for each in found.skipped}
+        for equation in equations:
+            if found := rewrites.get(equation.outvars[0]) if equation.outvars else None:
+                *moves, call = calling(equation, type(found.layer).run, found.layer, written.read(found.operands))
+                for move in moves:
+                    written.add(move)
+                body = call.params["jaxpr"].jaxpr
+                written.replace(found.results, written.inline(body, call.invars, equation.source_info))
+            elif skipped.isdisjoint(equation.outvars):
+                written.add(equation)
+        results = written.read(results)
+        equations = leading_to(written.list, results)
+    return equations, results
+
+
+class _Finder:
+    def __init__(self, equations: Sequence[JaxprEqn], results: Sequence[Any], gpu: Gpu) -> None:
+        self.makers = {variable: equation for equation in equations for variable in equation.outvars}
+        self.readers, self.copies, self.gpu = readers_of(equations, results), Copies(self.makers), gpu
+
+    def rewrite(self, equation: JaxprEqn) -> _Rewrite | None:
+        if not is_regular_pass(equation):
+            return None
+        is_result = KINDS[equation.primitive] is Pass.BACKWARD_DATA
+        x = (equation.outvars if is_result else equation.invars)[0]
+        chain = [*self._chain(x, Copy.of(shape_of(x), len(equation.params["convolution"].axes)), is_result=is_result)]
+        found = (*self._upsampled(equation, chain), *self._concatenated(equation, chain))
+        return next((each for each in found if each.layer.pays(equation, self.gpu)), None)
+
+    def _chain(self, value: Any, copy: Copy, *, is_result: bool) -> Iterator[tuple[Var, Copy]]:
+        """Ever smaller values for the pass's x, for as long as they are copies, or sums that nothing else reads."""
+        with suppress(IrregularError):
+            while True:
+                yield value, copy
+                if not (equation := self._next(value, is_result=is_result)):
+                    return
+                copy = self.copies.after(copy, equation, value) if is_result else self.copies.before(copy, equation)
+                value = (equation.outvars if is_result else equation.invars)[0]
+
+    def _next(self, value: Var, *, is_result: bool) -> JaxprEqn | None:
+        equation, *others = (self.readers[value] or [None]) if is_result else [self.makers.get(value)]
+        if others or not equation or any(placement(equation)):
+            return None
+        smaller = equation.outvars if is_result else equation.invars
+        return equation if smaller and is_viewable(smaller[0]) else None
+
+    def _upsampled(self, equation: JaxprEqn, chain: Sequence[tuple[Var, Copy]]) -> Iterator[_Rewrite]:
+        """The smallest x first."""
+        kind, convolution = KINDS[equation.primitive], equation.params["convolution"]
+        for index, (value, copy) in reversed([*enumerate(chain)][1:]):
+            if copy.frame.base_shape != chain[index - 1][1].frame.base_shape:
+                if kind is Pass.BACKWARD_DATA:
+                    layer = Upsampled(kind, convolution, copy, type_of(value))
+                    yield _Rewrite(layer, equation.invars, [value], [each for each, _ in chain[: index + 1]])
+                else:
+                    layer = Upsampled(kind, convolution, copy, type_of(equation.outvars[0]))
+                    yield _Rewrite(layer, [value, equation.invars[1]], equation.outvars, [])
+
+    def _concatenated(self, equation: JaxprEqn, chain: Sequence[tuple[Var, Copy]]) -> Iterator[_Rewrite]:
+        kind, convolution, (value, copy) = KINDS[equation.primitive], equation.params["convolution"], chain[-1]
+        is_result = kind is Pass.BACKWARD_DATA
+        joint = self._next(value, is_result=is_result)
+        if not joint or joint.primitive is not (lax.split_p if is_result else lax.concatenate_p):
+            return
+        pieces, axis = (joint.outvars, joint.params["axis"]) if is_result else (joint.invars, joint.params["dimension"])
+        if copy.frame.base_shape != chain[0][1].frame.base_shape or not all(map(is_viewable, pieces)):
+            return
+        with suppress(IrregularError):
+            frames = tuple(copy.channels(axis, shape_of(each)[axis]) for each in pieces)
+            results = joint.outvars if is_result else equation.outvars
+            layer = Concatenated(kind, convolution, frames, tuple(map(type_of, results)))
+            if is_result:
+                yield _Rewrite(layer, equation.invars, results, [*(each for each, _ in chain), *results])
+            elif self._only_passes_read(value):
+                yield _Rewrite(layer, [*pieces, equation.invars[1]], results, [])
+
+    def _only_passes_read(self, value: Var) -> bool:
+        return all(
+            each and (each.primitive in KINDS or (renaming(each) and self._only_passes_read(each.outvars[0])))
+            for each in self.readers[value]
+        )

@@ -1,0 +1,160 @@
+"""The equations that an epilogue can compute, each as operations of its record."""
+
+from collections.abc import Callable, Sequence
+from math import inf, log, prod
+from typing import Any
+
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxconv.epilogue import Builder, Input, Value
+from jaxconv.fusion.bodies import bodies
+from jaxconv.fusion.flatten import placement
+from jaxconv.fusion.views import has_views, type_of
+from jaxconv.problem import ITEMSIZE
+
+Translation = Callable[..., Input]  # From the builder, the equation and its inputs.
+
+
+def _as(operation: str) -> Translation:
+    return lambda builder, _, *inputs: builder.apply(operation, *inputs)
+
+
+def _rounded(builder: Builder, value: Input, atom: Any) -> Input:
+    if isinstance(value, Value):
+        return builder.apply(f"to_{type_of(atom).dtype}", value)
+    with np.errstate(over="ignore"):
+        return float(np.asarray(value).astype(type_of(atom).dtype))
+
+
+def _cast(builder: Builder, equation: JaxprEqn, value: Input) -> Input:
+    return value if is_widening(equation) else _rounded(builder, value, equation.outvars[0])
+
+
+def _comparison(operation: str, *, swaps: bool = False) -> Translation:
+    """Values stay wide between operations, but they are compared in their own type. Rounding keeps their signs."""
+
+    def translated(builder: Builder, equation: JaxprEqn, *inputs: Input) -> Input:
+        if 0 not in inputs or type_of(equation.invars[0]).dtype == "float16":
+            inputs = tuple(_rounded(builder, each, equation.invars[0]) for each in inputs)
+        return builder.apply(operation, *inputs[:: -1 if swaps else 1])
+
+    return translated
+
+
+def _whole(operation: str) -> Translation:
+    return lambda builder, equation, a: builder.apply(operation, _rounded(builder, a, equation.invars[0]))
+
+
+def _power(builder: Builder, equation: JaxprEqn, base: Input) -> Input:
+    return (base if isinstance(base, Value) else builder.constant(base)) ** equation.params["y"]
+
+
+_SAME_NAMES = "abs sign clamp sqrt rsqrt exp expm1 log log1p tanh logistic erf erfc sin cos"
+_OTHER_NAMES = {"add": "add", "add_any": "add", "sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negate"}
+_OTHER_NAMES |= {"max": "maximum", "min": "minimum", "pow": "power"}
+COMPARISONS = {
+    "eq": _comparison("equal"),
+    "ne": _comparison("not_equal"),
+    "lt": _comparison("less"),
+    "le": _comparison("less_equal"),
+    "gt": _comparison("less", swaps=True),
+    "ge": _comparison("less_equal", swaps=True),
+}
+_TRANSLATIONS: dict[str, Translation] = {
+    **{name: _as(name) for name in _SAME_NAMES.split()},
+    **{name: _as(operation) for name, operation in _OTHER_NAMES.items()},
+    **{name: _as(f"logical_{name}") for name in ("and", "or", "xor", "not")},
+    **dict.fromkeys(("copy", "name", "stop_gradient", "pvary"), lambda builder, _, a: a),
+    **COMPARISONS,
+    "convert_element_type": _cast,
+    **{name: _whole(name) for name in ("floor", "ceil", "round")},
+    "integer_pow": _power,
+    "square": lambda builder, _, a: builder.apply("multiply", a, a),
+    "one_minus_square": lambda builder, _, a: builder.apply("add", 1.0, a) * builder.apply("subtract", 1.0, a),
+    "fmuladd": lambda builder, _, a, b, c: builder.apply("multiply", a, b) + c,
+    "exp2": lambda builder, _, a: builder.apply("exp", builder.apply("multiply", a, log(2))),
+    "select_n": lambda builder, _, which, no, yes: builder.apply("select", which, yes, no),
+    "is_finite": lambda builder, equation, a: builder.apply(
+        "less", builder.apply("abs", _rounded(builder, a, equation.invars[0])), inf
+    ),
+}
+_CALLS = ("custom_jvp_call", "jit")
+
+
+def primitive_name(equation: JaxprEqn) -> str:
+    """With `jax_remat3` on, a checkpoint's name is another primitive."""
+    return "name" if type(equation.params.get("_prim")).__name__ == "CheckpointName" else equation.primitive.name
+
+
+def is_pointwise(equation: JaxprEqn) -> bool:
+    """Activations with derivatives of their own are calls, which count if all in them does."""
+    name, parameters = primitive_name(equation), equation.params
+    if len(equation.outvars) != 1 or equation.effects or any(placement(equation)) or parameters.get("accuracy"):
+        return False
+    if not all(map(_has_record_type, (*equation.invars, *equation.outvars))):
+        return False
+    if name == "round":
+        return parameters["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
+    if name != "custom_jvp_call":
+        return name in _TRANSLATIONS and (name != "select_n" or len(equation.invars) == 3)
+    rank = type_of(equation.outvars[0]).ndim
+    return all(type_of(atom).ndim in (0, rank) for atom in equation.invars) and _has_pointwise_body(equation)
+
+
+def is_widening(equation: JaxprEqn) -> bool:
+    """Whether it is a cast that changes no value."""
+    if equation.primitive.name != "convert_element_type":
+        return False
+    old, new = (type_of(atom).dtype for atom in (*equation.invars, *equation.outvars))
+    return old == new or (old.name in ITEMSIZE and old.itemsize < new.itemsize)
+
+
+def operation_name(equation: JaxprEqn) -> str:
+    """For people."""
+    if equation.primitive.name in _CALLS:
+        return next(bodies(equation.params)).debug_info.func_name
+    return equation.primitive.name.removesuffix("_any").removesuffix("_n")
+
+
+def translated(builder: Builder, equation: JaxprEqn, inputs: Sequence[Input]) -> list[Input]:
+    """The results of a pointwise equation. A number stands for a constant."""
+    name = primitive_name(equation)
+    if name not in _CALLS:
+        return [inputs[0] if name == "broadcast_in_dim" else _TRANSLATIONS[name](builder, equation, *inputs)]
+    (body,) = bodies(equation.params)
+    values = dict(zip(body.invars, inputs, strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Input]:
+        return [float(atom.val) if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+    for inner in body.eqns:
+        values.update(zip(inner.outvars, translated(builder, inner, read(inner.invars)), strict=True))
+    return read(body.outvars)
+
+
+def _has_record_type(atom: Any) -> bool:
+    """A record holds a constant as a float64."""
+    name = str(getattr(atom.aval, "dtype", None))
+    if isinstance(atom, Literal):
+        return type_of(atom).shape == () and (name in ITEMSIZE or ("int" in name and abs(int(atom.val)) < 2**24))
+    return name in ITEMSIZE and has_views(type_of(atom).shape)
+
+
+def _has_pointwise_body(equation: JaxprEqn) -> bool:
+    def counts(inner: JaxprEqn) -> bool:
+        if inner.primitive.name == "jit":
+            return _has_pointwise_body(inner)
+        if inner.primitive.name == "broadcast_in_dim":
+            shape = type_of(inner.invars[0]).shape
+            return prod(shape) == 1 or inner.params["broadcast_dimensions"] == tuple(
+                range(type_of(inner.outvars[0]).ndim)
+            )
+        if inner.primitive.name == "convert_element_type" and type_of(inner.invars[0]).shape == ():
+            return _has_record_type(inner.outvars[0])  # It may be of a literal that the call was given.
+        return is_pointwise(inner)
+
+    (body,) = bodies(equation.params)
+    is_closed = len(body.invars) == len(equation.invars) and not body.constvars
+    return is_closed and all(map(counts, body.eqns))

@@ -1,0 +1,44 @@
+"""The sixth stage: keeps an epilogue only if it adds less to the pass than XLA would take for the same work."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jaxconv import planner
+from jaxconv.epilogue import Varies
+from jaxconv.fusion import frames
+from jaxconv.fusion.graph import Node
+from jaxconv.fusion.records import Record
+from jaxconv.gpu import Gpu
+from jaxconv.kernels.cost import LAUNCH_US, kernel_us
+from jaxconv.ops.primitives import KINDS
+from jaxconv.plan import require
+
+_XLA_FACTOR = 1.2  # On an H100, XLA's kernels between our passes take 1.1 to 1.4 times as long as their bytes.
+
+
+def check_pays(result: Node, record: Record, stores: Sequence[Node], gpu: Gpu, *, spares_kernel: bool) -> None:
+    """Raises UnservedError, with the reason, unless it does.
+
+    Without `spares_kernel`, only pointwise work reads the stores, and XLA would compute them on the way to that.
+    """
+    assert result.equation
+    convolution, operands = result.equation.params["convolution"], [each.aval for each in result.inputs]
+    plain = convolution.problem(KINDS[result.equation.primitive], operands, result.aval.dtype)
+    plain_us = planner.cheapest(plain, gpu).cost_us
+    if not convolution.options.strict:
+        planner.check_worthwhile(plain, gpu)
+    fused_us, read = planner.cheapest(replace(plain, epilogue=record.epilogue), gpu).cost_us, _bytes(result)
+    for leaf, operand in zip(record.leaves, record.epilogue.operands, strict=True):
+        read += _bytes(leaf.node)
+        if operand.varies is Varies.ALL and not frames.is_full(leaf.frame):
+            fused_us += kernel_us(0, result.size * leaf.node.aval.dtype.itemsize)
+    if spares_kernel:
+        xla_us = kernel_us(0, read + sum(_bytes(node) for node in stores if node is not result))
+    else:
+        xla_us = kernel_us(0, read) - kernel_us(0, sum(map(_bytes, stores)))
+    xla_us = _XLA_FACTOR * xla_us + LAUNCH_US * bool(record.epilogue.reductions)  # XLA too takes a sum in two steps.
+    require(fused_us < plain_us + xla_us, "it would slow the pass by more than it saves")
+
+
+def _bytes(node: Node) -> int:
+    return node.size * node.aval.dtype.itemsize

@@ -1,0 +1,70 @@
+"""A primitive that runs a fused pass, and whose derivatives are those of the equations that the pass replaced.
+
+A `custom_jvp` cannot do this: under vmap, JAX assumes that the function and its rule map each result along one axis.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive, jaxpr_as_fun, set_current_trace
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+GROUP = Primitive("jaxconv_group")
+GROUP.multiple_results = True
+
+Function = Callable[..., Sequence[jax.Array]]
+
+
+@dataclass(frozen=True, eq=False)
+class _Written:
+    function: Function
+
+    def __repr__(self) -> str:
+        return "..."
+
+
+def bind(fused: Any, written: Function, *operands: Any) -> list[jax.Array]:
+    """`fused` is a closed jaxpr. Both give the same results."""
+    return GROUP.bind(*operands, jaxpr=fused, written=_Written(written))
+
+
+def _run(*operands: jax.Array, jaxpr: Any, written: _Written) -> list[jax.Array]:
+    return jaxpr_as_fun(jaxpr)(*operands)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, written: _Written) -> tuple[Any, Any]:
+    """A tangent that JAX knows to be zero stays so. As an array it would cost passes, and make NaN of an infinity."""
+    changing = {index: each for index, each in enumerate(tangents) if not isinstance(each, ad.Zero)}
+    reached: list[bool] = []
+
+    def run(values: dict[int, jax.Array]) -> Sequence[jax.Array]:
+        results = written.function(*(values.get(index, each) for index, each in enumerate(primals)))
+        reached.extend(isinstance(each, ad.JVPTracer) and not isinstance(each.tangent, ad.Zero) for each in results)
+        return results
+
+    results, changes = jax.jvp(run, ({index: primals[index] for index in changing},), (changing,))
+    zeros = (ad.Zero(jax.typeof(each).to_tangent_aval()) for each in results)
+    return results, [change if own else zero for own, change, zero in zip(reached, changes, zeros, strict=True)]
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, jaxpr: Any, written: _Written) -> tuple[Any, Any]:
+    fused = jax.make_jaxpr(jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes)))(*operands)
+    return bind(fused, jax.vmap(written.function, tuple(axes)), *operands), [0] * len(jaxpr.out_avals)
+
+
+def _partial_eval(trace: Any, *operands: Any, **parameters: Any) -> Sequence[jax.Array]:
+    """Only the equations can be cut into a known part and a linear one, which can be transposed."""
+    if all(trace.to_jaxpr_tracer(each).is_known() for each in operands):
+        return trace.default_process_primitive(GROUP, operands, parameters)
+    with set_current_trace(trace):
+        return parameters["written"].function(*operands)
+
+
+GROUP.def_impl(_run)
+GROUP.def_abstract_eval(lambda *_, jaxpr, written: jaxpr.out_avals)
+ad.primitive_jvps[GROUP] = _jvp
+batching.primitive_batchers[GROUP] = _batch
+partial_eval.custom_partial_eval_rules[GROUP] = _partial_eval
+mlir.register_lowering(GROUP, mlir.lower_fun(_run))

@@ -1,0 +1,245 @@
+"""Seeded random programs of convolutions, pointwise work, views and sums, written as users write them."""
+
+import random
+from functools import partial
+from math import prod
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+@jax.custom_jvp
+def damped(x):
+    """Its derivative is not that of its value."""
+    return jnp.tanh(x)
+
+
+damped.defjvp(lambda primals, tangents: (damped(*primals), 0.3 * tangents[0]))
+
+ACTIVATIONS = [
+    *(jax.nn.relu, jax.nn.relu6, jax.nn.silu, jax.nn.gelu, jax.nn.elu, jax.nn.softplus, jax.nn.leaky_relu),
+    *(jax.nn.hard_swish, jax.nn.mish, jax.nn.celu),
+    *(jnp.tanh, jnp.abs, jnp.sin, jnp.negative, jax.nn.sigmoid, damped),
+    partial(jax.nn.gelu, approximate=False),
+    lambda x: jnp.maximum(x, 0),
+    lambda x: jnp.clip(x, -0.5, 0.8),
+    lambda x: jnp.where(x > 0.1, x, 0.2 * x),
+    lambda x: x + jnp.sin(x) ** 2,
+    lambda x: x * lax.rsqrt(1 + x * x),
+    lambda x: jnp.log1p(jnp.square(x)) / 3,
+    lambda x: x * ((x > -1) & ~(x > 1)),
+    lambda x: x + lax.stop_gradient(jnp.cos(x) - x),
+    lambda x: x + jnp.arctan(x),
+]
+
+
+class Program:
+    """Calling it draws the same operations each time. Parameters are cut from one vector as they are needed."""
+
+    def __init__(self, seed, dtype="float64"):
+        chance = random.Random(seed)
+        self.seed, self.dtype = seed, jnp.dtype(dtype)
+        self.rank, self.is_last = chance.choice([1, 2, 2, 3]), chance.random() < 0.6
+        sizes = [chance.choice([[5, 8, 12], [3, 4, 6], [2, 3, 4]][self.rank - 1]) for _ in range(self.rank)]
+        self.channels = chance.choice([2, 4, 6, 8])
+        batch = chance.choice([1, 2, 3, 4])
+        self.shape = (batch, *sizes, self.channels) if self.is_last else (batch, self.channels, *sizes)
+        self.channel_axis = self.rank + 1 if self.is_last else 1
+        self.pixel_axes = tuple(axis for axis in range(1, self.rank + 2) if axis != self.channel_axis)
+        self.count = 0
+        jax.eval_shape(self, None, jax.ShapeDtypeStruct(self.shape, self.dtype))
+
+    def arguments(self):
+        normal = np.random.default_rng(self.seed).standard_normal
+        return normal(self.count).astype(self.dtype), normal(self.shape).astype(self.dtype)
+
+    def __call__(self, parameters, x):
+        """A loss, and some of the values on the way."""
+        self.chance, self.parameters, self.used = random.Random(~self.seed), parameters, 0
+        self.values = [x, self.convolution(x)]
+        for _ in range(self.chance.randint(3, 11)):
+            (operation,) = self.chance.choices([*OPERATIONS], OPERATIONS.values())
+            source = self.values[-1] if self.chance.random() < 0.8 else self.chance.choice(self.values)
+            self.values.append(operation(self, source))
+        self.count = max(self.count, self.used)
+        shown = [self.values[-1], *self.chance.sample(self.values, self.chance.randint(0, 2))]
+        loss = sum(jnp.mean(each * self.parameter(each.shape[-1:]) + jnp.square(each)) for each in shown)
+        self.count = max(self.count, self.used)
+        return loss, shown[self.chance.randint(0, 1) :]
+
+    def parameter(self, shape):
+        start, self.used = self.used, self.used + prod(shape)
+        if self.parameters is None:
+            return jnp.zeros(shape, self.dtype)
+        return self.parameters[start : self.used].reshape(shape)
+
+    def along(self, x, axes):
+        return self.parameter([size if axis in axes else 1 for axis, size in enumerate(x.shape)])
+
+    def some_axes(self, x):
+        usual = [(0, *self.pixel_axes), self.pixel_axes, tuple(range(1, x.ndim)), (self.channel_axis,)]
+        return self.chance.choice([*usual, *usual[:2], tuple(self.chance.sample(range(x.ndim), 2))])
+
+    def other(self, x):
+        return self.chance.choice([each for each in self.values if each.shape == x.shape] or [x])
+
+    def convolution(self, x, padding="SAME"):
+        chance, channels = self.chance, x.shape[self.channel_axis]
+        groups = chance.choice([1, 1, 1, 2, channels]) if channels == self.channels else 1
+        taps = [min(chance.choice([1, 2, 3, 3]), x.shape[axis]) for axis in self.pixel_axes]
+        w = self.parameter((*taps, channels // groups, self.channels)) * (prod(taps) * channels / groups) ** -0.5
+        stride, spread = chance.choice([(1, 1)] * 5 + [(2, 1), (1, 2)] * (x.size < 1500))
+        dilation = chance.choice([1, 1, 1, 2]) if padding == "SAME" else 1
+        if spread > 1:
+            padding = [(dilation * (each - 1), 1) for each in taps]
+        image = (0, self.channel_axis, *self.pixel_axes)
+        numbers = lax.ConvDimensionNumbers(image, (self.rank + 1, self.rank, *range(self.rank)), image)
+        steps = [(each,) * self.rank for each in (stride, spread, dilation)]
+        return lax.conv_general_dilated(x, w, steps[0], padding, *steps[1:], numbers, groups)
+
+    def activation(self, x):
+        return self.chance.choice(ACTIVATIONS)(x)
+
+    def affine(self, x):
+        axes = [(self.channel_axis,)] * 3 + [(0, self.channel_axis), (), (0,), self.pixel_axes, range(1, x.ndim)]
+        return self.chance.choice([jnp.add, jnp.multiply, jnp.subtract])(x, self.along(x, self.chance.choice(axes)))
+
+    def joined(self, x):
+        return self.chance.choice([jnp.add, jnp.add, jnp.subtract, jnp.multiply, jnp.maximum])(x, self.other(x))
+
+    def norm(self, x):
+        shape, axes, at = x.shape, self.some_axes(x), self.channel_axis
+        if self.chance.random() < 0.3 and shape[at] % 2 == 0:
+            x = x.reshape(*shape[:at], 2, -1, *shape[at + 1 :])
+            axes = tuple(axis for axis in range(1, x.ndim) if axis != at)
+        mean = x.mean(axes, keepdims=True)
+        variance = self.chance.choice(
+            [
+                lambda: x.var(axes, keepdims=True),
+                lambda: jnp.maximum(jnp.square(x).mean(axes, keepdims=True) - jnp.square(mean), 0),
+                lambda: (((x - mean) / 2) ** 2).mean(axes, keepdims=True),
+                lambda: jnp.expand_dims((x * x).sum(axes[:1], keepdims=True).mean(axes), axes),
+            ]
+        )()
+        y = ((x - mean) / jnp.sqrt(variance + 0.1)).reshape(shape)
+        return y * self.along(y, (at,)) + self.along(y, (at,))
+
+    def gated(self, x):
+        """Two branches, each of which waits for a sum over the other."""
+        a, b, axes = x, self.convolution(x), self.some_axes(x)
+        if a.shape != b.shape:
+            return b * jax.nn.sigmoid(self.convolution(b.mean(self.pixel_axes, keepdims=True)).mean())
+        return a * jnp.tanh(b.mean(axes, keepdims=True)) + b * a.mean(axes, keepdims=True)
+
+    def excited(self, x):
+        y = self.activation(self.norm(self.convolution(x)))
+        gate = jax.nn.sigmoid(self.convolution(y.mean(self.pixel_axes, keepdims=True)))
+        return self.convolution(y * gate.mean(self.pixel_axes, keepdims=True))
+
+    def viewed(self, x):
+        order = self.chance.sample(range(x.ndim), x.ndim)
+        return self.chance.choice(
+            [
+                lambda: self.activation(self.affine(x.transpose(order))).transpose(np.argsort(order)),
+                lambda: self.affine(x.reshape(x.shape[::-1])).reshape(x.shape),
+                lambda: x + x.transpose(order).reshape(x.shape),
+                lambda: x * jnp.flip(x, order[0]),
+                lambda: (x.reshape(-1, x.shape[-1]) * self.parameter(x.shape[-1:])).reshape(x.shape),
+            ]
+        )()
+
+    def extreme(self, x):
+        axes = self.some_axes(x)
+        return self.chance.choice(
+            [lambda: x - jax.nn.silu(x).max(axes, keepdims=True), lambda: x * jax.nn.softmax(x, axes)]
+        )()
+
+    def pooled(self, x):
+        size, stride = self.chance.choice([(2, 2), (3, 2), (3, 1), (2, 3)])
+        window, strides = ([n if axis in self.pixel_axes else 1 for axis in range(x.ndim)] for n in (size, stride))
+        return lax.reduce_window(self.activation(x), -jnp.inf, lax.max, window, strides, "SAME")
+
+    def upsampled(self, x):
+        factors = {axis: self.chance.choice([1, 2, 2, 3]) if x.size < 500 else 1 for axis in self.pixel_axes}
+        if self.chance.random() < 0.5:
+            x = jax.image.resize(x, [size * factors.get(axis, 1) for axis, size in enumerate(x.shape)], "nearest")
+        else:
+            for axis, factor in factors.items():
+                x = jnp.repeat(x, factor, axis)
+        return self.convolution(x, self.chance.choice(["SAME", "SAME", "VALID"]))
+
+    def padded(self, x):
+        most = self.chance.choice([1, 2, 2, 5])
+        widths = [[self.chance.randint(0, most) * (axis in self.pixel_axes) for _ in "ab"] for axis in range(x.ndim)]
+        mode = self.chance.choice(["constant", "wrap", "reflect", "edge"])
+        return self.convolution(jnp.pad(x, widths, mode) if x.size < 1500 else x, self.chance.choice(["VALID", "SAME"]))
+
+    def concatenated(self, x):
+        return self.convolution(
+            jnp.concatenate([x, self.other(x), self.other(x)][: self.chance.randint(2, 3)], self.channel_axis)
+        )
+
+    def nested(self, x):
+        values, self.values = self.values, [x]
+        y = jax.checkpoint(lambda x: self.activation(self.norm(self.convolution(x))))(x)
+        scales, self.values = self.parameter((2,)), values
+        return lax.scan(lambda y, scale: (jnp.tanh(y * scale), None), y, scales)[0] if self.seed % 2 else y
+
+
+OPERATIONS = {
+    Program.convolution: 8,
+    Program.activation: 7,
+    Program.affine: 4,
+    Program.joined: 4,
+    Program.norm: 5,
+    Program.gated: 1.5,
+    Program.excited: 1,
+    Program.viewed: 2,
+    Program.extreme: 1,
+    Program.pooled: 1,
+    Program.upsampled: 1,
+    Program.padded: 1,
+    Program.concatenated: 1,
+    Program.nested: 0.7,
+}
+
+
+def _gradient(function):
+    return jax.value_and_grad(function, (0, 1), has_aux=True)
+
+
+def _per_example(function):
+    return lambda parameters, x: jax.vmap(function, (None, 0))(parameters, jnp.stack([x, jnp.flip(x)]))
+
+
+def _ensemble(function):
+    return lambda parameters, x: jax.vmap(function, (0, None))(jnp.stack([parameters, jnp.flip(parameters)]), x)
+
+
+def _summed(function):
+    return lambda *arguments: ((results := function(*arguments))[0].sum(), results[1])
+
+
+def _pushed(function):
+    return lambda *primals: jax.jvp(function, primals, tuple(map(jnp.cos, primals)))
+
+
+# Each takes a program and the wrapper, and places the wrapper among transformations.
+FORMS = {
+    "step": lambda program, wrap: wrap(_gradient(program)),
+    "inference": lambda program, wrap: wrap(program),
+    "per_example": lambda program, wrap: wrap(_per_example(_gradient(program))),
+    "ensemble": lambda program, wrap: wrap(_ensemble(_gradient(program))),
+    "jvp": lambda program, wrap: wrap(_pushed(program)),
+    "grad_outside": lambda program, wrap: _gradient(wrap(program)),
+    "vmap_outside": lambda program, wrap: _per_example(wrap(_gradient(program))),
+    "ensemble_outside": lambda program, wrap: _ensemble(wrap(program)),
+    "grad_of_vmap_outside": lambda program, wrap: _gradient(_summed(_per_example(jax.jit(wrap(program))))),
+    "jvp_outside": lambda program, wrap: _pushed(wrap(_gradient(program))),
+}
+
+
+def form_of(seed):
+    return random.Random(seed * 7).choices([*FORMS], [10, 2, 2, 1, 1, 2, 1, 1, 1, 1])[0]

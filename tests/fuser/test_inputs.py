@@ -1,0 +1,166 @@
+"""Zero padding, nearest upsampling and concatenation ahead of a layer are not made, in any of its passes."""
+
+import random
+from functools import partial, reduce
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxconv
+from jaxconv.fusion import concatenation
+from jaxconv.fusion.bodies import primitives_in
+from tests import covering
+from tests.fuser.layers import B, W, X, check, conv, explained, fusing, training
+from tests.harness import Pick, running_on
+
+LARGE = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((32, 32, 32, 128), (3, 3, 128, 128), (128,))]
+
+
+def resized(x, factors):
+    return jax.image.resize(x, np.multiply(x.shape, factors), "nearest")
+
+
+def repeated(x, factors):
+    return reduce(lambda x, pair: jnp.repeat(x, pair[1], pair[0]), enumerate(factors), x)
+
+
+def broadcast(x, factors):
+    pairs = np.transpose([x.shape, factors])
+    return jnp.broadcast_to(jnp.expand_dims(x, range(1, 2 * x.ndim, 2)), pairs.ravel()).reshape(pairs.prod(1))
+
+
+UPSAMPLINGS = [resized, repeated, broadcast]
+
+
+def random_layer(seed):
+    """A function of x and w with whole numbers for values, so that every pass is exact."""
+    chance, draw = random.Random(seed), np.random.default_rng(seed)
+    rank, is_last, groups = chance.randint(1, 3), chance.random() < 0.6, chance.choice([1, 1, 2, 4])
+    pick = lambda *values: [chance.choice(values) for _ in range(rank)]  # noqa: E731
+    whole = lambda pixels, other: [other, *pixels, other] if is_last else [other, other, *pixels]  # noqa: E731
+    factors, upsampling = whole(pick(1, 2, 2, 3), 1), chance.choice(UPSAMPLINGS)
+    inner, outer = (whole(pick((0, 0), (0, 0), (1, 2), (0, 7 - 2 * rank)), (0, 0)) for _ in "ab")
+    strides, dilations = [chance.choice([1, 1, 1, 2])] * rank, pick(1, 1, 2, 3)
+    taps = pick(1, 2, 3, 3, 4)
+    padding = [(chance.randint(-1, 4), (n - 1) * step + 1) for n, step in zip(taps, dilations, strict=True)]
+    image = (0, rank + 1, *range(1, rank + 1)) if is_last else tuple(range(rank + 2))
+    numbers = lax.ConvDimensionNumbers(image, (rank + 1, rank, *range(rank)), image)
+
+    def layer(x, w):
+        x = jnp.pad(upsampling(jnp.pad(x, inner), factors), outer)
+        # lax's CPU convolution is wrong for some negative paddings.
+        x = lax.pad(x, 0.0, whole([(min(low, 0), 0, 0) for low, _ in padding], (0, 0, 0)))
+        return lax.conv_general_dilated(x, w, strides, np.maximum(padding, 0), None, dilations, numbers, groups)
+
+    shape = [2, *pick(2, 3, 4), 4] if is_last else [2, 4, *pick(2, 3, 4)]
+    x, w = (np.float32(draw.integers(-2, 3, each)) for each in (shape, (*taps, 4 // groups, 8)))
+    axes = chance.choice([None, None, (0, 0), (0, None)])
+    if axes:
+        x, w = (each if axis is None else np.stack([each, 1 - each]) for each, axis in zip((x, w), axes, strict=True))
+    return jax.vmap(layer, axes) if axes else layer, x, w
+
+
+def all_passes(layer, x, w):
+    y, pull_back = jax.vjp(layer, x, w)
+    return y, *pull_back(np.float32(np.arange(y.size).reshape(y.shape) % 5 - 2))
+
+
+@pytest.mark.parametrize("seed", covering.cases(range(400), lambda index, _: index < 24))
+def test_random_layers_are_exact(seed):
+    layer, x, w = random_layer(seed)
+    check(partial(all_passes, layer), x, w, tolerance=0)
+
+
+def test_on_the_kernels(backend):
+    def layer(x, w):
+        return jax.nn.relu(conv(jnp.pad(resized(x, (1, 2, 2, 1)), [(0, 0), (1, 1), (2, 0), (0, 0)]), w, 1, "VALID"))
+
+    step, arguments = partial(all_passes, layer), (np.round(X), np.round(8 * W))
+    with running_on(backend, Pick()):
+        got = jax.jit(jaxconv.accelerate(step))(*arguments)
+        assert all("stride 2x2" in row.layer for row in jaxconv.explain(jaxconv.accelerate(step), *arguments))
+    with jax.default_device(jax.devices("cpu")[0]):
+        jax.tree.map(np.testing.assert_array_equal, got, step(*arguments))
+
+
+@pytest.mark.parametrize("upsampling", UPSAMPLINGS)
+def test_the_large_tensor_is_never_made(upsampling):
+    def model(x, w, b):
+        x = upsampling(jax.nn.silu(conv(x, w) + b), (1, 2, 2, 1))
+        return conv(jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), w, 1, "VALID")
+
+    rows = explained(training(model), *LARGE)
+    assert [row.kind for row in rows if "taps 4x4 stride 2x2" in row.layer] == [
+        "backward_data",
+        "backward_weight",
+        "forward",
+    ]
+    assert all(each.bytes <= 4 * 16 * 128 * 128 for each in rows.left)
+
+
+@pytest.fixture
+def any_price(monkeypatch):
+    """At a test's size, launches outweigh the bytes of any copy."""
+    monkeypatch.setattr(concatenation, "kernel_us", lambda *_: np.inf)
+
+
+def decoder(x, w, b, axis=3):
+    """A U-Net's: the skip is joined to an upsampled tensor, and that is padded."""
+    skip, low = jax.nn.relu(conv(x, w) + b), conv(x, w[..., :1], 2)
+    pieces = [jnp.moveaxis(each, 3, axis) for each in (resized(low, (1, 2, 2, 1)), skip)]
+    joined = jnp.moveaxis(jnp.concatenate(pieces, axis), axis, 3)
+    filters = jnp.concatenate([w[:, :, :1], -w], 2)
+    return conv(jnp.pad(joined, [(0, 0), (1, 1), (1, 1), (0, 0)]), filters, 1, "VALID")
+
+
+@pytest.mark.usefixtures("any_price")
+@pytest.mark.parametrize("axes", [None, (0, None, None), (None, 0, None)])
+@pytest.mark.parametrize("axis", [1, 3])
+def test_the_pieces_of_a_concatenation_are_read_where_they_lie(axis, axes):
+    model, arguments = partial(decoder, axis=axis), [np.round(each) for each in (X, 8 * W, B)]
+    if axes:
+        model = jax.vmap(model, axes)
+        arguments = [a if at is None else np.stack([a, 1 - a]) for a, at in zip(arguments, axes, strict=True)]
+    step = partial(all_passes, lambda x, w: model(x, w, arguments[2]))
+    check(step, *arguments[:2], tolerance=0)
+    if axes != (None, 0, None):
+        assert not [row for row in explained(step, *arguments[:2]) if " 9->8 " in row.layer]
+
+
+def test_a_concatenation_is_kept_where_the_pieces_cost_more():
+    def model(count, x, w, b):
+        return conv(jnp.concatenate([x * i for i in range(count)], -1), jnp.tile(w, (count, 1)))
+
+    assert [len(explained(partial(model, count), *LARGE)) for count in (2, 3, 4)] == [2, 3, 1]
+    assert len(explained(partial(model, 2), X, W, B)) == 1
+
+
+NOT_COPIES = {
+    "ones": lambda x: jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=1),
+    "batch": lambda x: jnp.pad(jnp.repeat(x, 2, 0), [(1, 0), (0, 0), (0, 0), (0, 0)]),
+    "tiled": lambda x: jnp.tile(x, (1, 2, 2, 1)),
+    "fraction": lambda x: jax.image.resize(x, (8, 9, 15, 8), "nearest"),
+    "shifted": lambda x: x[:, (jnp.arange(12) + 1) // 2 % 6],
+    "by_data": lambda x: x[:, jnp.argsort(x[0, :, 0, 0]).repeat(2)],
+    "gaps": lambda x: lax.pad(x, 0.0, [(0, 0, 0), (1, 1, 1), (0, 0, 1), (0, 0, 0)]),
+    "cropped": lambda x: lax.pad(x, 0.0, [(0, 0, 0), (-1, -1, 0), (0, 0, 0), (0, 0, 0)]),
+    "folded": lambda x: jnp.repeat(x.reshape(8, 36, 8), 4, 1).reshape(8, 12, 12, 8),
+    "rows": lambda x: jnp.concatenate([x, -x], 1),
+    "halves": lambda x: jnp.concatenate(jnp.split(x.reshape(8, 6, 6, 2, 4), 2, -1)[::-1], -1).reshape(x.shape),
+    "shared": lambda x: (x := resized(x, (1, 2, 2, 1))) * x.mean(),
+}
+
+
+@pytest.mark.usefixtures("any_price")
+@pytest.mark.parametrize("name", NOT_COPIES)
+def test_what_only_looks_like_one_is_still_right(name):
+    check(training(lambda x, w, b: conv(NOT_COPIES[name](x), w) + b), X, W, B)
+
+
+def test_the_option_turns_it_off():
+    with fusing(fuse=False):
+        traced = jax.jit(jaxconv.accelerate(lambda x, w: conv(resized(x, (1, 2, 2, 1)), w))).trace(X, W)
+    assert "gather" in primitives_in(traced.jaxpr)

@@ -1,0 +1,44 @@
+"""Random programs give the same results with the fuser as without."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxconv
+from jaxconv.fusion import concatenation, prices
+from tests import covering
+from tests.fuser.graphs import FORMS, Program, form_of
+from tests.fuser.layers import assert_close, fusing
+from tests.harness import Pick, running_on
+
+
+def results(program, form, wrap=lambda function: function):
+    return jax.tree.leaves(jax.jit(FORMS[form](program, wrap))(*program.arguments()))
+
+
+@pytest.mark.parametrize("seed", covering.cases(range(2000), lambda index, _: index < 40))
+def test_in_float64_a_rewrite_changes_almost_nothing(seed, monkeypatch):
+    """At this size launches outweigh bytes, so every other seed takes each rewrite whatever its price."""
+    if seed % 2:
+        monkeypatch.setattr(concatenation, "kernel_us", lambda *_: np.inf)
+        monkeypatch.setattr(prices, "_XLA_FACTOR", 1e9)
+    with jax.enable_x64(), fusing():
+        program, form = Program(seed), form_of(seed)
+        assert_close(results(program, form, jaxconv.accelerate), results(program, form), 1e-10)
+
+
+@pytest.mark.parametrize("seed", covering.cases(range(5000, 5300), lambda index, _: index < 2))
+def test_on_the_kernels(backend, seed):
+    """In float32, a graph with a kink can miss float64's result by far, so lax's own error sets the scale."""
+    program, form = Program(seed, "float32"), form_of(seed)
+    with jax.default_matmul_precision("highest"), jax.default_device(jax.devices("cpu")[0]):
+        on_lax = results(program, form)
+        with running_on(backend, Pick()):
+            got = results(program, form, jaxconv.accelerate)
+        with jax.enable_x64():
+            wanted = jax.tree.leaves(
+                jax.jit(FORMS[form](Program(seed), lambda f: f))(*map(np.float64, program.arguments()))
+            )
+    for ours, theirs, exact in zip(got, on_lax, map(np.asarray, wanted), strict=True):
+        errors = [np.linalg.norm(np.float64(each) - exact) for each in (ours, theirs)]
+        assert errors[0] <= 10 * errors[1] + 1e-5 * max(1, np.linalg.norm(exact))
