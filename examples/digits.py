@@ -1,8 +1,7 @@
-"""Trains a Flax CNN in bfloat16 on scikit-learn's handwritten digits, with jaxconv and with lax from one seed."""
+"""Trains a Flax CNN with batch norm on scikit-learn's handwritten digits, with jaxconv and with lax from one seed."""
 
 import statistics
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,61 +10,63 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import linen as nn
-from jax import lax
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
 import jaxconv
 
 BATCH, STEPS = 64, 240
-Convolve = Callable[..., jax.Array]
 
 
 class Network(nn.Module):
-    convolve: Convolve
-
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, *, training: bool) -> jax.Array:
         for features, stride in ((32, 2), (64, 2), (64, 1)):
-            # This argument is all that it takes to use jaxconv.
-            x = nn.relu(nn.Conv(features, (3, 3), stride, dtype=jnp.bfloat16, conv_general_dilated=self.convolve)(x))
+            x = nn.Conv(features, (3, 3), stride, use_bias=False, dtype=jnp.bfloat16)(x)
+            x = nn.relu(nn.BatchNorm(not training, momentum=0.9, dtype=jnp.bfloat16)(x))
         return nn.Dense(10)(x.reshape(len(x), -1))
 
 
-def train(convolve: Convolve) -> tuple[float, float, Any]:
+def train(*, with_jaxconv: bool) -> tuple[float, float, Any]:
     """Returns the test accuracy, the median seconds of a step, and how the step's convolutions run."""
     digits = load_digits()
     enlarged = np.kron(digits.images / 16, np.ones((2, 2)))[..., None]
     images, test_images, labels, test_labels = train_test_split(
         np.float32(enlarged), np.int32(digits.target), test_size=0.2, random_state=0
     )
-    network, optimizer = Network(convolve), optax.adam(optax.cosine_decay_schedule(3e-3, STEPS))
+    network, optimizer = Network(), optax.adam(optax.cosine_decay_schedule(3e-3, STEPS))
 
-    def loss(parameters: Any, images: jax.Array, labels: jax.Array) -> jax.Array:
-        return optax.softmax_cross_entropy_with_integer_labels(network.apply(parameters, images), labels).mean()
+    def step(variables: Any, state: Any, images: jax.Array, labels: jax.Array) -> tuple[Any, Any]:
+        def loss(parameters: Any) -> tuple[jax.Array, Any]:
+            own = {**variables, "params": parameters}
+            logits, changed = network.apply(own, images, training=True, mutable="batch_stats")
+            return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), changed
 
-    @partial(jax.jit, donate_argnums=(0, 1))
-    def step(parameters: Any, state: Any, images: jax.Array, labels: jax.Array) -> tuple[Any, Any]:
-        updates, state = optimizer.update(jax.grad(loss)(parameters, images, labels), state)
-        return optax.apply_updates(parameters, updates), state
+        gradients, changed = jax.grad(loss, has_aux=True)(variables["params"])
+        updates, state = optimizer.update(gradients, state)
+        return {**changed, "params": optax.apply_updates(variables["params"], updates)}, state
 
-    parameters = jax.jit(network.init)(jax.random.key(0), images[:BATCH])
-    state, random, seconds = optimizer.init(parameters), np.random.default_rng(0), []
+    # This line is all that it takes to use jaxconv.
+    jitted = jax.jit(jaxconv.accelerate(step) if with_jaxconv else step, donate_argnums=(0, 1))
+
+    variables = jax.jit(partial(network.init, training=False))(jax.random.key(0), images[:BATCH])
+    state, random, seconds = optimizer.init(variables["params"]), np.random.default_rng(0), []
     for _ in range(STEPS):
         chosen = random.choice(len(images), BATCH, replace=False)
         batch = jax.block_until_ready(jax.device_put((images[chosen], labels[chosen])))
         start = time.perf_counter()
-        parameters, state = jax.block_until_ready(step(parameters, state, *batch))
+        variables, state = jax.block_until_ready(jitted(variables, state, *batch))
         seconds.append(time.perf_counter() - start)
 
-    accuracy = np.mean(np.argmax(jax.jit(network.apply)(parameters, test_images), -1) == test_labels)
-    return float(accuracy), statistics.median(seconds), jaxconv.explain(step, parameters, state, *batch)
+    logits = jax.jit(partial(network.apply, training=False))(variables, test_images)
+    accuracy = np.mean(np.argmax(logits, -1) == test_labels)
+    return float(accuracy), statistics.median(seconds), jaxconv.explain(jitted, variables, state, *batch)
 
 
 def main() -> None:
     device = jax.devices()[0]
-    for name, convolve in (("jaxconv", jaxconv.conv_general_dilated), ("lax", lax.conv_general_dilated)):
-        accuracy, seconds, kernels = train(convolve)
+    for name in ("jaxconv", "lax"):
+        accuracy, seconds, kernels = train(with_jaxconv=name == "jaxconv")
         if name == "jaxconv" and "cuda" in device.client.platform_version.lower():
             print(f"Kernels on the {device.device_kind}:\n{kernels}\n")
         elif name == "jaxconv":
