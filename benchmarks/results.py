@@ -24,8 +24,10 @@ def parser(description: str | None, subject: str, *, json: bool = True) -> argpa
     return made
 
 
-def chosen(parser: argparse.ArgumentParser, patterns: Sequence[str], named: Mapping[str, T]) -> dict[str, T]:
-    """What the patterns pick. It ends the program if that is nothing, or if there is no GPU."""
+def chosen(
+    parser: argparse.ArgumentParser, patterns: Sequence[str], named: Mapping[str, T], *, needs_gpu: bool = True
+) -> dict[str, T]:
+    """What the patterns pick. It ends the program if that is nothing, or if a GPU is missing."""
     try:
         pattern = re.compile("|".join(patterns))
     except re.error as error:
@@ -33,7 +35,7 @@ def chosen(parser: argparse.ArgumentParser, patterns: Sequence[str], named: Mapp
     picked = {name: value for name, value in named.items() if pattern.search(name)}
     if not picked:
         parser.error(f"patterns must match some of {', '.join(named)}, got {patterns}")
-    if device.present_gpu() is None:
+    if needs_gpu and device.present_gpu() is None:
         parser.error("the benchmark needs an NVIDIA GPU, and JAX finds none")
     return picked
 
@@ -49,3 +51,9 @@ def write(path: Path, section: str, rows: Sequence[Row]) -> None:
     texts = (f'"{name}": [\n' + ",\n".join(map(json.dumps, each)) + "\n]" for name, each in sections.items())
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("{\n" + ",\n".join(texts) + "\n}\n")
+
+
+def peak_bytes(compiled: Any) -> int:
+    memory = compiled.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return held + memory.temp_size_in_bytes

@@ -60,12 +60,6 @@ class Run:
         waiting = {"waiting_ms": lambda: self.arguments, "fresh_ms": self.fresh}
         return {"ms": self.in_a_row_ms()} | {name: self.waiting_ms(each, self.calls) for name, each in waiting.items()}
 
-    @property
-    def peak_bytes(self) -> int:
-        memory: Any = self.step.memory_analysis()
-        held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-        return held + memory.temp_size_in_bytes
-
 
 def measure(name: str, *, donation: bool) -> list[results.Row]:
     step, rows = STEPS[name](), []
@@ -85,7 +79,7 @@ def measure(name: str, *, donation: bool) -> list[results.Row]:
                 "variant": variant,
                 **row,
                 "first_call_s": round(run.first_call_s, 1),
-                "peak_bytes": run.peak_bytes,
+                "peak_bytes": results.peak_bytes(run.step),
             }
         )
     (kernels_us,) = device_times_us([[partial(runs["jaxconv"][0].step, *arguments)]], 3, prefix="jaxconv_")
