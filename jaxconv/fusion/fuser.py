@@ -18,7 +18,7 @@ from jaxconv.fusion.program import with_passes
 from jaxconv.gpu import Gpu
 from jaxconv.ops.convolution import Options
 from jaxconv.ops.group import GROUP
-from jaxconv.ops.policies import AsForLax
+from jaxconv.ops.policies import AsForLax, is_mark
 from jaxconv.ops.primitives import KINDS
 
 
@@ -46,6 +46,8 @@ class Fuser(Walk):
             equations.append(inner[is_transposed(equation.source_info.name_stack)].with_bodies(equation))
         equations, results = with_passes(equations, results, self.options, self.gradient)
         if self.gpu and self.inlines:
+            if self.gradient or any(is_transposed(each.source_info.name_stack) for each in equations):
+                equations, results = _without_marks(equations, results)
             equations, results = with_epilogues(*with_inputs(equations, results, self.gpu), self.gpu)
         # JAX expands the high primitives of a jaxpr only if that says so, and a checkpoint's name can be one.
         is_high = jaxpr.is_high or "call_hi_primitive" in primitives_in(jaxpr.replace(eqns=equations))
@@ -64,3 +66,16 @@ class Fuser(Walk):
         if has_policy and lax.conv_general_dilated_p.name in primitives_in(parameters):
             rewritten["policy"] = AsForLax(rewritten["policy"])
         return rewritten
+
+
+def _without_marks(equations: list[JaxprEqn], results: list[Any]) -> tuple[list[JaxprEqn], list[Any]]:
+    """Once a step is differentiated, policies need them no longer, and they would keep every epilogue from its pass."""
+    if not any(map(is_mark, equations)):
+        return equations, results
+    written = Equations(inlines=False)
+    for equation in equations:
+        if is_mark(equation):
+            written.replace(equation.outvars, written.read(equation.invars))
+        else:
+            written.add(equation)
+    return written.list, written.read(results)

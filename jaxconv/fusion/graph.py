@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jaxconv.epilogue import Action
 from jaxconv.fusion import frames
 from jaxconv.fusion.flatten import variables
-from jaxconv.fusion.pointwise import is_pointwise, primitive_name
+from jaxconv.fusion.pointwise import is_pointwise
 from jaxconv.fusion.views import IrregularError, View, is_viewable, shape_of, type_of
 from jaxconv.ops.convolution import INSTANCES
 from jaxconv.ops.primitives import KINDS
@@ -65,7 +65,7 @@ class Node:
 
     @property
     def name(self) -> str:
-        return primitive_name(self.equation) if self.equation else ""
+        return self.equation.primitive.name if self.equation else ""
 
     @property
     def aval(self) -> Any:

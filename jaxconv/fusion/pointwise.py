@@ -83,14 +83,9 @@ _TRANSLATIONS: dict[str, Translation] = {
 _CALLS = ("custom_jvp_call", "jit")
 
 
-def primitive_name(equation: JaxprEqn) -> str:
-    """With `jax_remat3` on, a checkpoint's name is another primitive."""
-    return "name" if type(equation.params.get("_prim")).__name__ == "CheckpointName" else equation.primitive.name
-
-
 def is_pointwise(equation: JaxprEqn) -> bool:
     """Activations with derivatives of their own are calls, which count if all in them does."""
-    name, parameters = primitive_name(equation), equation.params
+    name, parameters = equation.primitive.name, equation.params
     if len(equation.outvars) != 1 or equation.effects or any(placement(equation)) or parameters.get("accuracy"):
         return False
     if not all(map(_has_record_type, (*equation.invars, *equation.outvars))):
@@ -120,7 +115,7 @@ def operation_name(equation: JaxprEqn) -> str:
 
 def translated(builder: Builder, equation: JaxprEqn, inputs: Sequence[Input]) -> list[Input]:
     """The results of a pointwise equation. A number stands for a constant."""
-    name = primitive_name(equation)
+    name = equation.primitive.name
     if name not in _CALLS:
         return [inputs[0] if name == "broadcast_in_dim" else _TRANSLATIONS[name](builder, equation, *inputs)]
     (body,) = bodies(equation.params)

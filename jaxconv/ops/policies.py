@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 
 from jaxconv.ops.fused import FUSED
 from jaxconv.ops.primitives import KINDS
@@ -25,6 +25,12 @@ def saveable(results: Any) -> Any:
     """With `jax_remat3` on, a policy is not asked about our primitives, but since JAX 0.11.2 it is about names."""
     is_asked = jax.config.jax_remat3 and jax.__version_info__ >= (0, 11, 2)  # type: ignore[attr-defined]
     return checkpoint_name(results, _NAME) if is_asked else results
+
+
+def is_mark(equation: JaxprEqn) -> bool:
+    """Whether `saveable` wrote it."""
+    primitive = equation.params.get("_prim")
+    return type(primitive).__name__ == "CheckpointName" and primitive.params["name"] == _NAME  # type: ignore[union-attr]
 
 
 @dataclass(frozen=True)

@@ -152,7 +152,8 @@ def test_it_fuses_and_compiles_with_the_new_checkpoint():
     jax.config.update("jax_remat3", True)
     try:
         check(step, X, W, B)
-        assert all(absorbed(block, X, W, B))
+        check(jax.checkpoint(block), X, W, B)
+        assert all(absorbed(training(block), X, W, B))
     finally:
         jax.config.update("jax_remat3", was_on)
 
