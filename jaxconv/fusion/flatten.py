@@ -1,4 +1,4 @@
-"""The first stage: one list of equations, with calls inlined, equal equations merged and dead ones dropped."""
+"""One list of equations, with calls inlined, equal equations merged and dead ones dropped."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence

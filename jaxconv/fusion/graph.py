@@ -1,4 +1,4 @@
-"""The fourth stage: gives each pointwise value to the pass whose epilogue can compute it.
+"""Gives each pointwise value to the pass whose epilogue can compute it.
 
 The passes take *turns*, and a value's turn is that of the last pass on which it depends. A pass *owns* a value that
 follows pointwise from its result and from values of earlier turns. So no fused call can wait for a later one.

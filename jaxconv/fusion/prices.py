@@ -1,4 +1,4 @@
-"""The sixth stage: keeps an epilogue only if it adds less to the pass than XLA would take for the same work."""
+"""Keeps an epilogue only if it adds less to the pass than XLA would take for the same work."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The third stage: finds out which pass a lax convolution is.
+"""Finds out which pass a lax convolution is.
 
 lax writes gradients and vmaps as forward convolutions with other dimension numbers. Each is a sum of products in which
 its lhs, its rhs and its result meet on equal terms, so any of the three can be x, w or y, and its groups can be

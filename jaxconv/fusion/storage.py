@@ -1,4 +1,4 @@
-"""The fifth stage: chooses which values go to memory. All others are computed again wherever they are used.
+"""Chooses which values go to memory. All others are computed again wherever they are used.
 
 Values are computed at *sites*: each turn has the pass's epilogue, and then XLA's work up to the next turn. A site
 stores what operations of other kinds read, and the fewest bytes from which later sites can compute the rest.

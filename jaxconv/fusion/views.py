@@ -1,4 +1,4 @@
-"""The second stage: sees through reshapes, transposes and reversals, which only rename the elements of an array."""
+"""Sees through reshapes, transposes and reversals, which only rename the elements of an array."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
