@@ -21,7 +21,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jaxconv.epilogue import Action
 from jaxconv.fusion import frames, totals
-from jaxconv.fusion.affine import Affine
+from jaxconv.fusion.affine import Affine, Parts
 from jaxconv.fusion.calls import calling
 from jaxconv.fusion.graph import Graph, Node, Role, framed_inputs
 from jaxconv.fusion.passes import is_transposed
@@ -34,6 +34,7 @@ _FEWEST_TERMS = 4  # A sum of fewer pixels saves no bytes.
 _FURTHEST = 60  # How many equations back the terms of one sum are sought.
 _SUMS = {"add": lax.add, "add_any": lax.add, "sub": lax.sub}
 _PRODUCTS = {"mul": lax.mul, "div": lax.div}
+_Total = Callable[[Node, View], Node | None]
 
 
 def graph_of(equations: Sequence[JaxprEqn]) -> Graph:
@@ -159,6 +160,11 @@ class _Sums:
         if self._is_owned(node, frame):
             is_at_hand = axes is self.batch and self._known(node, frame, self.example)
             return None if is_at_hand else self._sink(node, Action.SUM, axes)
+        may_round = self.is_gradient or not self.is_statistic
+        parts = self.affine.parts(node, frame) if may_round else None
+        # Terms that have one shift stay together, which takes fewer sums.
+        if parts and parts.base not in node.inputs and self._constant(parts.shift, parts.shift_frame, self.example):
+            return self._shifted(parts, frame, axes, total)
         if (
             node.name in _SUMS
             and inputs
@@ -168,13 +174,15 @@ class _Sums:
             return self._call(totals.applied, _SUMS[node.name], *terms)
         if inputs and _is_square(node) and (moments := self._moments(*inputs[0], axes)):
             return self._call(totals.sum_of_squares, axes, moments)
-        may_round = self.is_gradient or not self.is_statistic
-        if may_round and (parts := self.affine.parts(node, frame)) and (shift := self._constant(*parts[2:], axes)):
-            base, slope = total(parts.base, frame), total(parts.slope, frame)
-            return self._call(totals.applied, totals.shifted, base, shift, slope) if base and slope else None
-        return None
+        return self._shifted(parts, frame, axes, total) if parts else None
 
-    def _scaled(self, node: Node, frame: View, axes: Axes, total: Callable[[Node, View], Node | None]) -> Node | None:
+    def _shifted(self, parts: Parts, frame: View, axes: Axes, total: _Total) -> Node | None:
+        if not (shift := self._constant(parts.shift, parts.shift_frame, axes)):
+            return None
+        base, slope = total(parts.base, frame), total(parts.slope, frame)
+        return self._call(totals.applied, totals.shifted, base, shift, slope) if base and slope else None
+
+    def _scaled(self, node: Node, frame: View, axes: Axes, total: _Total) -> Node | None:
         """The sum of a value that is another one but for its shape, its type or a factor."""
         inputs = [] if self.is_statistic and rounds(node) else framed_inputs(node, frame)
         if inputs and (node.role is Role.RENAMING or _keeps_range(node)):

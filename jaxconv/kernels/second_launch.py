@@ -134,8 +134,7 @@ def _merge(problem: Problem, epilogue: EpilogueConfig) -> Launch:
     for index, sink in enumerate(problem.finish.sinks):
         if size := partial_bytes(problem, sink):
             results = problem.siblings if sink.per_example else 1
-            # With many partial results, a block takes only the channels in one sector of memory.
-            lanes = max(1, 32 // size) if epilogue.partials * problem.siblings // results >= 64 else 32
+            lanes = _merged_channels(epilogue.partials * problem.siblings // results, size)
             count = results * ceil_div(result_channels(problem), lanes)
             merges.append(Merge(sink=index, lanes=lanes, first_block=blocks, blocks=count))
             blocks += count
@@ -145,3 +144,8 @@ def _merge(problem: Problem, epilogue: EpilogueConfig) -> Launch:
     name, shared_bytes = "jaxconv_merge_partials", _THREADS * 4 * ITEMSIZE[problem.sum_dtype]
     source = kernel_source("common/merge.cuh", "merge_partials", name, config.members())
     return Launch(name=name, source=source, blocks=blocks, threads=_THREADS, shared_bytes=shared_bytes)
+
+
+def _merged_channels(partials: int, size: int) -> int:
+    """A block's: one sector of memory if there are many partial results, and one for each thread if few."""
+    return max(1, 32 // size) if partials >= 64 else 32 if partials > 16 else _THREADS

@@ -90,6 +90,8 @@ def test_the_sums_behind_a_gate_are_taken_before_its_gradient_is_known(activatio
 
     check(training(model), X, W, B)
     assert [each.operation for each in explained(training(model), *LARGE).left].count("pixel_sum") == 1
+    # One is for the gate. The norm's three each have a base and a slope, however many terms the derivative has.
+    assert "7 sums" in [word for words in absorbed(training(model), *LARGE) for word in words]
 
 
 LEFT_ALONE = {
