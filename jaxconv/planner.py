@@ -3,7 +3,8 @@
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
+from operator import itemgetter
 from typing import Any
 
 from jaxconv.epilogue import Varies
@@ -21,6 +22,7 @@ from jaxconv.problem import FLOATS, ITEMSIZE, MAX_EXTENT, Axis, Pass, Problem
 FAMILIES: dict[str, Family[Any]] = {
     module.FAMILY.name: module.FAMILY for module in (im2col, halo, thin, depthwise, toeplitz, mma, simt)
 }
+_TOO_LARGE = "the epilogue does not fit in the GPU's shared memory"
 
 
 def candidates(problem: Problem, gpu: Gpu) -> list[Plan]:
@@ -31,7 +33,7 @@ def candidates(problem: Problem, gpu: Gpu) -> list[Plan]:
         for family in FAMILIES.values():
             with suppress(UnservedError):
                 plans.extend(family.candidates(view, gpu))
-    require(plans, "the epilogue does not fit in the GPU's shared memory")
+    require(plans, _TOO_LARGE)
     return sorted(plans, key=lambda plan: plan.cost_us)
 
 
@@ -59,7 +61,16 @@ def views(problem: Problem) -> dict[bool, Problem]:
 
 @lru_cache(maxsize=1024)
 def cheapest(problem: Problem, gpu: Gpu) -> Plan:
-    return candidates(problem, gpu)[0]
+    """The first of the candidates. The others are only priced, as a step has hundreds of passes to plan."""
+    check_served(problem, gpu)
+    bests = []
+    for view in views(problem).values():
+        for family in FAMILIES.values():
+            with suppress(UnservedError):
+                layout = family.offers(view, gpu)[0]
+                bests.append((family.cost_us(layout), partial(family.plan, view, gpu, family.tiling(layout))))
+    require(bests, _TOO_LARGE)
+    return min(bests, key=itemgetter(0))[1]()
 
 
 def check_worthwhile(problem: Problem, gpu: Gpu) -> None:

@@ -45,9 +45,12 @@ class Family(Generic[L]):
         )
 
     def candidates(self, problem: Problem, gpu: Gpu) -> list[Plan]:
+        return [self.plan(problem, gpu, self.tiling(layout)) for layout in self.offers(problem, gpu)]
+
+    def offers(self, problem: Problem, gpu: Gpu) -> list[L]:
         """Cheapest first."""
         best: dict[Hashable, L] = {}
         for layout in sorted(self.layouts(problem, gpu), key=self.cost_us):
             best.setdefault(self.kind(layout), layout)
         require(best, "no tiling fits in shared memory and registers")
-        return [self.plan(problem, gpu, self.tiling(layout)) for layout in list(best.values())[: self.offered]]
+        return list(best.values())[: self.offered]

@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks import jobs, workloads
+from jaxconv.epilogue import Builder, Varies
 from jaxconv.gpu import H100, TARGETS
 from jaxconv.layer import Activation, Layer, layer_epilogue
 from jaxconv.planner import FAMILIES, cheapest
@@ -51,6 +52,18 @@ def test_epilogues_spill_little(name, target):
 @pytest.mark.parametrize("job", covering.every(13, jobs.problems()))
 def test_the_jobs_of_a_training_step_spill_little(job):
     check_compiles(cheapest(jobs.problems()[job], H100), "sm_90a", 128)
+
+
+def test_many_operands_of_channels_spill_nothing():
+    """As where the norms of a block and of its shortcut meet."""
+    builder = Builder()
+    values = [builder.sum, builder.operand("bfloat16", Varies.ALL)]
+    channels = [[builder.operand("float32", Varies.CHANNEL) for _ in range(3)] for _ in values]
+    first, second = ((value - a) * b + c for value, (a, b, c) in zip(values, channels, strict=True))
+    builder.store(first + second, "bfloat16")
+    problem = replace(WORKLOADS["resnet50_7_expand"].problem(Pass.FORWARD), epilogue=builder.build())
+    for plan in FAMILIES["im2col"].candidates(problem, H100):
+        check_compiles(plan, "sm_90a", 64)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -108,8 +108,8 @@ def epilogue_variants(layout: Layout) -> list[Layout]:
     may_flush = bool(layout.epilogue.reductions) and tiling.warpgroups.swapped and not tiling.resident
 
     def with_stages(count: int) -> list[Layout]:
-        varied = (replace(tiling, operand_stages=count, flushes=flushes) for flushes in (False, True)[: 1 + may_flush])
-        return [layout if each == tiling else Layout(layout.gemm, layout.gpu, each) for each in varied]
+        ways = (False, True)[: 1 + may_flush]
+        return [layout.with_epilogue(count, flushes=each) if count or each else layout for each in ways]
 
     fetching = [each for count in _OPERAND_STAGES if layout.fetchable for each in with_stages(count) if each.is_legal]
     return fetching or with_stages(0)

@@ -1,6 +1,8 @@
 """All that follows from a tiling: the slabs, the map of shared memory and the count of tiles."""
 
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from math import gcd
 
 from jaxconv.epilogue import Action, Varies
@@ -35,6 +37,7 @@ class Slab:
     k_major: bool
 
     @staticmethod
+    @cache
     def of(
         panels: int, rows: int, row_bytes: int, sharers: int, k_major: bool, shifts: int = 1, apart: int = 0
     ) -> "Slab":
@@ -53,11 +56,11 @@ class Slab:
             k_major=k_major,
         )
 
-    @property
+    @cached_property
     def loaded_bytes(self) -> int:
         return self.panels * self.rows * self.row_bytes
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return round_up(self.loaded_bytes, 1024)
 
@@ -107,6 +110,20 @@ class Layout:
         self._shape_slabs()
         self._shape_subtiles()
         self._assign_maps()
+        self._follow_epilogue()
+
+    def with_epilogue(self, operand_stages: int, *, flushes: bool) -> "Layout":
+        """The layout of a tiling that differs only in these. Most of this one still holds."""
+        varied = copy(self)
+        varied.tiling = replace(self.tiling, operand_stages=operand_stages, flushes=flushes)
+        varied._follow_epilogue()
+        return varied
+
+    def _follow_epilogue(self) -> None:
+        self._assign_tiles()
+        self.fetched = self.fetchable if self.tiling.operand_stages else []
+        itemsizes = sum(ITEMSIZE[self.epilogue.operands[index].dtype] for index in self.fetched)
+        self.fetched_bytes = self.subtile_rows * self.subtile_columns * itemsizes
         self._divide_shared_memory()
 
     def _count_tiles(self) -> None:
@@ -122,7 +139,9 @@ class Layout:
         self.tiles = self.filters * gemm.phases * self.row_tiles * self.splits
         self.steps = ceil_div(gemm.positions, tiling.depth) if gemm.is_weight else self.panels / gemm.phases
 
-        # A block with a resident filter, or with reductions under way, keeps to the tiles of one filter.
+    def _assign_tiles(self) -> None:
+        """A block with a resident filter, or with reductions under way, keeps to the tiles of one filter."""
+        gemm, tiling, problem = self.gemm, self.tiling, self.gemm.problem
         self.keeps_filter = tiling.resident or (bool(self.epilogue.reductions) and not tiling.flushes)
         self.slots = self.gpu.sms // tiling.cluster
         lanes = max(1, self.slots // (problem.instances * self.filters))
@@ -196,9 +215,6 @@ class Layout:
         if self.fetchable and (self.parts > 1 or (self.scatters and not has_addressable_target(self.gemm))):
             self.fetchable = []
         del self.staged[_MOST_STAGED:], self.fetchable[MAX_MAPS - 2 - len(self.staged) :]
-        self.fetched = self.fetchable if self.tiling.operand_stages else []
-        itemsizes = sum(ITEMSIZE[self.epilogue.operands[index].dtype] for index in self.fetched)
-        self.fetched_bytes = self.subtile_rows * self.subtile_columns * itemsizes
 
     def _divide_shared_memory(self) -> None:
         warpgroups = self.tiling.warpgroups
@@ -232,4 +248,6 @@ class Layout:
         channels = warpgroups.columns // (32 if warpgroups.swapped else 4)
         kept = channels * (len(epilogue.reductions) + moments_count(epilogue))
         kept = max(0, kept - 8) if warpgroups.swapped else 2 * kept
+        if not warpgroups.swapped:  # The compiler starts these loads early, and only a few find room without spills.
+            loading += channels * max(0, len(epilogue.varying(Varies.CHANNEL, Varies.EXAMPLE_CHANNEL)) - 3)
         return loading + kept + max(0, moments_count(epilogue) - 1) * warpgroups.sums
