@@ -1,6 +1,6 @@
 """Times tilings of the kernel families, and keeps the times in timings.jsonl.xz for `benchmarks.fit`.
 
-The passes are those of workloads.csv and fitting.csv, and the jobs of jobs.py.
+The passes are those of workloads.csv and fitting.csv, the jobs of jobs.py, and the fused passes of the steps.
 """
 
 import json
@@ -13,7 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import jobs, results, workloads
+from benchmarks.steps import estimate
+from benchmarks.steps.catalog import STEPS
 from benchmarks.trials import timed
+from benchmarks.workloads import Workload
 from jaxconv import planner, records
 from jaxconv.gpu import H100
 from jaxconv.plan import UnservedError
@@ -89,20 +92,23 @@ def write(path: Path, samples: Iterable[Sample]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = results.parser(__doc__, "layers, as family/name, and jobs", json=False)
+    parser = results.parser(__doc__, "layers, as family/name, jobs, and steps, as steps/name,", json=False)
     parser.add_argument("--family", action="append", choices=FITTED, help="time only this family. It may be repeated")
     parser.add_argument("--passes", type=int, default=70, help="passes of each family (default 70)")
     parser.add_argument("--tilings", type=int, default=3, help="the cheapest tilings of each (default 3)")
     parser.add_argument("--file", type=Path, default=STORED, help="the file whose samples these replace or join")
     arguments = parser.parse_args(argv)
     layers = {each.label: each for name in ("workloads", "fitting") for each in workloads.read(name)}
-    chosen = results.chosen(parser, arguments.patterns, layers | jobs.problems()).values()
-    passes = [each.problem(kind) for each in chosen if not isinstance(each, Problem) for kind in Pass]
+    named = layers | jobs.problems() | {f"steps/{name}": make for name, make in STEPS.items()}
+    chosen = results.chosen(parser, arguments.patterns, named).values()
+    passes = [each.problem(kind) for each in chosen if isinstance(each, Workload) for kind in Pass]
+    of_steps = {each: None for make in chosen if callable(make) for each in estimate.problems(make()) if each.epilogue}
+    fused = [*(each for each in chosen if isinstance(each, Problem)), *of_steps]
     samples = []
     for name in arguments.family or FITTED:
         samples += [sampled(name, each, arguments.tilings) for each in closest(name, passes, arguments.passes)]
         if name in ("im2col", "halo"):  # An epilogue multiplies their tilings.
-            samples += [sampled(name, each, 2 * arguments.tilings) for each in chosen if isinstance(each, Problem)]
+            samples += [sampled(name, each, 2 * arguments.tilings) for each in fused]
     if not (samples := [each for each in samples if each.timings]):
         parser.error(f"--family must serve some of these layers, got {arguments.family}")
     old = read(arguments.file) if arguments.file.exists() else []

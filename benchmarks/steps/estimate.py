@@ -15,12 +15,13 @@ from tabulate import tabulate
 
 import jaxconv
 from benchmarks import absent, results
-from benchmarks.steps.catalog import STEPS
+from benchmarks.steps.catalog import STEPS, Step
 from jaxconv import planner
 from jaxconv.fusion.bodies import bodies
 from jaxconv.gpu import H100
 from jaxconv.ops.fused import FUSED
 from jaxconv.ops.primitives import KINDS
+from jaxconv.problem import Problem
 
 _BYTES_PER_MS = 2.8e9
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?(%\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:,|$)")
@@ -40,16 +41,21 @@ def xla_kernels(text: str) -> Iterator[tuple[int, str, str]]:
                 yield sizes[name] + read, name, re.sub(r"\{.*?\}", "", types)
 
 
-def planned_us(jaxpr: Any) -> float:
-    total = 0.0
+def problems(step: Step) -> Iterator[Problem]:
+    """The passes of the step under `accelerate`, with their epilogues."""
+    with jaxconv.options(target=H100.architecture, strict=True):
+        traced = jax.jit(jaxconv.accelerate(step.function)).trace(step.parameters, *step.inputs)
+    return _problems(dce_jaxpr(traced.jaxpr.jaxpr, True)[0])
+
+
+def _problems(jaxpr: Any) -> Iterator[Problem]:
     for equation in jaxpr.eqns:
         given = equation.params
         if equation.primitive in (FUSED, *KINDS):
             kind, operands = KINDS.get(equation.primitive) or given["kind"], [each.aval for each in equation.invars[:2]]
-            total += planner.cheapest(given["convolution"].problem(kind, operands, given["out_dtype"]), H100).cost_us
+            yield given["convolution"].problem(kind, operands, given["out_dtype"])
         else:
-            total += sum(map(planned_us, bodies(given)))
-    return total
+            yield from (each for body in bodies(given) for each in _problems(body))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -62,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         function, inputs = jaxconv.accelerate(step.function), (step.parameters, *step.inputs)
         with jaxconv.options(target=H100.architecture, strict=True, fuse=not arguments.no_fuse):
             compiled = absent.compiled(function, *inputs, compiler_options={"xla_gpu_autotune_level": 0})
-            ours = planned_us(dce_jaxpr(jax.jit(function).trace(*inputs).jaxpr.jaxpr, True)[0]) / 1e3
+            ours = sum(planner.cheapest(each, H100).cost_us for each in problems(step)) / 1e3
         kernels = sorted(xla_kernels(compiled.as_text()), reverse=True)
         theirs = sum(size for size, _, _ in kernels) / _BYTES_PER_MS
         rows.append((name, ours, theirs, ours + theirs, len(kernels), results.peak_bytes(compiled) / 1e9))

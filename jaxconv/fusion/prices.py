@@ -14,6 +14,7 @@ from jaxconv.ops.primitives import KINDS
 from jaxconv.plan import require
 
 _XLA_FACTOR = 1.2  # On an H100, XLA's kernels between our passes take 1.1 to 1.4 times as long as their bytes.
+_XLA_INSTRUCTIONS = 2  # For each of an epilogue's. XLA also rounds 16-bit values after every operation.
 
 
 def check_pays(result: Node, record: Record, stores: Sequence[Node], gpu: Gpu, *, spares_kernel: bool) -> None:
@@ -33,7 +34,8 @@ def check_pays(result: Node, record: Record, stores: Sequence[Node], gpu: Gpu, *
         if operand.varies is Varies.ALL and not frames.is_full(leaf.frame):
             fused_us += kernel_us(0, result.size * leaf.node.aval.dtype.itemsize)
     if spares_kernel:
-        xla_us = kernel_us(0, read + sum(_bytes(node) for node in stores if node is not result))
+        cycles = _XLA_INSTRUCTIONS * record.epilogue.instructions * result.size / (128 * gpu.sms)
+        xla_us = kernel_us(cycles, read + sum(_bytes(node) for node in stores if node is not result))
     else:
         xla_us = kernel_us(0, read) - kernel_us(0, sum(map(_bytes, stores)))
     xla_us = _XLA_FACTOR * xla_us + LAUNCH_US * bool(record.epilogue.reductions)  # XLA too takes a sum in two steps.

@@ -14,6 +14,7 @@ _READ = 0.81  # Of 128 bytes of shared memory.
 _ELEMENT_READ = 1.4  # The same, element by element.
 _COPY = 0.07
 _TARGET_ACCESS = 0.26
+_INSTRUCTION = 1.5  # Of the epilogue, for each value of a warp.
 _WARP_TURN = 21
 _FILTER_BYTE = 0.26
 _BLOCK = 1700
@@ -34,7 +35,7 @@ def cost_us(layout: Layout) -> float:
     copies = patch.lines * patch.line / patch.vector
     accesses = patch.positions * patch.packs * layout.column_sections * 8 * layout.warp_across / layout.target_vector
     tile = _product_cycles(layout, resident) + copies * _COPY + accesses * _TARGET_ACCESS + layout.warps * _WARP_TURN
-    tile = tile + accesses * layout.target_vector * instructions(problem) / 128
+    tile = tile + accesses * layout.target_vector * instructions(problem) / 128 * _INSTRUCTION
     waits = _BARRIER + (layout.stages == 1) * (_UNHIDDEN_LOAD + layout.stage_bytes * _UNHIDDEN_BYTE)
     waits = waits + (patch.vector * patch.itemsize == 2) * copies / layout.warps * _UNHIDDEN_COPY
     rounds, others = ceil_div(patch.tiles, layout.tile_blocks), problem.instances * layout.other_blocks

@@ -19,6 +19,7 @@ _SPLIT_BYTE = 0.022  # For each part.
 _LOAD_LATENCY = 1800
 _START = 330
 _CLUSTER_START = 490
+_NEXT_WAVE = 9300  # A block that takes over an SM starts with an empty pipeline.
 _STEP = 49
 _FINISH = 53
 _RESULT_BYTE = 0.033
@@ -27,23 +28,25 @@ _CROSSING_BYTE = 0.029  # More, for results whose rows cross a cache line.
 _RESIDENT_BYTE = 0.012
 _PROMOTION = 100  # For each run of a long sum.
 
-_INSTRUCTION = 1  # Of the epilogue, for each value of a warp.
-_DIRECT_ACCESS = 7.4
-_SCATTERED_REDUCTION = 0.51  # More, if a table says which rows exist.
-_UNSWAPPED_REDUCTION = 0.3
-_FETCHED_BYTE = 0.0034
-_LATE_BYTE = 0.008  # More, for an operand that has no free stage until the epilogue has begun.
-_FETCH_LATENCY = 790
-_FLUSH = 160
+_INSTRUCTION = 0.87  # Of the epilogue, for each value of a warp.
+_DIRECT_ACCESS = 20
+_SCATTERED_REDUCTION = 0.78  # More, if a table says which rows exist.
+_UNSWAPPED_REDUCTION = 0.24
+_FETCHED_BYTE = 0.0022
+_LATE_BYTE = 0.0098  # More, for an operand that has no free stage until the epilogue has begun.
+_FETCH_LATENCY = 1400
+_REFILL = 920  # From the release of an operand's stage until it is full again, when memory is busy.
+_FLUSH = 63
 
 _MULTICAST_SHARE = 0.54  # Of a shared row's time.
 _SHALLOW_RING = 0.26  # The slowdown with one stage. More stages even out late loads.
 _CLUSTER_SLOWDOWN = 0.024  # Each block waits for the slower one.
 _IDLE_GAIN = 0.095  # The busy SMs run faster, by this power of the share that they are.
 _UNEVEN_PHASES = 0.61
-_LONE_TEAM = 0.2  # With teams, one warp of each scheduler runs the epilogue alone, and waits for its own results.
-_UNEVEN_TEAMS = 0.22  # More, if phases differ in work, so that a short product hides little of the other's epilogue.
-_SCATTER_A_SUM = 0.0011  # The larger the tile, the further apart in memory are the operands and stores under way.
+_LONE_TEAM = 1.3  # With teams, one warp of each scheduler runs the epilogue alone, and waits for its own results.
+_UNEVEN_TEAMS = 0.32  # More, if phases differ in work, so that a short product hides little of the other's epilogue.
+_SCATTER_A_SUM = 0.0013  # The larger the tile, the further apart in memory are the operands and stores under way.
+_NARROW_ROWS = 0.058  # More time in memory, if a tile has only one cache line of each of their rows.
 
 
 def cost_us(layout: Layout) -> float:
@@ -51,8 +54,11 @@ def cost_us(layout: Layout) -> float:
     multiply = _step_cycles(layout) * layout.steps / layout.splits
     finish = _FINISH + _store_cycles(layout) + _epilogue_cycles(layout)
     tile = overlap(6, multiply, (multiply + finish) / 2) if warpgroups.teams > 1 else multiply + finish
+    if layout.fetched:  # Stages for more than one tile gain nothing.
+        tile = overlap(6, tile, (_REFILL + finish) / warpgroups.teams)
 
-    rounds = ceil_div(problem.instances * layout.clusters, layout.slots) * ceil_div(layout.tiles, layout.clusters)
+    waves = ceil_div(problem.instances * layout.clusters, layout.slots)
+    rounds = waves * ceil_div(layout.tiles, layout.clusters)
     # Blocks go through the phases in turn. If the last turn is cut short, some get the heavy ones.
     heaviest = prod(ceil_div(walk.taps, walk.phases) * walk.phases / walk.taps for walk in gemm.walks)
     uneven = _UNEVEN_PHASES * (heaviest - 1) * multiply * (rounds % gemm.phases > 0)
@@ -60,7 +66,10 @@ def cost_us(layout: Layout) -> float:
     busy = problem.instances * layout.tiles / (layout.slots * rounds)
     cycles = cycles * (1 + _CLUSTER_SLOWDOWN * (layout.tiling.cluster > 1)) * busy**_IDLE_GAIN
     cycles = cycles + _START + _CLUSTER_START * (layout.tiling.cluster > 1)
-    scatter = bool(layout.epilogue.varying(Varies.ALL)) * warpgroups.sums * _SCATTER_A_SUM
+    cycles = cycles + layout.keeps_filter * (waves - 1) * _NEXT_WAVE
+    lines = warpgroups.tile_columns * ITEMSIZE[problem.out_dtype] / 128
+    narrow = (warpgroups.tile_columns < gemm.columns) * _NARROW_ROWS / lines
+    scatter = bool(layout.epilogue.varying(Varies.ALL)) * (warpgroups.sums * _SCATTER_A_SUM + narrow)
     memory_bytes = problem.least_bytes * (1 + scatter)
     return kernel_us(cycles, memory_bytes) + second_launch_us(problem, layout.splits, layout.partials)
 
