@@ -5,7 +5,7 @@ DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>
 EXTRAS := dev$(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo ,cuda13 || echo ,cuda12))
 NATIVE := $(shell find ffi jaxconv tests -name '*.cuh' -o -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint package benchmark
 
 demo: .venv/installed
 	$(BIN)/python -m examples.digits
@@ -15,6 +15,9 @@ test: .venv/installed
 
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks.layers
+
+package:
+	scripts/check-package
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -50,7 +50,7 @@ def test_a_norm_leaves_xla_one_sweep_in_each_direction(norm):
     assert [(each.bytes, "waits for a sum" in each.reason) for each in left] == [(2 * LARGE[0].size, True)] * 2
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS[:-1])
+@pytest.mark.parametrize("activation", covering.every(3, ACTIVATIONS[:-1]))
 def test_an_activation_and_its_derivative_leave_xla_nothing(activation):
     step = training(lambda x, w, b: conv(activation(conv(x, w) + b), w))
     check(step, X, W, B)

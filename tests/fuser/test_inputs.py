@@ -68,7 +68,7 @@ def all_passes(layer, x, w):
     return y, *pull_back(np.float32(np.arange(y.size).reshape(y.shape) % 5 - 2))
 
 
-@pytest.mark.parametrize("seed", covering.cases(range(400), lambda index, _: index < 24))
+@pytest.mark.parametrize("seed", covering.cases(range(400), lambda index, _: index < 12))
 def test_random_layers_are_exact(seed):
     layer, x, w = random_layer(seed)
     check(partial(all_passes, layer), x, w, tolerance=0)

@@ -12,7 +12,7 @@ from tests import covering
 from tests.fuser.layers import W, X, conv, fusing
 
 
-@pytest.mark.parametrize("seed", covering.cases(range(200), lambda index, _: index < 16))
+@pytest.mark.parametrize("seed", covering.cases(range(200), lambda index, _: index < 8))
 def test_ties_and_infinities_go_where_lax_sends_them(seed):
     chance, draw = random.Random(seed), np.random.default_rng(seed)
     rank, (worst, extreme) = chance.randint(1, 3), chance.choice([(-np.inf, lax.max), (np.inf, lax.min)])

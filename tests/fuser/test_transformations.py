@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from itertools import product
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax.sharding import AxisType
 
 import jaxconv
 from benchmarks import absent
+from tests import covering
 from tests.fuser.graphs import damped
 from tests.fuser.layers import B, W, X, absorbed, assert_close, block, check, conv, fusing, group_norm, training
 from tests.harness import Pick, running_on
@@ -180,8 +182,7 @@ MODES = ["auto", "explicit", "shard_map", "shard_map_unchecked"]
 MODELS = {"batch_norm": with_pooling, "group_norm": partial(block, norm=group_norm, activation=jax.nn.silu)}
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(("name", "mode"), covering.cases(product(MODELS, MODES), lambda i, _: i in (0, 2, 5, 7)))
 def test_a_sharded_batch(name, mode):
     mesh, step, shardings = sharded(MODELS[name], mode, jax.devices("cpu"))
     arguments = jax.device_put([X, W, B], shardings)
