@@ -33,6 +33,11 @@ CASES = {
 }
 
 
+def jit_on_lax(step):
+    """The tests' allocator waits for the GPU to free a buffer, which breaks any recording of cuDNN in a CUDA graph."""
+    return jax.jit(step, compiler_options={"xla_gpu_enable_command_buffer": ""})
+
+
 def flat(results):
     return np.concatenate([np.float64(each).ravel() for each in jax.tree.leaves(results)])
 
@@ -46,7 +51,7 @@ def test_a_small_step_is_as_close_to_float64_as_on_lax(name, platform):
     with jax.default_device(jax.devices(platform)[0]), jaxconv.options(target="sm_90a", strict=True):
         arguments = step._replace(inputs=small).arguments()
         ours = jax.jit(jaxconv.accelerate(step.function))
-        got, again, on_lax = (flat(each(*arguments)) for each in (ours, ours, jax.jit(step.function)))
+        got, again, on_lax = (flat(each(*arguments)) for each in (ours, ours, jit_on_lax(step.function)))
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         wanted = flat(jax.jit(step.function)(*jax.tree.map(np.float64, arguments)))
     np.testing.assert_array_equal(got, again)
@@ -144,7 +149,7 @@ def test_the_losses_of_300_steps_track_those_on_lax(body, platform, size):
         return np.reshape(values, (15, 20)).mean(1)
 
     with jax.default_device(jax.devices(platform)[0]), jaxconv.options(target="sm_90a", strict=True):
-        got, wanted = losses(jax.jit(jaxconv.accelerate(step))), losses(jax.jit(step))
+        got, wanted = losses(jax.jit(jaxconv.accelerate(step))), losses(jit_on_lax(step))
     print(got, wanted)
     np.testing.assert_allclose(got, wanted, 0.03)
     assert got[-1] < 0.6 * got[0]
