@@ -42,14 +42,8 @@ def filled(page: str, sections: dict[str, Any]) -> str:
 
 
 def chart(sections: dict[str, Any]) -> Figure:
-    layers, steps = sections["layers"], {}
-    for name, (on_lax, *others) in tables.grouped(sections["models"], "model").items():
-        runs = {row["variant"]: row["ms"] for row in others}
-        steps[tables.MODELS[name]] = on_lax["ms"] / runs["drop_in"]
-        if "fused" in runs:
-            steps["with fused layers"] = on_lax["ms"] / runs["fused"]
-        if "lax_with_zeros" in runs:
-            steps["if lax gets zeros by hand"] = runs["lax_with_zeros"] / runs["drop_in"]
+    layers, runs = sections["layers"], tables.grouped(sections["steps"], "model")
+    steps = {name: on_lax["ms"] / ours["ms"] for name, (on_lax, ours) in runs.items()}
     families = {name: tables.ratio(own, "lax_us") or 0 for name, own in tables.grouped(layers, "family").items()}
     ranked = dict(sorted(families.items(), key=lambda item: -item[1])) | {
         f"all {len(layers)} passes": tables.ratio(layers, "lax_us") or 0
@@ -57,7 +51,7 @@ def chart(sections: dict[str, Any]) -> Figure:
 
     figure = Figure(figsize=(9.5, 3.8), layout="constrained")
     left, right = figure.subplots(1, 2)
-    _bars(left, "Whole training steps", steps)
+    _bars(left, "Whole steps, unmodified", steps)
     _bars(right, "Single passes, by kind of layer", ranked)
     figure.supxlabel(f"Speed-up over lax on an {sections['setting'][0]['gpu']} (log scale)", fontsize=10)
     return figure
@@ -66,7 +60,7 @@ def chart(sections: dict[str, Any]) -> Figure:
 def _bars(axes: Axes, title: str, speed_ups: dict[str, float]) -> None:
     bars = axes.barh(list(speed_ups), [value - 1 for value in speed_ups.values()], 0.65, left=1, color="#2a6fb0")
     axes.bar_label(bars, [f"{value:.2f}" if value < 10 else f"{value:.0f}" for value in speed_ups.values()], padding=3)
-    axes.set(xscale="log", xlim=(1, 50))
+    axes.set(xscale="log", xlim=(1, 20))
     axes.set_title(title, loc="left", fontsize=11)
     axes.set_xticks([1, 2, 5, 10, 20], ["1", "2", "5", "10", "20"])
     axes.minorticks_off()
