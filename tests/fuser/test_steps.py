@@ -69,7 +69,7 @@ def test_the_bytes_that_a_step_leaves_to_xla(name):
 
 
 @plugin.needs_plugin
-@pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.gelu])
+@pytest.mark.parametrize("activation", covering.every(2, [jax.nn.gelu, jax.nn.relu]))
 def test_xla_keeps_only_what_the_fuser_stores(activation):
     """Between a shifted norm and the next pass, XLA computes both the activation and, later, its derivative."""
 
