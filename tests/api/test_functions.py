@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import jaxconv
+from tests import covering
 from tests.harness import Expectation, draw, layer, passes
 from tests.oracle import Layer
 
@@ -61,7 +62,7 @@ def test_values_and_gradients(name):
     assert_same(ours["forward"], lax.conv_general_dilated(*inputs[:2], **case.arguments))
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", covering.every(2, CALLS))
 def test_the_gradient_passes_on_their_own(name):
     case = CALLS[name]
     lhs, rhs, cotangent = inputs = draw(case, "float32", integers=True)

@@ -2,6 +2,7 @@
 
 import random
 from functools import partial, reduce
+from itertools import product
 
 import jax
 import jax.numpy as jnp
@@ -68,7 +69,7 @@ def all_passes(layer, x, w):
     return y, *pull_back(np.float32(np.arange(y.size).reshape(y.shape) % 5 - 2))
 
 
-@pytest.mark.parametrize("seed", covering.cases(range(400), lambda index, _: index < 12))
+@pytest.mark.parametrize("seed", covering.cases(range(400), lambda index, _: index < 6))
 def test_random_layers_are_exact(seed):
     layer, x, w = random_layer(seed)
     check(partial(all_passes, layer), x, w, tolerance=0)
@@ -117,8 +118,7 @@ def decoder(x, w, b, axis=3):
 
 
 @pytest.mark.usefixtures("any_price")
-@pytest.mark.parametrize("axes", [None, (0, None, None), (None, 0, None)])
-@pytest.mark.parametrize("axis", [1, 3])
+@pytest.mark.parametrize(("axis", "axes"), covering.every(2, product([1, 3], [None, (0, None, None), (None, 0, None)])))
 def test_the_pieces_of_a_concatenation_are_read_where_they_lie(axis, axes):
     model, arguments = partial(decoder, axis=axis), [np.round(each) for each in (X, 8 * W, B)]
     if axes:

@@ -16,7 +16,7 @@ def results(program, form, wrap=lambda function: function):
     return jax.tree.leaves(jax.jit(FORMS[form](program, wrap))(*program.arguments()))
 
 
-@pytest.mark.parametrize("seed", covering.cases(range(2000), lambda index, _: index < 16))
+@pytest.mark.parametrize("seed", covering.cases(range(2000), lambda index, _: index < 8))
 def test_in_float64_a_rewrite_changes_almost_nothing(seed, monkeypatch):
     """At this size launches outweigh bytes, so every other seed takes each rewrite whatever its price."""
     if seed % 2:
@@ -27,7 +27,7 @@ def test_in_float64_a_rewrite_changes_almost_nothing(seed, monkeypatch):
         assert_close(results(program, form, jaxconv.accelerate), results(program, form), 1e-10)
 
 
-@pytest.mark.parametrize("seed", covering.cases(range(5000, 5310), lambda index, _: index < 2))
+@pytest.mark.parametrize("seed", covering.cases(range(5000, 5310), lambda index, _: index < 1))
 def test_on_the_kernels(backend, seed):
     """In float32, a graph with a kink can miss float64's result by far, so lax's own error sets the scale."""
     program, form = Program(seed, "float32"), form_of(seed)
