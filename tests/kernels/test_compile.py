@@ -64,7 +64,9 @@ def test_many_operands_of_channels_spill_nothing():
     problem = replace(WORKLOADS["resnet50_7_expand"].problem(Pass.FORWARD), epilogue=builder.build())
     family = FAMILIES["im2col"]
     layouts = (each for each in family.layouts(problem, H100) if not each.tiling.warpgroups.swapped)
-    check_compiles(family.plan(problem, H100, min(layouts, key=family.cost_us).tiling), "sm_90a", 64)
+    unswapped = family.plan(problem, H100, min(layouts, key=family.cost_us).tiling)
+    for plan in {unswapped, *family.candidates(problem, H100)}:
+        check_compiles(plan, "sm_90a", 64)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
