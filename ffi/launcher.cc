@@ -93,6 +93,12 @@ void Program::load(CUstream stream) const {
   for (const Launch& launch : launches_) launch.kernel->function(driver, scope.context());
 }
 
+bool Program::has_map(int buffer) const {
+  return std::ranges::any_of(launches_, [&](const Launch& launch) {
+    return std::ranges::count(launch.maps, buffer, &TensorMapSpec::buffer) > 0;
+  });
+}
+
 void Program::run(CUstream stream, Arguments& arguments) const {
   const Driver& driver = opened_driver();
   const ContextScope scope(driver, stream);

@@ -55,6 +55,8 @@ class Program {
   // Loads the kernels onto the stream's device, so that `run` need not.
   void load(CUstream stream) const;
 
+  bool has_map(int buffer) const;
+
   // Enqueues the launches. `arguments` holds all but the tensor maps.
   void run(CUstream stream, Arguments& arguments) const;
 

@@ -58,8 +58,9 @@ Program read_program(nb::handle loaded) {
 }
 
 // Kernels move 16 bytes at a time, and store some results while they still read operands. Lowering keeps XLA from
-// handing them slices that break either, but a stored program may have been lowered without that.
-void check_placement(const std::vector<ffi::AnyBuffer>& buffers, size_t operands) {
+// handing them slices that break either, but a stored program may have been lowered without that. A result may be the
+// very buffer of an epilogue's operand that TMA fetches.
+void check_placement(const Program& program, const std::vector<ffi::AnyBuffer>& buffers, size_t operands) {
   const auto name = [&](size_t i) {
     return i < operands ? "operand " + std::to_string(i) : "result " + std::to_string(i - operands);
   };
@@ -69,6 +70,8 @@ void check_placement(const std::vector<ffi::AnyBuffer>& buffers, size_t operands
   for (size_t i = 0; i < buffers.size(); ++i) {
     if (start(i) % 16 && end(i) > start(i)) throw std::runtime_error(name(i) + " is not aligned to 16 bytes" + advice);
     for (size_t other = 0; i >= operands && other < i; ++other) {
+      const bool is_fetched = other >= 2 && other < operands && program.has_map(other + 2);
+      if (is_fetched && start(i) == start(other) && end(i) == end(other)) continue;
       if (std::max(start(i), start(other)) < std::min(end(i), end(other))) {
         throw std::runtime_error(name(i) + " overlaps " + name(other) + ", which would give wrong values" + advice);
       }
@@ -78,7 +81,7 @@ void check_placement(const std::vector<ffi::AnyBuffer>& buffers, size_t operands
 
 // The workspace's leading axes are the instances, whose number a partitioner may have changed since lowering. A call
 // without a workspace has one.
-Arguments read_buffers(ffi::RemainingArgs operands, ffi::RemainingRets results) {
+Arguments read_buffers(const Program& program, ffi::RemainingArgs operands, ffi::RemainingRets results) {
   if (operands.size() < 2 || results.size() < 1 ||
       operands.size() + std::max<size_t>(results.size(), 2) > Arguments::max_buffers) {
     throw std::runtime_error("a call has two operands, a result and a workspace, and at most " +
@@ -87,7 +90,7 @@ Arguments read_buffers(ffi::RemainingArgs operands, ffi::RemainingRets results) 
   std::vector<ffi::AnyBuffer> buffers;
   for (size_t i = 0; i < operands.size(); ++i) buffers.push_back(*operands.get<ffi::AnyBuffer>(i));
   for (size_t i = 0; i < results.size(); ++i) buffers.push_back(**results.get<ffi::AnyBuffer>(i));
-  check_placement(buffers, operands.size());
+  check_placement(program, buffers, operands.size());
 
   Arguments arguments{};
   const auto set = [&](size_t i, ffi::AnyBuffer buffer) {
@@ -140,7 +143,7 @@ struct Handlers {
 
   static ffi::Error execute(CUstream stream, State* state, ffi::RemainingArgs operands, ffi::RemainingRets results) {
     return guarded([&] {
-      Arguments arguments = read_buffers(operands, results);
+      Arguments arguments = read_buffers(state->program, operands, results);
       state->program.run(stream, arguments);
     });
   }

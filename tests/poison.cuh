@@ -14,7 +14,10 @@ JAXCONV_INLINE void poison(const Arguments& arguments) {
   for (int buffer = 0; buffer < Arguments::max_buffers; ++buffer) {
     if (~C::mask >> buffer & 1) continue;
     u8* bytes = arguments.buffer<u8>(buffer);
-    const u64 size = arguments.bytes(buffer);
+    u64 size = arguments.bytes(buffer);
+    for (int other = 0; other < Arguments::max_buffers; ++other) {  // A result may be written over an operand.
+      if (~C::mask >> other & 1 && arguments.bytes(other) && arguments.buffer<u8>(other) == bytes) size = 0;
+    }
     for (u64 i = thread; i < size / 8; i += threads) ptx::store_global(bytes + 8 * i, ~0ull);
     ptx::store_global(bytes + size / 8 * 8 + thread, u8(0xff), thread < size % 8);
   }

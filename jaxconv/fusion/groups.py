@@ -44,7 +44,7 @@ class Group:
     @staticmethod
     def of(result: Node, record: Record, outputs: Sequence[Node]) -> "Group":
         assert result.equation
-        convolution = replace(result.equation.params["convolution"], epilogue=record.epilogue)
+        convolution = replace(result.equation.params["convolution"], epilogue=record.epilogue, spent=record.spent)
         fusion = Fusion(KINDS[result.equation.primitive], convolution, result.aval.dtype)
         results = (
             Result(place, node.frame, Sink(node.action, 0, per_example=node.per_example))

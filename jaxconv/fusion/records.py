@@ -11,7 +11,7 @@ from jaxconv.epilogue import Action, Builder, Epilogue, Input, Value, Varies
 from jaxconv.fusion import frames
 from jaxconv.fusion.graph import Node, Role
 from jaxconv.fusion.pointwise import operation_name, translated
-from jaxconv.fusion.storage import Storage
+from jaxconv.fusion.storage import Storage, site_of
 from jaxconv.fusion.views import IrregularError, View
 from jaxconv.plan import require
 from jaxconv.problem import ITEMSIZE
@@ -56,6 +56,12 @@ class Record:
         self.replaced.update(dict.fromkeys(sums))
         epilogue = self._builder.build()
         self.epilogue = replace(epilogue, label=self._label(epilogue))
+
+    @property
+    def spent(self) -> tuple[int, ...]:
+        """The operands that nothing else reads. The stores must have been decided."""
+        bases, site = [leaf.node.base for leaf in self.leaves], site_of(self._result)
+        return tuple(i for i, base in enumerate(bases) if bases.count(base) == 1 and self._storage.is_spent(base, site))
 
     def _owned(self, node: Node) -> Value:
         assert node.frame

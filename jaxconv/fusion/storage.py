@@ -49,6 +49,7 @@ class Storage:
         for entry in self.entries:
             self._note_reads(entry)
         self._store([*results, *(node for node in nodes if node.ends_chain)])
+        self._read_whole = frozenset(self.stored)
 
     def is_computed(self, node: Node) -> bool:
         """Whether a reader of the value computes it for itself."""
@@ -57,6 +58,15 @@ class Storage:
     def is_needed_whole(self, node: Node) -> bool:
         """Whether XLA too would have to store it."""
         return node in self.stored or node in self._once
+
+    def is_spent(self, node: Node, site: int) -> bool:
+        """Whether an epilogue stored the value for this site alone, which must have been decided."""
+        readers = [*self.readers[node]]
+        for reader in readers:
+            if site_of(reader) not in (site_of(node), site):
+                return False
+            readers += [each for each in self.readers[reader] if each not in readers and self.is_computed(reader)]
+        return node.is_owned and node in self.movable and node not in self._read_whole
 
     def stores(self, site: int) -> list[Node]:
         """What the site would store. The earlier ones must have been decided."""

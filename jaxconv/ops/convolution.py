@@ -73,7 +73,8 @@ class Convolution:
     """A convolution of x [batch, *sizes, channels] with w [*taps, channels / groups, features], which gives y.
 
     `mapped` has an entry for each vmap, outermost first, that names the tensors which carry its axis. A tensor has
-    those axes ahead of its own. `precision` is lax's, already resolved.
+    those axes ahead of its own. `precision` is lax's, already resolved. Nothing else reads the epilogue's `spent`
+    operands, so a result may take the memory of one.
     """
 
     axes: tuple[Axis, ...]
@@ -82,10 +83,11 @@ class Convolution:
     options: Options
     mapped: tuple[str, ...] = ()
     epilogue: Epilogue | None = None
+    spent: tuple[int, ...] = ()
 
     @property
     def unfused(self) -> "Convolution":
-        return replace(self, epilogue=None)
+        return replace(self, epilogue=None, spent=())
 
     @property
     def exact(self) -> bool:

@@ -11,7 +11,9 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
+from jaxconv.epilogue import Epilogue
 from jaxconv.gpu import Gpu
+from jaxconv.kernels.epilogue import operand_buffer
 from jaxconv.ops.convolution import shaped_like
 from jaxconv.ops.folding import swap_filter
 from jaxconv.plan import Plan
@@ -20,7 +22,13 @@ from jaxconv.runtime import attribute, compiler, device, handlers, nvrtc
 
 
 def call_plan(
-    problem: Problem, plan: Plan, gpu: Gpu, first: jax.Array, second: jax.Array, *further: jax.Array
+    problem: Problem,
+    plan: Plan,
+    gpu: Gpu,
+    first: jax.Array,
+    second: jax.Array,
+    *further: jax.Array,
+    spent: Sequence[int] = (),
 ) -> list[jax.Array]:
     """`further` are the epilogue's operands. The call gives the first sink's result, the workspace, and the others."""
     handlers.register()
@@ -43,8 +51,22 @@ def call_plan(
         plan=attribute.encode(plan.launches, gpu.capability),
         results=tuple(results),
         leading=len(leading),
+        aliases=tuple(_aliases(problem.finish, plan, spent)),
     )
     return [*map(_whole, (values[0], *values[2:]))]
+
+
+def _aliases(epilogue: Epilogue, plan: Plan, spent: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Pairs of an operand of the call and the result that takes its memory.
+
+    TMA has fetched a tile of an operand before that tile is stored. Threads load as if memory were constant.
+    """
+    fetched = {spec.buffer for launch in plan.launches for spec in launch.maps}
+    free = {index: sink.dtype for index, sink in enumerate(epilogue.sinks)}
+    for index in (each for each in spent if operand_buffer(each) in fetched):
+        if fitting := [sink for sink, dtype in free.items() if dtype == epilogue.operands[index].dtype]:
+            del free[fitting[0]]
+            yield 2 + index, fitting[0] + (fitting[0] > 0)
 
 
 def _whole(array: jax.Array) -> jax.Array:
@@ -60,13 +82,18 @@ def _abstract(*operands: ShapedArray, results: Sequence[Any], **_: Any) -> list[
     return [shaped_like(operands[0], shape, jnp.dtype(dtype)) for shape, dtype in results]
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *operands: ir.Value, target: str, plan: str, leading: int, **_: Any) -> Any:
+def _lower(
+    ctx: mlir.LoweringRuleContext, *operands: ir.Value, target: str, plan: str, leading: int, aliases: Any, **_: Any
+) -> Any:
     """Shardy needs the rule, and the partitioner behind it the number of leading axes. Either alone would gather."""
     attributes = {
         "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(leading)}),
         "sdy.sharding_rule": ir.Attribute.parse(_sharding_rule(leading, ctx.avals_in, ctx.avals_out)),
     }
-    return jax.ffi.ffi_lowering(target, extra_attributes=attributes if leading else None)(ctx, *operands, plan=plan)
+    lowering = jax.ffi.ffi_lowering(
+        target, extra_attributes=attributes if leading else None, operand_output_aliases=dict(aliases) or None
+    )
+    return lowering(ctx, *operands, plan=plan)
 
 
 def _sharding_rule(leading: int, operands: Sequence[Any], results: Sequence[Any]) -> str:

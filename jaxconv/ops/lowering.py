@@ -48,7 +48,7 @@ def on_cuda(kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: 
         if jnp.issubdtype(folding.problem.dtype, jnp.integer):
             return on_integers(kind, convolution, out_dtype, devices, *operands)
         return on_lax(kind, convolution, out_dtype, devices, *operands)
-    return folding.unfold(call_plan(folding.problem, plan, gpu, *folding.fold(*operands)))
+    return folding.unfold(call_plan(folding.problem, plan, gpu, *folding.fold(*operands), spent=convolution.spent))
 
 
 def on_integers(

@@ -172,3 +172,20 @@ def test_the_cheapest_cut_is_the_nearest_of_equals():
     costs = {"a": 4, "b": 4, "c": 3, "d": 3, "e": 5, "f": 5}
     assert cheapest_cut("ab", sources.get, costs.get) == ["e"]
     assert cheapest_cut("ab", sources.get, (costs | {"d": 1}).get) == ["c", "d"]
+
+
+def test_a_result_takes_the_memory_of_a_residual_that_nothing_else_reads(backend):
+    def model(x, w, keeps):
+        y = conv(x, w)
+        return (y + conv(jax.nn.relu(y), w), y)[: 1 + keeps]
+
+    draw = np.random.default_rng(0).integers
+    x, w = (draw(-1, 2, shape).astype(jnp.bfloat16) for shape in ((2, 18, 18, 32), (3, 3, 32, 32)))
+    w = w * (draw(0, 40, w.shape) == 0)
+    for keeps in (False, True):
+        with running_on(backend, Pick(family="halo", sms=2)):
+            lowered = jax.jit(jaxconv.accelerate(partial(model, keeps=keeps))).lower(x, w)
+            got = lowered.compile()(x, w)
+        assert ("output_operand_alias" in lowered.as_text()) != keeps
+        with jax.default_device(jax.devices("cpu")[0]):
+            jax.tree.map(np.testing.assert_array_equal, got, model(x, w, keeps))
