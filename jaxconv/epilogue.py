@@ -5,6 +5,7 @@ of its sinks is that of a call's buffers and results everywhere.
 """
 
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cache, cached_property
@@ -21,6 +22,7 @@ class Varies(StrEnum):
     EXAMPLE_CHANNEL = "example_channel"
     PIXEL = "pixel"
     ALL = "all"
+    BORDER = "border"  # All axes, but it is zero away from the ends of one.
 
     @property
     def has_examples(self) -> bool:
@@ -34,11 +36,29 @@ class Varies(StrEnum):
 
 
 @dataclass(frozen=True)
+class Border:
+    """The first `low` and the last `high` positions along one spatial axis."""
+
+    axis: int
+    low: int
+    high: int
+
+
+@dataclass(frozen=True)
 class Operand:
+    """One with a `border` holds only those positions."""
+
     dtype: str
     varies: Varies
+    border: Border | None = None
+
+    def __post_init__(self) -> None:
+        if (self.varies is Varies.BORDER) != (self.border is not None):
+            raise ValueError(f"border must be given if varies is border and only then, got {self.border}")
 
     def shape(self, result: tuple[int, ...]) -> tuple[int, ...]:
+        if border := self.border:
+            return (*result[: border.axis + 1], border.low + border.high, *result[border.axis + 2 :])
         return tuple(result[axis] for axis in self.varies.axes(len(result)))
 
 
@@ -139,6 +159,20 @@ class Epilogue:
 
     def varying(self, *ways: Varies) -> tuple[Operand, ...]:
         return tuple(operand for operand in self.operands if operand.varies in ways)
+
+    def with_borders(self, borders: Sequence[Border], dtype: str) -> "Epilogue":
+        """It has a further operand for each border, and adds those to the sum before all else."""
+        nodes, total = [Node(Operation("sum"))], 0
+        for index, _ in enumerate(borders, len(self.operands)):
+            nodes += [Node(Operation("operand"), argument=index), Node(Operation("add"), (total, total + 1))]
+            total += 2
+        places: list[int] = []
+        for node in self.nodes:
+            places.append(total if node.operation == "sum" else len(nodes))
+            nodes += [replace(node, inputs=tuple(map(places.__getitem__, node.inputs)))] * (node.operation != "sum")
+        operands = (*self.operands, *(Operand(dtype, Varies.BORDER, each) for each in borders))
+        sinks = tuple(replace(sink, node=places[sink.node]) for sink in self.sinks)
+        return Epilogue(operands, tuple(nodes), sinks, f"+border {'' if self.is_plain else self.summary}".strip())
 
     @property
     def summary(self) -> str:

@@ -19,6 +19,8 @@ from jaxconv.problem import Axis, Pass
 from tests import oracle
 from tests.harness import describe, draw, every_candidate
 
+WAYS = [each for each in Varies if each is not Varies.BORDER]  # tests/ops/test_borders.py has that one.
+
 
 def _extreme(a, b, sign):
     """A NaN wins, and +0 is greater than -0."""
@@ -173,7 +175,7 @@ def random_epilogue(seed, dtype, *, operands=None, sinks=None, per_example=None)
     floats = ["bfloat16", "float16", "float32", *["float64"] * (dtype == "float64")]
     types = [*floats, dtype, dtype, "bool"]
     per_example = random.random() < 0.4 if per_example is None else per_example
-    kinds = [*random.sample(list(Varies), 5), *random.choices([Varies.ALL, *Varies], k=30)]
+    kinds = [*random.sample(WAYS, 5), *random.choices([Varies.ALL, *WAYS], k=30)]
     leaves = [
         builder.operand(random.choice(types), kind) for kind in [Varies.ALL, *kinds][: operands or random.randint(1, 6)]
     ]

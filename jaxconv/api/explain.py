@@ -15,6 +15,7 @@ from jaxconv.api.tracing import source_line, trace
 from jaxconv.fusion.bodies import bodies
 from jaxconv.fusion.fuser import Fuser
 from jaxconv.gpu import Gpu, floor_us
+from jaxconv.ops import borders
 from jaxconv.ops.fused import FUSED
 from jaxconv.ops.group import GROUP
 from jaxconv.ops.primitives import KINDS
@@ -116,12 +117,15 @@ def _row(equation: JaxprEqn) -> Row:
     )
     if 0 in (problem.instances, problem.batch, problem.channels, problem.features):
         return Row(kind.value, problem.summary, "lax", reason="a mapped axis is empty, so nothing is computed")
+    gpu, main, way = device.target_gpu(convolution.options.target), problem, ""
+    if convolution.fills:
+        main, way = borders.described(problem, convolution, gpu)
     try:
-        plan = convolution.options.plan(problem, device.target_gpu(convolution.options.target))
+        plan = convolution.options.plan(main, gpu)
     except UnservedError as reason:
         return Row(kind.value, problem.summary, "lax", reason=str(reason))
     workspace_bytes = problem.instances * plan.workspace_bytes
-    row = Row(kind.value, problem.summary, plan.family, plan.tile, workspace_bytes, floor_us(problem))
+    row = Row(kind.value, problem.summary, plan.family, plan.tile + way, workspace_bytes, floor_us(problem))
     # That kernel would read the pass's plain result, which has to be written first, unless it is stored anyway.
     is_stored = any(problem.finish.nodes[sink.node].operation == "sum" for sink in problem.finish.stores)
     result_bytes = problem.instances * problem.elements(kind.result) * ITEMSIZE[problem.out_dtype]

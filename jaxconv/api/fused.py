@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxconv.api import options
-from jaxconv.api.fused_arguments import float_array, parse_activation, trace_call
+from jaxconv.api.fused_arguments import fills_of, float_array, parse_activation, trace_call
 from jaxconv.api.rewrite import convolve, is_mapped
 from jaxconv.fusion.readings import RHS, Reading
 from jaxconv.layer import Layer
@@ -31,6 +31,7 @@ def fused_conv(
     *,
     stride: Steps = 1,
     padding: str | int | Sequence[str | int | tuple[int, int]] = "SAME",
+    padding_mode: str | Sequence[str | tuple[str, str]] = "zeros",
     dilation: Steps = 1,
     input_dilation: Steps = 1,
     groups: int = 1,
@@ -51,6 +52,8 @@ def fused_conv(
       stride: The steps of the window.
       padding: "SAME", "SAME_LOWER", "VALID", "CAUSAL", a number for both sides, or a sequence with one of these or a
         (low, high) pair for each axis. With `input_dilation` it must be numbers.
+      padding_mode: What the padding holds: "zeros", or the pixels that `jnp.pad` takes for "wrap" (also "circular"),
+        "reflect", "symmetric" or "edge" (also "replicate"). Or one of these, or a (low, high) pair, for each axis.
       dilation: The distances between the taps.
       input_dilation: The distances between the pixels of `x`, which makes a transposed convolution.
       groups: The number of groups of channels.
@@ -65,7 +68,15 @@ def fused_conv(
         raise TypeError(f"return_stats must be True or False, got {return_stats!r}")
     geometry = (stride, padding, dilation, input_dilation, groups)
     result, _, statistics = fuse(
-        x, w, Addends(bias, residual), geometry, activation, out_dtype, precision, return_stats
+        x,
+        w,
+        Addends(bias, residual),
+        geometry,
+        activation,
+        out_dtype,
+        precision,
+        return_stats,
+        padding_mode=padding_mode,
     )
     return (result, *jnp.unstack(statistics)) if return_stats else result
 
@@ -80,6 +91,7 @@ def fuse(
     precision: Any,
     statistics: bool,
     forward_mode: bool = False,
+    padding_mode: Any = "zeros",
 ) -> Outputs:
     """`geometry` is the stride, the padding, the dilation, the input dilation and the groups."""
     x, w = float_array("x", x), float_array("w", w)
@@ -87,6 +99,7 @@ def fuse(
         x, w = (operand.astype(jnp.promote_types(x.dtype, w.dtype)) for operand in (x, w))
     call = trace_call(x, w, *geometry, out_dtype, precision)
     check_limits(x, w, call)
+    fills = fills_of(padding_mode, x, call)
     addends = Addends(
         _addend("bias", addends.bias, w.shape[-1:], "one value for each feature"),
         _addend("residual", addends.residual, call.out.shape, "the result's shape"),
@@ -94,10 +107,10 @@ def fuse(
     bias, residual = (None if addend is None else addend.dtype.name for addend in addends)
     layer = Layer(bias=bias, residual=residual, activation=parse_activation(activation), statistics=statistics)
     if layer == Layer():
-        return Outputs(convolve(x, w, call, forward_mode=forward_mode))
+        return Outputs(convolve(x, w, call, forward_mode=forward_mode, fills=fills))
 
     operands = jax.tree.leaves((x, w, addends))
-    if (reading := Reading.as_written(call, x, w)).is_spread or 0 in (*x.shape, *w.shape, *call.out.shape):
+    if (reading := Reading.as_written(call, x, w, fills)).is_spread or 0 in (*x.shape, *w.shape, *call.out.shape):
         sums = convolve(x, w, call.giving(wide(x.dtype, call.out.dtype)), forward_mode=forward_mode)
         return named(layer, unfused(layer, call.out.dtype, sums, operands[2:]))
     run = partial(_run, reading, layer, bare=forward_mode or is_mapped(*operands))

@@ -12,8 +12,12 @@ from jax import lax
 from jaxconv.api.arguments import PADDING_NAMES, trace_lax
 from jaxconv.layer import Activation
 from jaxconv.ops.call import Call
+from jaxconv.ops.fills import Fill
 
 _PADDING_NAMES = (*PADDING_NAMES, "CAUSAL")
+# Those of `jnp.pad`, and the names that Equinox and PyTorch have for them.
+_MODES = {"zeros": "constant", "circular": "wrap", "replicate": "edge"}
+_MODES |= {name: name for name in ("reflect", "symmetric", "edge", "wrap", "constant")}
 
 
 def float_array(name: str, value: Any, shape: tuple[int, ...] | None = None, meaning: str = "") -> jax.Array:
@@ -30,6 +34,37 @@ def parse_activation(activation: Any) -> Activation:
     if activation is not None and not (isinstance(activation, str) and activation in names):
         raise ValueError(f"activation must be None or one of {', '.join(map(repr, names))}, got {activation!r}")
     return Activation(activation or Activation.IDENTITY)
+
+
+def parse_padding_mode(padding_mode: Any, rank: int) -> list[tuple[str, str]]:
+    """`jnp.pad`'s mode for each side of each axis."""
+    error = ValueError(
+        f"padding_mode must be one of {', '.join(map(repr, _MODES))}, or a sequence with one of these or a "
+        f"(low, high) pair of them for each of the {rank} spatial axes, got {padding_mode!r}"
+    )
+    pairs = [[*_each(entry, 2)] for entry in _each(padding_mode, rank)]
+    names = [name.lower() if isinstance(name, str) else None for pair in pairs for name in pair]
+    if len(pairs) != rank or any(len(pair) != 2 for pair in pairs) or not _MODES.keys() >= {*names}:
+        raise error
+    return [(_MODES[low], _MODES[high]) for low, high in zip(names[::2], names[1::2], strict=True)]  # type: ignore[index]
+
+
+def fills_of(padding_mode: Any, x: jax.Array, call: Call) -> tuple[Fill, ...]:
+    """It is empty if all padding is zeros."""
+    modes, sizes = parse_padding_mode(padding_mode, x.ndim - 2), x.shape[1:-1]
+    if all(pair == ("constant", "constant") for pair in modes):
+        return ()
+    if any(step != 1 for step in call.lhs_dilation):
+        raise ValueError(f"with input_dilation, padding_mode must be 'zeros', got {padding_mode!r}")
+    if not all(isinstance(size, int) and size > 0 for size in sizes):
+        raise ValueError(
+            f"with padding_mode={padding_mode!r}, x's spatial sizes must be positive constants, got {sizes}"
+        )
+    fills = tuple(
+        Fill(Fill.in_mode(first, size, low, 0).before, Fill.in_mode(second, size, 0, high).after)
+        for (first, second), size, (low, high) in zip(modes, sizes, call.padding, strict=True)
+    )
+    return fills * any(fills)
 
 
 def per_axis(name: str, value: Any, rank: int) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from jaxconv.api.arguments import trace_lax
 from jaxconv.api.functions import conv_general_dilated
 from jaxconv.api.fused import fuse
 from jaxconv.api.fused_arguments import parse_activation, per_axis
+from jaxconv.fusion.views import has_views
 from jaxconv.ops.epilogue import wide
 from jaxconv.ops.layer import ACTIVATIONS, Addends, Outputs
 from jaxconv.ops.mesh import on_mesh
@@ -50,19 +51,21 @@ def masked(layer: Any, kernel: jax.Array) -> jax.Array:
 def conv(
     layer: Any, x: jax.Array, kernel: jax.Array, addends: Addends, activation: ActivationLike, statistics: bool = False
 ) -> Outputs:
-    rank, padding = kernel.ndim - 2, layer.padding
+    rank, padding, mode = kernel.ndim - 2, layer.padding, "zeros"
     batch, x = _one_batch_axis(x, rank)
     if isinstance(padding, str) and padding in _PAD_MODES:
         dilations = per_axis("kernel_dilation", layer.kernel_dilation, rank)
         reaches = [(taps - 1) * dilation for taps, dilation in zip(kernel.shape, dilations, strict=False)]
-        x = jnp.pad(x, [(0, 0), *((reach // 2, reach - reach // 2) for reach in reaches), (0, 0)], _PAD_MODES[padding])
-        padding = "VALID"
+        mode, padding = _PAD_MODES[padding], [(reach // 2, reach - reach // 2) for reach in reaches]
+        # Flax pads before it dilates the input.
+        if max(per_axis("input_dilation", layer.input_dilation, rank)) > 1 or not has_views(x.shape[1:-1]):
+            x, mode, padding = jnp.pad(x, [(0, 0), *padding, (0, 0)], mode), "zeros", "VALID"
     if isinstance(padding, str) and padding == "CAUSAL" and rank > 1:
         raise ValueError(f"padding may be 'CAUSAL' only for one spatial axis, as in Flax, got {rank} of them")
     if addends.residual is not None:
         addends = addends._replace(residual=_one_batch_axis(addends.residual, rank)[1])
     geometry = (layer.strides, padding, layer.kernel_dilation, layer.input_dilation, layer.feature_group_count)
-    outputs = _fused(layer, x, kernel, addends, geometry, activation, statistics)
+    outputs = _fused(layer, x, kernel, addends, geometry, activation, statistics, mode)
     return outputs._replace(result=outputs.result.reshape(*batch, *outputs.result.shape[1:]))
 
 
@@ -144,9 +147,21 @@ def _fused(
     geometry: Any,
     activation: ActivationLike,
     statistics: bool = False,
+    padding_mode: str = "zeros",
 ) -> Outputs:
     name, out_dtype = _fusable(activation), getattr(layer, "preferred_element_type", None)
-    outputs = fuse(x, kernel, addends, geometry, name, out_dtype, layer.precision, statistics, forward_mode=True)
+    outputs = fuse(
+        x,
+        kernel,
+        addends,
+        geometry,
+        name,
+        out_dtype,
+        layer.precision,
+        statistics,
+        forward_mode=True,
+        padding_mode=padding_mode,
+    )
     return outputs if name else outputs._replace(result=activation_function(activation)(outputs.result))
 
 

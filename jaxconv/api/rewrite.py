@@ -9,16 +9,21 @@ import jax.numpy as jnp
 from jaxconv.api import options
 from jaxconv.fusion.readings import Reading
 from jaxconv.ops.call import Call
+from jaxconv.ops.fills import Fill
 from jaxconv.ops.limits import check_limits
 from jaxconv.ops.mesh import on_mesh
 from jaxconv.ops.policies import saveable
 from jaxconv.ops.primitives import bind, bind_with_vjp
 
 
-def convolve(lhs: jax.Array, rhs: jax.Array, call: Call, *, forward_mode: bool) -> jax.Array:
+def convolve(
+    lhs: jax.Array, rhs: jax.Array, call: Call, *, forward_mode: bool, fills: tuple[Fill, ...] = ()
+) -> jax.Array:
     check_limits(lhs, rhs, call)
     bare = forward_mode or is_mapped(lhs, rhs) or not jnp.issubdtype(lhs.dtype, jnp.inexact)
-    run = partial(Reading.as_written(call, lhs, rhs).convolve, options.current(), bind if bare else bind_with_vjp)
+    run = partial(
+        Reading.as_written(call, lhs, rhs, fills).convolve, options.current(), bind if bare else bind_with_vjp
+    )
     return saveable(on_mesh(run, (lhs, rhs), call.out.sharding))
 
 

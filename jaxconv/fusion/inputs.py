@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxconv.fusion.calls import calling
 from jaxconv.fusion.concatenation import Concatenated
-from jaxconv.fusion.copies import Copies, Copy
+from jaxconv.fusion.copies import Copies, Copy, Link
 from jaxconv.fusion.flatten import Equations, leading_to, placement, readers_of
 from jaxconv.fusion.frames import renaming
 from jaxconv.fusion.graph import is_regular_pass
@@ -55,61 +55,67 @@ def with_inputs(equations: list[JaxprEqn], results: list[Any], gpu: Gpu) -> tupl
 class _Finder:
     def __init__(self, equations: Sequence[JaxprEqn], results: Sequence[Any], gpu: Gpu) -> None:
         self.makers = {variable: equation for equation in equations for variable in equation.outvars}
-        self.readers, self.copies, self.gpu = readers_of(equations, results), Copies(self.makers), gpu
+        self.readers, self.gpu = readers_of(equations, results), gpu
+        self.copies = Copies(equations, self.makers, self.readers)
 
     def rewrite(self, equation: JaxprEqn) -> _Rewrite | None:
         if not is_regular_pass(equation):
             return None
         is_result = KINDS[equation.primitive] is Pass.BACKWARD_DATA
         x = (equation.outvars if is_result else equation.invars)[0]
-        chain = [*self._chain(x, Copy.of(shape_of(x), len(equation.params["convolution"].axes)), is_result=is_result)]
+        chain = [*self._chain(Link(x, Copy.of(shape_of(x), equation.params["convolution"])), is_result=is_result)]
         found = (*self._upsampled(equation, chain), *self._concatenated(equation, chain))
         return next((each for each in found if each.layer.pays(equation, self.gpu)), None)
 
-    def _chain(self, value: Any, copy: Copy, *, is_result: bool) -> Iterator[tuple[Var, Copy]]:
+    def _chain(self, link: Link, *, is_result: bool) -> Iterator[Link]:
         """Ever smaller values for the pass's x, for as long as they are copies, or sums that nothing else reads."""
         with suppress(IrregularError):
-            while True:
-                yield value, copy
-                if not (equation := self._next(value, is_result=is_result)):
+            while is_viewable(link.value):
+                yield link
+                if not (equation := self._next(link.value, is_result=is_result)):
                     return
-                copy = self.copies.after(copy, equation, value) if is_result else self.copies.before(copy, equation)
-                value = (equation.outvars if is_result else equation.invars)[0]
+                copy = link.copy
+                link = (
+                    self.copies.after(copy, equation, link.value) if is_result else self.copies.before(copy, equation)
+                )
 
     def _next(self, value: Var, *, is_result: bool) -> JaxprEqn | None:
         equation, *others = (self.readers[value] or [None]) if is_result else [self.makers.get(value)]
         if others or not equation or any(placement(equation)):
             return None
         smaller = equation.outvars if is_result else equation.invars
-        return equation if smaller and is_viewable(smaller[0]) else None
+        is_joint = equation.primitive in (lax.split_p, lax.concatenate_p)  # Of which a piece may be empty.
+        return equation if smaller and (is_joint or is_viewable(smaller[0])) else None
 
-    def _upsampled(self, equation: JaxprEqn, chain: Sequence[tuple[Var, Copy]]) -> Iterator[_Rewrite]:
-        """The smallest x first."""
+    def _upsampled(self, equation: JaxprEqn, chain: Sequence[Link]) -> Iterator[_Rewrite]:
+        """The smallest x first. Filled padding is taken whole or not at all, as any part of it costs XLA a copy."""
         kind, convolution = KINDS[equation.primitive], equation.params["convolution"]
-        for index, (value, copy) in reversed([*enumerate(chain)][1:]):
-            if copy.frame.base_shape != chain[index - 1][1].frame.base_shape:
-                if kind is Pass.BACKWARD_DATA:
-                    layer = Upsampled(kind, convolution, copy, type_of(value))
-                    yield _Rewrite(layer, equation.invars, [value], [each for each, _ in chain[: index + 1]])
-                else:
-                    layer = Upsampled(kind, convolution, copy, type_of(equation.outvars[0]))
-                    yield _Rewrite(layer, [value, equation.invars[1]], equation.outvars, [])
+        for index, (value, copy, is_renaming, _) in reversed([*enumerate(chain)][1:]):
+            later = [each.copy for each in chain[index:] if each.copy.factors == copy.factors]
+            if is_renaming or chain[0].copy.fills != copy.fills != later[-1].fills:
+                continue
+            if kind is Pass.BACKWARD_DATA:
+                layer = Upsampled(kind, convolution, copy, type_of(value))
+                yield _Rewrite(layer, equation.invars, [value], _values(chain[: index + 1]))
+            else:
+                layer = Upsampled(kind, convolution, copy, type_of(equation.outvars[0]))
+                yield _Rewrite(layer, [value, equation.invars[1]], equation.outvars, [])
 
-    def _concatenated(self, equation: JaxprEqn, chain: Sequence[tuple[Var, Copy]]) -> Iterator[_Rewrite]:
-        kind, convolution, (value, copy) = KINDS[equation.primitive], equation.params["convolution"], chain[-1]
+    def _concatenated(self, equation: JaxprEqn, chain: Sequence[Link]) -> Iterator[_Rewrite]:
+        kind, convolution, (value, copy, *_) = KINDS[equation.primitive], equation.params["convolution"], chain[-1]
         is_result = kind is Pass.BACKWARD_DATA
         joint = self._next(value, is_result=is_result)
         if not joint or joint.primitive is not (lax.split_p if is_result else lax.concatenate_p):
             return
         pieces, axis = (joint.outvars, joint.params["axis"]) if is_result else (joint.invars, joint.params["dimension"])
-        if copy.frame.base_shape != chain[0][1].frame.base_shape or not all(map(is_viewable, pieces)):
+        if copy.frame.base_shape != chain[0].copy.frame.base_shape or not all(map(is_viewable, pieces)):
             return
         with suppress(IrregularError):
             frames = tuple(copy.channels(axis, shape_of(each)[axis]) for each in pieces)
             results = joint.outvars if is_result else equation.outvars
             layer = Concatenated(kind, convolution, frames, tuple(map(type_of, results)))
             if is_result:
-                yield _Rewrite(layer, equation.invars, results, [*(each for each, _ in chain), *results])
+                yield _Rewrite(layer, equation.invars, results, [*_values(chain), *results])
             elif self._only_passes_read(value):
                 yield _Rewrite(layer, [*pieces, equation.invars[1]], results, [])
 
@@ -118,3 +124,7 @@ class _Finder:
             each and (each.primitive in KINDS or (renaming(each) and self._only_passes_read(each.outvars[0])))
             for each in self.readers[value]
         )
+
+
+def _values(chain: Sequence[Link]) -> list[Var]:
+    return [each for link in chain for each in (*link.between, link.value)]

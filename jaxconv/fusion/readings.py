@@ -23,6 +23,7 @@ from jaxconv.gpu import BYTES_PER_US, Gpu, floor_us
 from jaxconv.kernels.cost import LAUNCH_US
 from jaxconv.ops.call import Call
 from jaxconv.ops.convolution import INSTANCES, Convolution, Options
+from jaxconv.ops.fills import Fill
 from jaxconv.plan import UnservedError
 from jaxconv.problem import ITEMSIZE, Axis, Pass, Problem
 
@@ -39,7 +40,7 @@ class Reading:
     """`roles` says which of "x", "w" and "y" the lhs, the rhs and the result are, and `shapes` has their shapes.
 
     x's positions must grow with those of the other two, for which some tensors are flipped. With `is_mirrored`, the
-    others are flipped instead.
+    others are flipped instead. `fills` are those of the pass, which lax's own calls never have.
     """
 
     call: Call
@@ -47,12 +48,13 @@ class Reading:
     roles: str
     instances: int = 1
     is_mirrored: bool = False
+    fills: tuple[Fill, ...] = ()
 
     @staticmethod
-    def as_written(call: Call, lhs: Any, rhs: Any) -> "Reading":
+    def as_written(call: Call, lhs: Any, rhs: Any, fills: tuple[Fill, ...] = ()) -> "Reading":
         """The rhs is the filter. A layer with lhs dilation is the backward-data pass of a strided one."""
         roles = "ywx" if any(step != 1 for step in call.lhs_dilation) else "xwy"
-        return Reading(call, (lhs.shape, rhs.shape, call.out.shape), roles)
+        return Reading(call, (lhs.shape, rhs.shape, call.out.shape), roles, fills=fills)
 
     @property
     def kind(self) -> Pass:
@@ -69,9 +71,8 @@ class Reading:
 
     def convolution(self, options: Options) -> Convolution:
         call, axes = self.call, tuple(map(self._axis, range(len(self.call.padding))))
-        return Convolution(
-            axes, call.groups // self.instances, call.precision, options, (INSTANCES,) * (self.instances > 1)
-        )
+        mapped = (INSTANCES,) * (self.instances > 1)
+        return Convolution(axes, call.groups // self.instances, call.precision, options, mapped, fills=self.fills)
 
     def arranged(self, tensor: int, array: Any) -> Any:
         """One of the call's tensors, or a view in its shape, as the pass takes or gives it."""

@@ -1,6 +1,6 @@
-"""The passes of a layer, on its input as that was before zero padding and nearest upsampling.
+"""The passes of a layer, on its input as that was before padding and nearest upsampling.
 
-Zeros become the pass's own padding. A unit-stride layer after upsampling is a transposed layer whose stride is the
+The padding becomes the pass's own. A unit-stride layer after upsampling is a transposed layer whose stride is the
 factor, and whose taps are sums of the filter's: for a factor of 2 and 3x3 taps, that is 2.25 times fewer products.
 """
 
@@ -18,11 +18,13 @@ from jaxconv import planner
 from jaxconv.fusion import frames
 from jaxconv.fusion.calls import typed_like
 from jaxconv.fusion.copies import Copy
-from jaxconv.fusion.views import type_of
+from jaxconv.fusion.views import IrregularError, type_of
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us
+from jaxconv.ops.borders import takes_strips
 from jaxconv.ops.convolution import Convolution
 from jaxconv.ops.epilogue import wide
+from jaxconv.ops.fills import Fill, filled, folded
 from jaxconv.ops.folding import swap_filter
 from jaxconv.ops.primitives import bind
 from jaxconv.plan import UnservedError
@@ -44,37 +46,52 @@ class Upsampled:
 
     @property
     def padded(self) -> Convolution:
-        """The layer with the zeros as its own padding."""
+        """The layer with the padding as its own."""
         axes = (
             replace(axis, size=axis.size - low - high, low=axis.low + low, high=axis.high + high)
             for axis, (low, high) in zip(self.convolution.axes, self.copy.padding, strict=True)
         )
-        return replace(self.convolution, axes=tuple(axes))
+        return replace(self.convolution, axes=tuple(axes), fills=self.copy.fills * any(self.copy.fills))
+
+    @property
+    def small_fills(self) -> tuple[Fill, ...]:
+        """Those of the small x, whose upsampling has the same padding as far as the layer reads it, if any have."""
+
+        def small(axis: Axis, factor: int, fill: Fill) -> Fill:
+            sides = range(-1, -axis.low - 1, -1), range(axis.size, axis.size + axis.giving(axis.out).high)
+            before, after = ([fill.source(at, axis.size) for at in side] for side in sides)
+            if any(side[at] != side[at - at % factor] for side in (before, after) for at in range(len(side))):
+                raise IrregularError
+            return Fill.of(before[::factor][::-1], after[::factor])
+
+        triples = zip(self.padded.axes, self.copy.factors, self.copy.fills, strict=True)
+        return tuple(small(axis, factor, fill) if fill else fill for axis, factor, fill in triples)
 
     @property
     def transposed(self) -> Convolution:
         """The strided layer that takes this one's y to the small x."""
 
-        def strided(axis: Axis, factor: int) -> Axis:
+        def strided(axis: Axis, factor: int, fill: Fill) -> Axis:
             taps, dilation = (axis.taps, axis.dilation) if factor == 1 else (axis.reach + factor, 1)
-            return Axis(axis.out, taps, factor, dilation, axis.reach - axis.low).giving(axis.size // factor)
+            low, size = axis.low - factor * len(fill.before), axis.size // factor + len(fill.before) + len(fill.after)
+            return Axis(axis.out, taps, factor, dilation, axis.reach - low).giving(size)
 
-        return replace(self.convolution, axes=tuple(map(strided, self.padded.axes, self.copy.factors)))
+        axes = tuple(map(strided, self.padded.axes, self.copy.factors, self.small_fills))
+        return replace(self.convolution, axes=axes, fills=())
 
     def pays(self, equation: JaxprEqn, gpu: Gpu) -> bool:
         """It prices the forward pass, so all passes of a layer get the same answer and none needs the large x."""
+        own = self.convolution.problem(self.kind, [*map(type_of, equation.invars)], self.out.dtype)
         if not self.is_upsampled:
-            return True
+            return not self.padded.fills or takes_strips(replace(own, axes=self.padded.axes), self.padded, gpu)
         pairs = zip(self.convolution.axes, self.copy.factors, strict=True)
         if any(axis.stride > 1 or 1 < factor < min(axis.dilation, axis.reach) for axis, factor in pairs):
             return False
-        own = self.convolution.problem(self.kind, [*map(type_of, equation.invars)], self.out.dtype)
         old = replace(own, kind=Pass.FORWARD, axes=self.padded.axes, out_dtype=own.dtype)
-        new = replace(
-            old, kind=Pass.BACKWARD_DATA, axes=self.transposed.axes, channels=old.features, features=old.channels
-        )
+        swapped = replace(old, kind=Pass.BACKWARD_DATA, channels=old.features, features=old.channels)
         copy_us = kernel_us(0, old.instances * old.elements("x") * ITEMSIZE[old.dtype])
-        with suppress(UnservedError):
+        with suppress(UnservedError, IrregularError):
+            new = replace(swapped, axes=self.transposed.axes)
             return planner.cheapest(new, gpu).cost_us < planner.cheapest(old, gpu).cost_us + copy_us
         return False
 
@@ -82,8 +99,9 @@ class Upsampled:
         """The small x is as the program has it."""
         frame, dtype = self.copy.frame, self.out.dtype
         every = range(len(frame.base_shape))
+        fills = self.small_fills if self.is_upsampled else ()
         if self.kind is not Pass.BACKWARD_DATA:
-            first = frames.spread(frame, every, first)
+            first = filled(frames.spread(frame, every, first), fills)
         if not self.is_upsampled:
             result = bind(self.kind, self.padded, dtype, first, second)
         elif self.kind is Pass.BACKWARD_WEIGHT:
@@ -95,7 +113,8 @@ class Upsampled:
             taps = self._summed_taps(second.astype(wide(second.dtype))).astype(second.dtype)
             result = bind(kind, self.transposed, dtype, first, taps)
         return typed_like(
-            frames.gathered(frame, every, result) if self.kind is Pass.BACKWARD_DATA else result, self.out
+            frames.gathered(frame, every, folded(result, fills)) if self.kind is Pass.BACKWARD_DATA else result,
+            self.out,
         )
 
     def _summed_taps(self, w: jax.Array) -> jax.Array:

@@ -1,8 +1,9 @@
 """The config and the cost of common/epilogue.cuh and common/reductions.cuh, which all families use."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import prod
 
-from jaxconv.epilogue import Action, Epilogue, Sink, Varies, plain
+from jaxconv.epilogue import Action, Epilogue, Operand, Sink, Varies, plain
 from jaxconv.kernels.geometry import round_up
 from jaxconv.kernels.source import Config, CType
 from jaxconv.plan import Buffer
@@ -15,15 +16,21 @@ _OPERAND_INSTRUCTIONS = {
     Varies.EXAMPLE_CHANNEL: 3,
     Varies.PIXEL: 3,
     Varies.ALL: 1,
+    Varies.BORDER: 3,
 }
 _SINK_INSTRUCTIONS = {Action.STORE: 1, Action.SUM: 1, Action.MOMENTS: 4}
 
 
 @dataclass(frozen=True, kw_only=True)
 class BoundOperand:
+    """Of every `period` pixels in a row, a border lacks the `gap` that follow the first `kept`."""
+
     type: CType
     varies: Varies
     buffer: int
+    period: int = 1
+    kept: int = 0
+    gap: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,10 +93,7 @@ def epilogue_config(problem: Problem, splits: int = 1, partials: int = 0, *, add
     """
     epilogue, partials = first_epilogue(problem, splits), partials * (splits == 1)
     sizes = [partials_bytes(problem, sink, partials) for sink in epilogue.sinks]
-    operands = [
-        BoundOperand(type=CType[operand.dtype], varies=operand.varies, buffer=operand_buffer(index))
-        for index, operand in enumerate(epilogue.operands)
-    ]
+    operands = [_bound(problem, index, operand) for index, operand in enumerate(epilogue.operands)]
     sinks = [
         BoundSink(
             action=sink.action,
@@ -117,6 +121,17 @@ def epilogue_config(problem: Problem, splits: int = 1, partials: int = 0, *, add
         partials=partials * problem.merged_pixels * bool(epilogue.reductions),
         partials_bytes=sum(sizes),
         split_bytes=split_bytes(problem, added_splits),
+    )
+
+
+def _bound(problem: Problem, index: int, operand: Operand) -> BoundOperand:
+    bound = BoundOperand(type=CType[operand.dtype], varies=operand.varies, buffer=operand_buffer(index))
+    if not (border := operand.border):
+        return bound
+    size, *inner = problem.shape(problem.kind.result)[border.axis + 1 :]
+    pixels = prod(inner) // result_channels(problem)
+    return replace(
+        bound, period=size * pixels, kept=border.low * pixels, gap=(size - border.low - border.high) * pixels
     )
 
 

@@ -14,6 +14,7 @@ from jax.core import ShapedArray
 from jaxconv import planner
 from jaxconv.epilogue import Epilogue
 from jaxconv.gpu import Gpu
+from jaxconv.ops.fills import Fill
 from jaxconv.plan import Plan, UnservedError
 from jaxconv.problem import Axis, Pass, Problem
 from jaxconv.runtime import device, handlers
@@ -74,7 +75,7 @@ class Convolution:
 
     `mapped` has an entry for each vmap, outermost first, that names the tensors which carry its axis. A tensor has
     those axes ahead of its own. `precision` is lax's, already resolved. Nothing else reads the epilogue's `spent`
-    operands, so a result may take the memory of one.
+    operands, so a result may take the memory of one. With `fills`, the padding of each axis has pixels of x in it.
     """
 
     axes: tuple[Axis, ...]
@@ -84,6 +85,7 @@ class Convolution:
     mapped: tuple[str, ...] = ()
     epilogue: Epilogue | None = None
     spent: tuple[int, ...] = ()
+    fills: tuple[Fill, ...] = ()
 
     @property
     def unfused(self) -> "Convolution":
@@ -98,6 +100,17 @@ class Convolution:
     def carried(self, tensor: str) -> list[int]:
         """The indices in `mapped` of a tensor's leading axes."""
         return [index for index, carriers in enumerate(self.mapped) if tensor in carriers]
+
+    def mapping(self, finish: Callable[..., Any]) -> Callable[..., Any]:
+        """Maps a function of one element's sums and of a list of the epilogue's operands."""
+        for carriers in reversed(self.mapped):
+            finish = jax.vmap(finish, (0, self.operand_axes(carriers)))
+        return finish
+
+    def operand_axes(self, carriers: str) -> list[int | None]:
+        """Where the epilogue's operands have a mapped axis. Elements that joined the batch share some of them."""
+        operands = self.epilogue.operands if self.epilogue else ()
+        return [0 if carriers == INSTANCES or each.varies.has_examples else None for each in operands]
 
     def mapped_sizes(self, kind: Pass, operands: Sequence[Shaped]) -> list[int]:
         sizes: dict[int, int] = {}

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxconv.epilogue import Action, Epilogue, Node, Sink
+from jaxconv.epilogue import Action, Epilogue, Node, Operand, Sink
 from jaxconv.operations import RULES
 
 
@@ -26,13 +26,20 @@ def evaluate(epilogue: Epilogue, sums: jax.Array, operands: Sequence[jax.Array])
         if node.operation == "constant":
             return jnp.full_like(sums, node.number)
         if node.operation == "operand":
-            axes = epilogue.operands[node.argument].varies.axes(sums.ndim)
-            return lax.broadcast_in_dim(operands[node.argument].astype(sums.dtype), sums.shape, axes)
+            return _spread(epilogue.operands[node.argument], operands[node.argument].astype(sums.dtype), sums.shape)
         return RULES[node.operation].jax(*(values[index] for index in node.inputs)).astype(sums.dtype)
 
     for node in epilogue.nodes:
         values.append(value(node))
     return [drained(sink, values[sink.node]) for sink in epilogue.sinks]
+
+
+def _spread(operand: Operand, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    if not (border := operand.border):
+        return lax.broadcast_in_dim(array, shape, operand.varies.axes(len(shape)))
+    low, high = lax.split(array, (border.low, border.high), axis := border.axis + 1)
+    gap = (*shape[:axis], shape[axis] - array.shape[axis], *shape[axis + 1 :])
+    return lax.concatenate([low, jnp.zeros_like(array, shape=gap), high], axis)
 
 
 def drained(sink: Sink, values: jax.Array) -> jax.Array:

@@ -65,14 +65,7 @@ class Fusion:
         sums = primitives.bind(
             self.kind, self.convolution.unfused, wide(operands[0].dtype, self.out_dtype), *operands[:2]
         )
-        finish: Any = partial(self.meaning.finish, self)
-        for carriers in reversed(self.convolution.mapped):
-            finish = jax.vmap(finish, (0, self.operand_axes(carriers)))
-        return finish(sums, list(operands[2:]))
-
-    def operand_axes(self, carriers: str) -> list[int | None]:
-        """Where the epilogue's operands have a mapped axis. Elements that joined the batch share some of them."""
-        return [0 if carriers == INSTANCES or each.varies.has_examples else None for each in self.epilogue.operands]
+        return self.convolution.mapping(partial(self.meaning.finish, self))(sums, list(operands[2:]))
 
 
 _bind_jitted = jax.jit(Fusion.bind, static_argnums=0)
@@ -107,7 +100,7 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], **parameters: An
     if axes[0] is None:
         results = jax.vmap(fusion.compose, tuple(axes))(*operands)
         return results, [0] * len(results)
-    is_shared = [False, True, *(axis is None for axis in fusion.operand_axes(BATCH))]
+    is_shared = [False, True, *(axis is None for axis in fusion.convolution.operand_axes(BATCH))]
     joins_batch = all(sink.has_examples for sink in fusion.epilogue.sinks) and all(
         axis is None for axis, shared in zip(axes, is_shared, strict=True) if shared
     )

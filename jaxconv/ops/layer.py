@@ -107,7 +107,7 @@ def _tangents(fusion: Fusion, like: Any, operands: Sequence[Any], needed: Output
     sums = sum(terms[1:], terms[0]) if terms else ad.zeros_like_aval(like)
     rest: Any = partial(_epilogue_tangents, _layer(fusion))
     for carriers in reversed(fusion.convolution.mapped):
-        rest = jax.vmap(rest, (0, 0, fusion.operand_axes(carriers)))
+        rest = jax.vmap(rest, (0, 0, fusion.convolution.operand_axes(carriers)))
     # With the checkpoint, linearisation saves the outputs and not the masks and slopes that follow from them. That of
     # `jax_remat3` cannot be transposed.
     if not jax.config.jax_remat3:  # type: ignore[attr-defined]

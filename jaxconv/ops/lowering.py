@@ -12,6 +12,8 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from jaxconv.gpu import Gpu
+from jaxconv.ops import borders
 from jaxconv.ops.convolution import Convolution
 from jaxconv.ops.custom_call import call_plan
 from jaxconv.ops.folding import Folding
@@ -32,12 +34,16 @@ def is_under_way() -> bool:
 
 
 def on_lax(kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: int, *operands: Any) -> list[jax.Array]:
+    if convolution.fills:
+        return _with_fills(on_lax, None, kind, convolution, out_dtype, devices, operands)
     return _on_xla(partial(run_lax, precision=convolution.precision), kind, convolution, out_dtype, *operands)
 
 
 def on_cuda(kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: int, *operands: Any) -> list[jax.Array]:
+    gpu = device.target_gpu(convolution.options.target)
+    if convolution.fills:
+        return _with_fills(on_cuda, gpu, kind, convolution, out_dtype, devices, operands)
     folding, options = Folding(kind, convolution, operands[:2], out_dtype, devices), convolution.options
-    gpu = device.target_gpu(options.target)
     try:
         plan = options.plan(folding.local_problem, gpu)
     except UnservedError as reason:
@@ -55,6 +61,17 @@ def on_integers(
     kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: int, *operands: Any
 ) -> list[jax.Array]:
     return _on_xla(lambda *given: [run_integers(*given)], kind, convolution, out_dtype, *operands)
+
+
+def _with_fills(
+    runner: Runner, gpu: Gpu | None, kind: Pass, convolution: Convolution, dtype: np.dtype, devices: int, operands: Any
+) -> list[jax.Array]:
+    def run(unfilled: Convolution, out_dtype: np.dtype, *given: jax.Array) -> list[jax.Array]:
+        return runner(kind, unfilled, out_dtype, devices, *given)
+
+    problem = convolution.problem(kind, operands[:2], dtype)
+    way = borders.by_strips if gpu and borders.takes_strips(problem, convolution, gpu) else borders.on_copy
+    return way(run, problem, convolution, dtype, *operands)
 
 
 def _on_xla(run: Runner, kind: Pass, convolution: Convolution, dtype: np.dtype, *operands: Any) -> list[jax.Array]:

@@ -1,4 +1,4 @@
-"""Zero padding, nearest upsampling and concatenation ahead of a layer are not made, in any of its passes."""
+"""Padding, nearest upsampling and concatenation ahead of a layer are not made, in any of its passes."""
 
 import random
 from functools import partial, reduce
@@ -13,6 +13,7 @@ from jax import lax
 import jaxconv
 from jaxconv.fusion import concatenation
 from jaxconv.fusion.bodies import primitives_in
+from jaxconv.ops import borders
 from tests import covering
 from tests.fuser.layers import B, W, X, check, conv, explained, fusing, training
 from tests.harness import Pick, running_on
@@ -34,6 +35,7 @@ def broadcast(x, factors):
 
 
 UPSAMPLINGS = [resized, repeated, broadcast]
+MODES = ["wrap", "reflect", "symmetric", "edge"]
 
 
 def random_layer(seed):
@@ -50,8 +52,10 @@ def random_layer(seed):
     image = (0, rank + 1, *range(1, rank + 1)) if is_last else tuple(range(rank + 2))
     numbers = lax.ConvDimensionNumbers(image, (rank + 1, rank, *range(rank)), image)
 
+    inner_mode, outer_mode = (chance.choice(["constant", "constant", *MODES]) for _ in "ab")
+
     def layer(x, w):
-        x = jnp.pad(upsampling(jnp.pad(x, inner), factors), outer)
+        x = jnp.pad(upsampling(jnp.pad(x, inner, inner_mode), factors), outer, outer_mode)
         # lax's CPU convolution is wrong for some negative paddings.
         x = lax.pad(x, 0.0, whole([(min(low, 0), 0, 0) for low, _ in padding], (0, 0, 0)))
         return lax.conv_general_dilated(x, w, strides, np.maximum(padding, 0), None, dilations, numbers, groups)
@@ -69,6 +73,14 @@ def all_passes(layer, x, w):
     return y, *pull_back(np.float32(np.arange(y.size).reshape(y.shape) % 5 - 2))
 
 
+@pytest.fixture
+def any_price(monkeypatch):
+    """At a test's size, launches outweigh the bytes of any copy."""
+    monkeypatch.setattr(concatenation, "kernel_us", lambda *_: np.inf)
+    monkeypatch.setattr(borders, "_COPY_SWEEPS", 1e9)
+
+
+@pytest.mark.usefixtures("any_price")
 @pytest.mark.parametrize("seed", covering.cases(range(400), lambda index, _: index < 6))
 def test_random_layers_are_exact(seed):
     layer, x, w = random_layer(seed)
@@ -102,10 +114,38 @@ def test_the_large_tensor_is_never_made(upsampling):
     assert all(each.bytes <= 4 * 16 * 128 * 128 for each in rows.left)
 
 
-@pytest.fixture
-def any_price(monkeypatch):
-    """At a test's size, launches outweigh the bytes of any copy."""
-    monkeypatch.setattr(concatenation, "kernel_us", lambda *_: np.inf)
+def pad_pixels(x, low, high, mode):
+    return jnp.pad(x, [(0, 0), (low, high), (low, high), (0, 0)], mode)
+
+
+PADDINGS = {
+    **{mode: partial(pad_pixels, low=1, high=1, mode=mode) for mode in MODES},
+    "by_side": lambda x: pad_pixels(pad_pixels(x, 1, 0, "edge"), 0, 1, "constant"),
+    "sphere": lambda x: jnp.pad(jnp.concatenate([x[:, :, -1:], x, x[:, :, :1]], 2), [(0, 0), (1, 1), (0, 0), (0, 0)]),
+    "taken": lambda x: x.take(jnp.arange(-1, x.shape[1] + 1), 1, mode="wrap"),
+    "per_example": jax.vmap(
+        lambda x: jnp.pad(x.transpose(2, 0, 1), [(0, 0), (1, 1), (1, 1)], "edge").transpose(1, 2, 0)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PADDINGS)
+def test_a_padded_copy_is_never_made(name, request):
+    step = training(lambda x, w, b: conv(PADDINGS[name](jax.nn.relu(conv(x, w) + b)), w, 1, "VALID"))
+    rows = explained(step, jax.ShapeDtypeStruct((32, 128, 128, 128), "bfloat16"), *LARGE[1:])
+    assert (sum("strips" in row.tile for row in rows), rows.left) == (3, ())
+    assert not any("strips" in row.tile or "copy" in row.tile for row in explained(step, X, W, B))
+    request.getfixturevalue("any_price")
+    check(step, X, W, B)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_padding_after_upsampling_goes_around_the_small_tensor(mode):
+    step = training(lambda x, w, b: conv(PADDINGS[mode](resized(conv(x, w), (1, 2, 2, 1))), w, 1, "VALID"))
+    rows = explained(step, *LARGE)
+    assert sum("taps 4x4 stride 2x2" in row.layer for row in rows) == 3
+    assert all(each.bytes < 3 * LARGE[0].size for each in rows.left if "f32" not in each.tensor)
+    check(step, X, W, B)
 
 
 def decoder(x, w, b, axis=3):
@@ -150,6 +190,13 @@ NOT_COPIES = {
     "folded": lambda x: jnp.repeat(x.reshape(8, 36, 8), 4, 1).reshape(8, 12, 12, 8),
     "rows": lambda x: jnp.concatenate([x, -x], 1),
     "halves": lambda x: jnp.concatenate(jnp.split(x.reshape(8, 6, 6, 2, 4), 2, -1)[::-1], -1).reshape(x.shape),
+    "shuffled": lambda x: jnp.concatenate([x[:, 3:], x[:, :4]], 1),
+    "turned": lambda x: jnp.concatenate([x[:, :1, ::-1], x, x[:, -1:]], 1),
+    "negated": lambda x: jnp.concatenate([-x[:, :1], x], 1),
+    "next_example": lambda x: jnp.concatenate([x, jnp.roll(x, 1, 0)[:, :1]], 1),
+    "mean": lambda x: pad_pixels(x, 1, 2, "mean"),
+    "odd": lambda x: jnp.pad(x, [(0, 0), (1, 1), (2, 0), (0, 0)], "reflect", reflect_type="odd"),
+    "padded_and_shared": lambda x: (x := pad_pixels(x, 1, 2, "wrap")) * x.mean(),
     "shared": lambda x: (x := resized(x, (1, 2, 2, 1))) * x.mean(),
 }
 

@@ -6,6 +6,7 @@ import pytest
 
 import jaxconv
 from jaxconv.fusion import concatenation, prices
+from jaxconv.ops import borders
 from tests import covering
 from tests.fuser.graphs import FORMS, Program, form_of
 from tests.fuser.layers import assert_close, fusing
@@ -21,6 +22,8 @@ def test_in_float64_a_rewrite_changes_almost_nothing(seed, monkeypatch):
     """At this size launches outweigh bytes, so every other seed takes each rewrite whatever its price."""
     if seed % 2:
         monkeypatch.setattr(concatenation, "kernel_us", lambda *_: np.inf)
+        monkeypatch.setattr(borders, "_COPY_SWEEPS", 1e9)
+        monkeypatch.setattr(borders, "on_copy", borders.by_strips)
         monkeypatch.setattr(prices, "_XLA_FACTOR", 1e9)
     with jax.enable_x64(), fusing():
         program, form = Program(seed), form_of(seed)
@@ -28,8 +31,9 @@ def test_in_float64_a_rewrite_changes_almost_nothing(seed, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", covering.cases(range(5000, 5310), lambda index, _: index < 1))
-def test_on_the_kernels(backend, seed):
+def test_on_the_kernels(backend, seed, monkeypatch):
     """In float32, a graph with a kink can miss float64's result by far, so lax's own error sets the scale."""
+    monkeypatch.setattr(borders, "_COPY_SWEEPS", 1e9)
     program, form = Program(seed, "float32"), form_of(seed)
     with jax.default_matmul_precision("highest"), jax.default_device(jax.devices("cpu")[0]):
         on_lax = results(program, form)

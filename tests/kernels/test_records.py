@@ -65,7 +65,7 @@ def test_a_random_epilogue_on_lax(name, kind, seed):
 def test_the_seeds_use_every_operation_operand_and_sink():
     records = [random_epilogue(seed, "bfloat16") for *_, seed in SEEDED]
     assert {node.operation for each in records for node in each.nodes} >= RULES.keys() == epilogues.FUNCTIONS.keys()
-    assert len({operand for each in records for operand in each.operands}) == 4 * len(Varies)
+    assert len({operand for each in records for operand in each.operands}) == 4 * len(epilogues.WAYS)
     assert len({(sink.action, sink.dtype, sink.per_example) for each in records for sink in each.sinks}) == 8
 
 
@@ -122,7 +122,7 @@ def test_a_sharded_batch(seed, mapped):
     """Sums per channel cover the whole batch, and nothing is gathered."""
     case, kind, builder = layer(4, (5, 4), 3, 6, (2, 2), window_strides=(2, 1)), KINDS[seed], Builder()
     value = builder.sum
-    for varies in Varies:
+    for varies in epilogues.WAYS:
         value = value + builder.operand("float32", varies)
     stored = builder.store(value, "bfloat16")
     for action in (Action.SUM, Action.MOMENTS):

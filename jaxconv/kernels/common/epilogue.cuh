@@ -15,13 +15,15 @@
 
 namespace jaxconv {
 
-enum class Varies { nothing, channel, example_channel, pixel, all };
+enum class Varies { nothing, channel, example_channel, pixel, all, border };
 enum class Action { store, sum, moments };
 
+// Of every `period` pixels in a row, a border lacks the `gap` that follow the first `kept`. It is zero there.
 struct BoundOperand {
   Type type;
   Varies varies;
   int buffer;
+  i64 period, kept, gap;
 };
 
 struct BoundSink {
@@ -94,6 +96,25 @@ struct Epilogue {
            (instance * C::splits + split) * C::result_elements;
   }
 
+  static constexpr auto no_pixel = [] {
+    if constexpr (C::result_elements / C::channels >> 31) {
+      return ~u64();
+    } else {
+      return ~u32();
+    }
+  }();
+
+  // The index among a border's pixels of the one that has this element, if any. Leaving out the channel lets the
+  // compiler find it once for them all.
+  template <int k, class Index>
+  static JAXCONV_INLINE auto border_pixel(Index offset, int channel) {
+    constexpr BoundOperand operand = C::operands[k];
+    using Pixel = decltype(+no_pixel);
+    constexpr Pixel period = operand.period, kept = operand.kept, gap = operand.gap;
+    const Pixel pixel = (offset - channel) / C::channels, place = pixel % period;
+    return place - kept < gap ? no_pixel : pixel - (pixel / period + (place >= kept)) * gap;
+  }
+
   template <int k, int count, class Index>
   JAXCONV_INLINE Vector<Sum, count> load(const Run<Index>& run) const {
     constexpr BoundOperand operand = C::operands[k];
@@ -121,8 +142,13 @@ struct Epilogue {
         if constexpr (operand.varies == Varies::pixel) {
           index = instance * (C::result_elements / C::channels) + offset / C::channels;
         }
-        const auto some = widened<loaded>(
-            start + index, by_pixel ? run.exists : operand.varies == Varies::nothing || run.channel_exists);
+        bool exists = by_pixel ? run.exists : operand.varies == Varies::nothing || run.channel_exists;
+        if constexpr (operand.varies == Varies::border) {
+          constexpr i64 pixels = C::result_elements / C::channels / operand.period * (operand.period - operand.gap);
+          const auto pixel = border_pixel<k>(offset, channel);
+          index = (instance * pixels + i64(pixel)) * C::channels + channel, exists = run.exists && pixel != no_pixel;
+        }
+        const auto some = widened<loaded>(start + index, exists);
 #pragma unroll
         for (int i = 0; i < piece; ++i) values.at[first + i] = some.at[i % loaded];
       }

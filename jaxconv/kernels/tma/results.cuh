@@ -124,7 +124,16 @@ struct Results {
     if constexpr (OperandRing<C>::template map<k> > 0) {
       return operands.template subtile<k>().read(in_warp(fragment), consumer.lane);
     } else {
-      Vector<float, 8> values;
+      Vector<float, 8> values{};
+      if constexpr (C::operands[k].varies == Varies::border && !C::merges_pixels) {
+        // Few fragments touch a border. The branch spares the others its addresses, and the registers of its loads.
+        bool touches = false;
+#pragma unroll
+        for (int i = 0; i < 8; i += run) {
+          touches |= epilogue.template border_pixel<k>(own_run(i).offset, own_run(i).channel) != epilogue.no_pixel;
+        }
+        if (!touches) return values;
+      }
 #pragma unroll
       for (int i = 0; i < 8; i += run) {
         const auto some = epilogue.template load<k, run>(own_run(i));

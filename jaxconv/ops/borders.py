@@ -1,0 +1,172 @@
+"""Runs a pass whose padding is filled with pixels of x, on kernels that pad with zeros.
+
+The pass is linear in x. So it is the same pass with zeros for padding, and for each filled axis a small pass on a
+*strip* of the pixels that fill it. A strip reaches only the border of an image, and the main pass adds it there as an
+operand of its epilogue. Where the strips would take longer, as on a small image, the pass runs on a padded copy.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import pairwise
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxconv import planner
+from jaxconv.epilogue import Border
+from jaxconv.gpu import Gpu
+from jaxconv.kernels.cost import kernel_us
+from jaxconv.kernels.geometry import ceil_div
+from jaxconv.ops.convolution import BATCH, INSTANCES, Convolution
+from jaxconv.ops.epilogue import evaluate
+from jaxconv.ops.fills import ZERO, Fill, Run, added, filled, folded, runs_of, taken
+from jaxconv.plan import UnservedError
+from jaxconv.problem import ITEMSIZE, Axis, Pass, Problem
+
+# From a convolution with no fills, the result's type and the operands.
+Runner = Callable[..., list[jax.Array]]
+_COPY_SWEEPS = 3  # XLA reads and writes x for a padded copy, and more than once if several axes are filled.
+
+
+@dataclass(frozen=True)
+class Strip:
+    """The pass for one filled axis. `indices` are the pixels of x along it, with the interior as a few zeros.
+
+    Later axes are filled as in `later`, so the corners are in the strip of the first of their axes.
+    """
+
+    axes: tuple[Axis, ...]
+    indices: tuple[int, ...]
+    later: tuple[Fill, ...]
+    in_x: Border
+    in_y: Border
+
+    def border(self, kind: Pass) -> Border:
+        return self.in_y if kind is Pass.FORWARD else self.in_x
+
+    def problem(self, whole: Problem) -> Problem:
+        return replace(whole, axes=self.axes, out_dtype=whole.sum_dtype, epilogue=None)
+
+    def operand(self, tensor: str, array: jax.Array) -> jax.Array:
+        if tensor == "x":
+            return filled(taken(array, self._axis, runs_of(self.indices)), self.later)
+        if tensor == "y":
+            low, high = self.in_y.low, self.in_y.high
+            ends = [Run(0, low, 1), Run(array.shape[self._axis] - high, high, 1)]
+            return taken(array, self._axis, [run for run in ends if run.count])
+        return array
+
+    def result(self, tensor: str, array: jax.Array, size: int) -> jax.Array:
+        """`size` is that of x along the axis."""
+        if tensor != "x":
+            return array
+        low, high = self.in_x.low, self.in_x.high
+        indices = (index if index < low else index - (size - low - high) for index in self.indices)
+        return added(folded(array, self.later), self._axis, runs_of(indices), low + high)
+
+    @property
+    def _axis(self) -> int:
+        return -len(self.later) - 2
+
+
+def on_copy_axes(axes: Sequence[Axis], fills: Sequence[Fill]) -> tuple[Axis, ...]:
+    return tuple(
+        replace(axis, size=axis.size + before + after, low=axis.low - before, high=axis.high - after)
+        for axis, (before, after) in zip(axes, ((len(each.before), len(each.after)) for each in fills), strict=True)
+    )
+
+
+@cache
+def strips_of(axes: tuple[Axis, ...], fills: tuple[Fill, ...]) -> tuple[Strip, ...]:
+    return tuple(_strips(axes, fills))
+
+
+def _strips(axes: tuple[Axis, ...], fills: tuple[Fill, ...]) -> Iterator[Strip]:
+    for index, (axis, fill) in enumerate(zip(axes, fills, strict=True)):
+        # So many outputs at either end have filled pixels in their windows.
+        low = min(axis.out, ceil_div(max(axis.low, 0), axis.stride)) * bool(fill.before)
+        inside = ceil_div(max(axis.low + axis.size - axis.reach, 0), axis.stride)
+        high = max(0, axis.out - max(low, inside)) * bool(fill.after)
+        if not low + high:
+            continue
+        own = Axis((low + high - 1) * axis.stride + axis.reach + 1, axis.taps, axis.stride, axis.dilation)
+        skipped, indices = (axis.out - low - high) * axis.stride, []
+        for place in range(-axis.low, own.size - axis.low):
+            ends = [place] * (place < 0) + [place + skipped] * (place + skipped >= axis.size)
+            indices.append(max([ZERO, *(fill.source(each, axis.size) for each in ends)]))
+        if used := sorted({*indices} - {ZERO}):
+            last, first = max(pairwise([-1, *used, axis.size]), key=lambda pair: pair[1] - pair[0])
+            later, in_x = fills[index + 1 :], Border(index, last + 1, axis.size - first)
+            strip_axes = (*axes[:index], own, *on_copy_axes(axes[index + 1 :], later))
+            yield Strip(strip_axes, tuple(indices), later, in_x, Border(index, low, high))
+
+
+def main_problem(problem: Problem, strips: Sequence[Strip]) -> Problem:
+    if not strips or problem.kind is Pass.BACKWARD_WEIGHT:
+        return replace(problem, out_dtype=problem.sum_dtype) if strips else problem
+    borders = [strip.border(problem.kind) for strip in strips]
+    return replace(problem, epilogue=problem.finish.with_borders(borders, problem.sum_dtype))
+
+
+def takes_strips(problem: Problem, convolution: Convolution, gpu: Gpu) -> bool:
+    """The weight gradient goes by the forward pass's price, so that the copy is made for both or for neither."""
+    plain = replace(problem, epilogue=None, out_dtype=problem.dtype)
+    plain = replace(plain, kind=Pass.FORWARD) if problem.kind is Pass.BACKWARD_WEIGHT else plain
+
+    def cost_us(each: Problem) -> float:
+        return planner.cheapest(each, gpu).cost_us
+
+    def strip_us(each: Problem) -> float:
+        """XLA cuts its operand, and may sum its result."""
+        return cost_us(each) + 2 * kernel_us(0, each.least_bytes)
+
+    with suppress(UnservedError):
+        planner.check_served(plain, gpu)
+        strips = strips_of(convolution.axes, convolution.fills)
+        planner.check_served(main_problem(problem, strips), gpu)
+        copy_us = kernel_us(0, _COPY_SWEEPS * plain.instances * plain.elements("x") * ITEMSIZE[plain.dtype])
+        copy_us += cost_us(replace(plain, axes=on_copy_axes(convolution.axes, convolution.fills)))
+        strips_us = cost_us(main_problem(plain, strips)) + sum(strip_us(each.problem(plain)) for each in strips)
+        return strips_us < copy_us and set(convolution.mapped) <= {INSTANCES, BATCH}
+    return False
+
+
+def described(problem: Problem, convolution: Convolution, gpu: Gpu) -> tuple[Problem, str]:
+    """The largest of the passes that run, and words for the rest."""
+    if takes_strips(problem, convolution, gpu):
+        return main_problem(problem, strips_of(convolution.axes, convolution.fills)), ", and strips for the padding"
+    padded = replace(problem, axes=on_copy_axes(convolution.axes, convolution.fills))
+    if problem.kind is Pass.BACKWARD_DATA:
+        padded = replace(padded, epilogue=None, out_dtype=problem.sum_dtype)
+    return padded, ", on a padded copy"
+
+
+def by_strips(
+    run: Runner, problem: Problem, convolution: Convolution, out_dtype: np.dtype, *operands: jax.Array
+) -> list[jax.Array]:
+    kind, strips = problem.kind, strips_of(convolution.axes, convolution.fills)
+    terms, main = [], main_problem(problem, strips)
+    for strip in strips:
+        own = replace(convolution.unfused, axes=strip.axes, fills=())
+        (term,) = run(own, np.dtype(problem.sum_dtype), *map(strip.operand, kind.operands, operands))
+        terms.append(strip.result(kind.result, term, convolution.axes[strip.in_x.axis].size))
+    zero_padded = replace(convolution, fills=(), epilogue=main.epilogue)
+    if kind is Pass.BACKWARD_WEIGHT:
+        return [sum(terms, *run(zero_padded, jax.numpy.dtype(main.out_dtype), *operands)).astype(out_dtype)]
+    return run(zero_padded, out_dtype, *operands, *terms)
+
+
+def on_copy(
+    run: Runner, problem: Problem, convolution: Convolution, out_dtype: np.dtype, *operands: jax.Array
+) -> list[jax.Array]:
+    fills, (first, second, *further) = convolution.fills, operands
+    padded = replace(convolution, axes=on_copy_axes(convolution.axes, fills), fills=())
+    if problem.kind is not Pass.BACKWARD_DATA:
+        return run(padded, out_dtype, filled(first, fills), second, *further)
+    sums = folded(*run(padded.unfused, np.dtype(problem.sum_dtype), first, second), fills)
+    if not convolution.epilogue:
+        return [lax.convert_element_type(sums, out_dtype)]
+    return convolution.mapping(partial(evaluate, convolution.epilogue))(sums, further)
