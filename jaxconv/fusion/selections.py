@@ -39,7 +39,7 @@ class Selections:
 
     def before(self, equation: JaxprEqn) -> Selection:
         """The one that gives the equation's result."""
-        (large,) = equation.outvars
+        large = equation.outvars[0]
         if equation.primitive.name == "gather":
             return self._indexed(equation, equation.invars[0], large)
         if equation.primitive.name != "concatenate":

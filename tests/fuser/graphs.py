@@ -168,18 +168,28 @@ class Program:
         else:
             for axis, factor in factors.items():
                 x = jnp.repeat(x, factor, axis)
+        x = self.with_padding(x) if self.chance.random() < 0.4 else x
         return self.convolution(x, self.chance.choice(["SAME", "SAME", "VALID"]))
 
-    def padded(self, x):
+    def with_padding(self, x):
         most = self.chance.choice([1, 2, 2, 5])
         widths = [[self.chance.randint(0, most) * (axis in self.pixel_axes) for _ in "ab"] for axis in range(x.ndim)]
-        mode = self.chance.choice(["constant", "wrap", "reflect", "edge"])
-        return self.convolution(jnp.pad(x, widths, mode) if x.size < 1500 else x, self.chance.choice(["VALID", "SAME"]))
+        mode = self.chance.choice(["constant", "wrap", "reflect", "symmetric", "edge"])
+        return jnp.pad(x, widths, mode) if x.size < 1500 else x
+
+    def padded(self, x):
+        return self.convolution(self.with_padding(x), self.chance.choice(["VALID", "SAME"]))
+
+    def split(self, x):
+        if x.shape[self.channel_axis] % 2:
+            return x
+        first, second = jnp.split(x, 2, self.channel_axis)
+        return self.convolution(second if self.chance.random() < 0.5 else jnp.tanh(first) * jax.nn.sigmoid(second))
 
     def concatenated(self, x):
-        return self.convolution(
-            jnp.concatenate([x, self.other(x), self.other(x)][: self.chance.randint(2, 3)], self.channel_axis)
-        )
+        x = jnp.concatenate([x, self.other(x), self.other(x)][: self.chance.randint(2, 3)], self.channel_axis)
+        x = self.activation(self.norm(x)) if self.chance.random() < 0.5 else x
+        return self.convolution(self.with_padding(x) if self.chance.random() < 0.3 else x)
 
     def nested(self, x):
         values, self.values = self.values, [x]
@@ -200,7 +210,8 @@ OPERATIONS = {
     Program.extreme: 1,
     Program.pooled: 1,
     Program.upsampled: 1,
-    Program.padded: 1,
+    Program.padded: 1.5,
+    Program.split: 0.7,
     Program.concatenated: 1,
     Program.nested: 0.7,
 }
