@@ -158,7 +158,14 @@ class Epilogue:
         return sum(RULES[node.operation].instructions for node in self.nodes if node.operation in RULES)
 
     def varying(self, *ways: Varies) -> tuple[Operand, ...]:
-        return tuple(operand for operand in self.operands if operand.varies in ways)
+        if ways not in self._varying:
+            self._varying[ways] = tuple(operand for operand in self.operands if operand.varies in ways)
+        return self._varying[ways]
+
+    @cached_property
+    def _varying(self) -> dict[tuple[Varies, ...], tuple[Operand, ...]]:
+        """The planner asks for each of hundreds of layouts."""
+        return {}
 
     def with_borders(self, borders: Sequence[Border], dtype: str) -> "Epilogue":
         """It has a further operand for each border, and adds those to the sum before all else."""

@@ -4,11 +4,13 @@ from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import product
 from operator import itemgetter
 from typing import Any
 
 from jaxconv.epilogue import Varies
 from jaxconv.gpu import OLDEST_CAPABILITY, Gpu
+from jaxconv.kernels.cost import kernel_us
 from jaxconv.kernels.depthwise import family as depthwise
 from jaxconv.kernels.family import Family
 from jaxconv.kernels.mma import family as mma
@@ -71,6 +73,18 @@ def cheapest(problem: Problem, gpu: Gpu) -> Plan:
                 bests.append((family.cost_us(layout), partial(family.plan, view, gpu, family.tiling(layout))))
     require(bests, _TOO_LARGE)
     return min(bests, key=itemgetter(0))[1]()
+
+
+@lru_cache(maxsize=1024)
+def takes_at_most(problem: Problem, gpu: Gpu, time_us: float) -> bool:
+    """Whether the cheapest plan does. Most answers need no layout or only a few, where `cheapest` prices hundreds."""
+    check_served(problem, gpu)
+    if time_us >= kernel_us(0, problem.least_bytes):
+        for view, family in product(views(problem).values(), FAMILIES.values()):
+            with suppress(UnservedError):
+                if any(family.cost_us(layout) <= time_us for layout in family.layouts(view, gpu)):
+                    return True
+    return False
 
 
 def check_worthwhile(problem: Problem, gpu: Gpu) -> None:

@@ -10,6 +10,7 @@ from jaxconv.fusion.graph import Node
 from jaxconv.fusion.records import Record
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import LAUNCH_US, kernel_us
+from jaxconv.ops import borders
 from jaxconv.ops.primitives import KINDS
 from jaxconv.plan import require
 
@@ -25,10 +26,12 @@ def check_pays(result: Node, record: Record, stores: Sequence[Node], gpu: Gpu, *
     assert result.equation
     convolution, operands = result.equation.params["convolution"], [each.aval for each in result.inputs]
     plain = convolution.problem(KINDS[result.equation.primitive], operands, result.aval.dtype)
-    plain_us = planner.cheapest(plain, gpu).cost_us
     if not convolution.options.strict:
         planner.check_worthwhile(plain, gpu)
-    fused_us, read = planner.cheapest(replace(plain, epilogue=record.epilogue), gpu).cost_us, _bytes(result)
+    fused = replace(plain, epilogue=record.epilogue)
+    if convolution.fills:
+        plain, fused = (borders.main_problem(each, convolution) for each in (plain, fused))
+    fused_us, read = planner.cheapest(fused, gpu).cost_us, _bytes(result)
     for leaf, operand in zip(record.leaves, record.epilogue.operands, strict=True):
         read += _bytes(leaf.node)
         if operand.varies is Varies.ALL and not frames.is_full(leaf.frame):
@@ -39,7 +42,7 @@ def check_pays(result: Node, record: Record, stores: Sequence[Node], gpu: Gpu, *
     else:
         xla_us = kernel_us(0, read) - kernel_us(0, sum(map(_bytes, stores)))
     xla_us = _XLA_FACTOR * xla_us + LAUNCH_US * bool(record.epilogue.reductions)  # XLA too takes a sum in two steps.
-    require(fused_us < plain_us + xla_us, "it would slow the pass by more than it saves")
+    require(not planner.takes_at_most(plain, gpu, fused_us - xla_us), "it would slow the pass by more than it saves")
 
 
 def _bytes(node: Node) -> int:

@@ -184,9 +184,15 @@ def cheapest(call: Call, tensors: Sequence[Seen], dtype: np.dtype, gpu: Gpu | No
     def planned_us(problem: Problem) -> float:
         return planner.cheapest(problem, gpu).cost_us
 
+    floors = {each: price_us(each, floor_us) for each in others}
+    least = min(floors.values(), default=inf)
+    enough_us = max(least * _FACTOR, least + _SAVED_US) - price_us(first, lambda _: 0)
+    with suppress(UnservedError):
+        if planner.takes_at_most(first.reading.problem(dtype), gpu, enough_us):
+            return first
     own = price_us(first, planned_us)
     limit = min(own / _FACTOR, own - _SAVED_US)
-    prices = {each: price_us(each, planned_us) for each in others if price_us(each, floor_us) < limit}
+    prices = {each: price_us(each, planned_us) for each in others if floors[each] < limit}
     return min((each for each in prices if prices[each] < limit), key=prices.__getitem__, default=first)
 
 

@@ -18,7 +18,7 @@ from jax import lax
 from jaxconv import planner
 from jaxconv.epilogue import Border
 from jaxconv.gpu import Gpu
-from jaxconv.kernels.cost import kernel_us
+from jaxconv.kernels.cost import CYCLES_PER_US, kernel_us
 from jaxconv.kernels.geometry import ceil_div
 from jaxconv.ops.convolution import BATCH, INSTANCES, Convolution
 from jaxconv.ops.epilogue import evaluate
@@ -29,6 +29,7 @@ from jaxconv.problem import ITEMSIZE, Axis, Pass, Problem
 # From a convolution with no fills, the result's type and the operands.
 Runner = Callable[..., list[jax.Array]]
 _COPY_SWEEPS = 3  # XLA reads and writes x for a padded copy, and more than once if several axes are filled.
+_ADDED_CYCLES = 4 / 128  # Of an SM, for each value of the main pass and each border.
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,8 @@ def _strips(axes: tuple[Axis, ...], fills: tuple[Fill, ...]) -> Iterator[Strip]:
             yield Strip(strip_axes, tuple(indices), later, in_x, Border(index, low, high))
 
 
-def main_problem(problem: Problem, strips: Sequence[Strip]) -> Problem:
+def main_problem(problem: Problem, convolution: Convolution) -> Problem:
+    strips = strips_of(convolution.axes, convolution.fills)
     if not strips or problem.kind is Pass.BACKWARD_WEIGHT:
         return replace(problem, out_dtype=problem.sum_dtype) if strips else problem
     borders = [strip.border(problem.kind) for strip in strips]
@@ -113,31 +115,27 @@ def main_problem(problem: Problem, strips: Sequence[Strip]) -> Problem:
 
 def takes_strips(problem: Problem, convolution: Convolution, gpu: Gpu) -> bool:
     """The weight gradient goes by the forward pass's price, so that the copy is made for both or for neither."""
-    plain = replace(problem, epilogue=None, out_dtype=problem.dtype)
-    plain = replace(plain, kind=Pass.FORWARD) if problem.kind is Pass.BACKWARD_WEIGHT else plain
+    priced = replace(problem, kind=Pass.FORWARD) if problem.kind is Pass.BACKWARD_WEIGHT else problem
 
-    def cost_us(each: Problem) -> float:
-        return planner.cheapest(each, gpu).cost_us
-
-    def strip_us(each: Problem) -> float:
-        """XLA cuts its operand, and may sum its result."""
-        return cost_us(each) + 2 * kernel_us(0, each.least_bytes)
+    def strip_us(strip: Strip) -> float:
+        """XLA cuts its operand and may sum its result, and then the main pass adds that."""
+        own, values = strip.problem(priced), priced.instances * priced.elements(priced.kind.result)
+        added_us = _ADDED_CYCLES * values / (gpu.sms * CYCLES_PER_US)
+        return planner.cheapest(own, gpu).cost_us + 2 * kernel_us(0, own.least_bytes) + added_us
 
     with suppress(UnservedError):
-        planner.check_served(plain, gpu)
+        planner.check_served(problem, gpu)
         strips = strips_of(convolution.axes, convolution.fills)
-        planner.check_served(main_problem(problem, strips), gpu)
-        copy_us = kernel_us(0, _COPY_SWEEPS * plain.instances * plain.elements("x") * ITEMSIZE[plain.dtype])
-        copy_us += cost_us(replace(plain, axes=on_copy_axes(convolution.axes, convolution.fills)))
-        strips_us = cost_us(main_problem(plain, strips)) + sum(strip_us(each.problem(plain)) for each in strips)
-        return strips_us < copy_us and set(convolution.mapped) <= {INSTANCES, BATCH}
+        planner.check_served(main_problem(problem, convolution), gpu)
+        copy_us = kernel_us(0, _COPY_SWEEPS * problem.instances * problem.elements("x") * ITEMSIZE[problem.dtype])
+        return set(convolution.mapped) <= {INSTANCES, BATCH} and sum(map(strip_us, strips)) < copy_us
     return False
 
 
 def described(problem: Problem, convolution: Convolution, gpu: Gpu) -> tuple[Problem, str]:
     """The largest of the passes that run, and words for the rest."""
     if takes_strips(problem, convolution, gpu):
-        return main_problem(problem, strips_of(convolution.axes, convolution.fills)), ", and strips for the padding"
+        return main_problem(problem, convolution), ", and strips for the padding"
     padded = replace(problem, axes=on_copy_axes(convolution.axes, convolution.fills))
     if problem.kind is Pass.BACKWARD_DATA:
         padded = replace(padded, epilogue=None, out_dtype=problem.sum_dtype)
@@ -148,7 +146,7 @@ def by_strips(
     run: Runner, problem: Problem, convolution: Convolution, out_dtype: np.dtype, *operands: jax.Array
 ) -> list[jax.Array]:
     kind, strips = problem.kind, strips_of(convolution.axes, convolution.fills)
-    terms, main = [], main_problem(problem, strips)
+    terms, main = [], main_problem(problem, convolution)
     for strip in strips:
         own = replace(convolution.unfused, axes=strip.axes, fills=())
         (term,) = run(own, np.dtype(problem.sum_dtype), *map(strip.operand, kind.operands, operands))
