@@ -93,10 +93,8 @@ void Program::load(CUstream stream) const {
   for (const Launch& launch : launches_) launch.kernel->function(driver, scope.context());
 }
 
-bool Program::has_map(int buffer) const {
-  return std::ranges::any_of(launches_, [&](const Launch& launch) {
-    return std::ranges::count(launch.maps, buffer, &TensorMapSpec::buffer) > 0;
-  });
+bool Program::works_in_place(int buffer) const {
+  return std::ranges::any_of(launches_, [&](const Launch& each) { return std::ranges::count(each.in_place, buffer); });
 }
 
 void Program::run(CUstream stream, Arguments& arguments) const {

@@ -44,6 +44,7 @@ struct Launch {
   int64_t blocks, max_blocks;
   unsigned threads, cluster, shared_bytes;
   std::vector<TensorMapSpec> maps;
+  std::vector<int> in_place;
 };
 
 // Its methods throw std::runtime_error.
@@ -55,7 +56,8 @@ class Program {
   // Loads the kernels onto the stream's device, so that `run` need not.
   void load(CUstream stream) const;
 
-  bool has_map(int buffer) const;
+  // Whether a result may be the very same memory as this buffer.
+  bool works_in_place(int buffer) const;
 
   // Enqueues the launches. `arguments` holds all but the tensor maps.
   void run(CUstream stream, Arguments& arguments) const;

@@ -51,6 +51,7 @@ Program read_program(nb::handle loaded) {
         .cluster = field<unsigned>(launch, "cluster"),
         .shared_bytes = shared_bytes,
         .maps = {},
+        .in_place = field<std::vector<int>>(launch, "in_place"),
     });
     for (nb::handle map : launch.attr("maps")) launches.back().maps.push_back(read_map(map));
   }
@@ -58,8 +59,7 @@ Program read_program(nb::handle loaded) {
 }
 
 // Kernels move 16 bytes at a time, and store some results while they still read operands. Lowering keeps XLA from
-// handing them slices that break either, but a stored program may have been lowered without that. A result may be the
-// very buffer of an epilogue's operand that TMA fetches.
+// handing them slices that break either, but a stored program may have been lowered without that.
 void check_placement(const Program& program, const std::vector<ffi::AnyBuffer>& buffers, size_t operands) {
   const auto name = [&](size_t i) {
     return i < operands ? "operand " + std::to_string(i) : "result " + std::to_string(i - operands);
@@ -70,8 +70,8 @@ void check_placement(const Program& program, const std::vector<ffi::AnyBuffer>& 
   for (size_t i = 0; i < buffers.size(); ++i) {
     if (start(i) % 16 && end(i) > start(i)) throw std::runtime_error(name(i) + " is not aligned to 16 bytes" + advice);
     for (size_t other = 0; i >= operands && other < i; ++other) {
-      const bool is_fetched = other >= 2 && other < operands && program.has_map(other + 2);
-      if (is_fetched && start(i) == start(other) && end(i) == end(other)) continue;
+      const bool is_same = other < operands && start(i) == start(other) && end(i) == end(other);
+      if (is_same && program.works_in_place(other < 2 ? other : other + 2)) continue;
       if (std::max(start(i), start(other)) < std::min(end(i), end(other))) {
         throw std::runtime_error(name(i) + " overlaps " + name(other) + ", which would give wrong values" + advice);
       }

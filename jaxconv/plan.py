@@ -48,7 +48,10 @@ class TensorMap:
 
 @dataclass(frozen=True)
 class Launch:
-    """One kernel. Its grid is `blocks` for each instance, up to `max_blocks` in all."""
+    """One kernel. Its grid is `blocks` for each instance, up to `max_blocks` in all.
+
+    It has read any part of the buffers `in_place` before it stores that part of a result, so a result may be one.
+    """
 
     name: str
     source: str
@@ -58,6 +61,7 @@ class Launch:
     max_blocks: int = MAX_GRID
     cluster: int = 1
     maps: tuple[TensorMap, ...] = ()
+    in_place: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

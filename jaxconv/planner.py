@@ -1,6 +1,6 @@
 """Chooses a plan. The choice is a pure function of the problem and the GPU: nothing is timed."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -15,6 +15,7 @@ from jaxconv.kernels.depthwise import family as depthwise
 from jaxconv.kernels.family import Family
 from jaxconv.kernels.mma import family as mma
 from jaxconv.kernels.simt import family as simt
+from jaxconv.kernels.sweep import family as sweep
 from jaxconv.kernels.thin import family as thin
 from jaxconv.kernels.tma import halo, im2col
 from jaxconv.kernels.toeplitz import family as toeplitz
@@ -32,7 +33,7 @@ def candidates(problem: Problem, gpu: Gpu) -> list[Plan]:
     check_served(problem, gpu)
     plans: list[Plan] = []
     for view in views(problem).values():
-        for family in FAMILIES.values():
+        for family in _families(problem):
             with suppress(UnservedError):
                 plans.extend(family.candidates(view, gpu))
     require(plans, _TOO_LARGE)
@@ -67,7 +68,7 @@ def cheapest(problem: Problem, gpu: Gpu) -> Plan:
     check_served(problem, gpu)
     bests = []
     for view in views(problem).values():
-        for family in FAMILIES.values():
+        for family in _families(problem):
             with suppress(UnservedError):
                 layout = family.offers(view, gpu)[0]
                 bests.append((family.cost_us(layout), partial(family.plan, view, gpu, family.tiling(layout))))
@@ -80,7 +81,7 @@ def takes_at_most(problem: Problem, gpu: Gpu, time_us: float) -> bool:
     """Whether the cheapest plan does. Most answers need no layout or only a few, where `cheapest` prices hundreds."""
     check_served(problem, gpu)
     if time_us >= kernel_us(0, problem.least_bytes):
-        for view, family in product(views(problem).values(), FAMILIES.values()):
+        for view, family in product(views(problem).values(), _families(problem)):
             with suppress(UnservedError):
                 if any(family.cost_us(layout) <= time_us for layout in family.layouts(view, gpu)):
                     return True
@@ -93,6 +94,10 @@ def check_worthwhile(problem: Problem, gpu: Gpu) -> None:
     is_wide = min(problem.channels, problem.features) >= 128 and all(axis.stride == 1 for axis in problem.axes)
     if 100 <= gpu.capability < 120 and is_plain and is_wide and problem.dtype != "float64":
         raise UnservedError(f"cuDNN runs wide dense layers on {gpu.architecture}'s newer tensor cores, and we do not")
+
+
+def _families(problem: Problem) -> Iterable[Family[Any]]:
+    return [sweep.FAMILY] if problem.is_sweep else FAMILIES.values()
 
 
 def _with_windows_merged(problem: Problem) -> Problem:

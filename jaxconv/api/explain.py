@@ -1,6 +1,7 @@
 """Reports how each convolution pass of a function would run."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,6 +24,8 @@ from jaxconv.plan import Plan, UnservedError
 from jaxconv.problem import ITEMSIZE, Problem
 from jaxconv.runtime import device
 
+_SWEEP = "sweep"
+
 
 @dataclass(frozen=True)
 class Row:
@@ -44,8 +47,12 @@ class Row:
 
 
 class Explanation(tuple[Row, ...]):
-    """The rows in program order. It prints as a table, with totals. `left` has the large operations that XLA runs."""
+    """The rows in program order. It prints as a table, with totals.
 
+    `sweeps` has a row for each kernel of ours that has no convolution, and `left` the large operations that XLA runs.
+    """
+
+    sweeps: tuple[Row, ...] = ()
     left: tuple[Left, ...] = ()
 
     def __repr__(self) -> str:
@@ -68,6 +75,7 @@ class Explanation(tuple[Row, ...]):
             f"Total: {len(self)} pass{'es' * (len(self) > 1)}, {len(self) - on_lax} on jaxconv and {on_lax} on lax. "
             f"jaxconv's have an H100 floor of {floor:,.1f} us, and the largest workspace is {workspace:,} bytes."
             + f" Epilogues save {sum(saved):,} bytes." * any(saved)
+            + f"\n\n{_table_of_sweeps(self.sweeps)}" * bool(self.sweeps)
             + f"\n\n{table_of(self.left)}" * bool(self.left)
         )
 
@@ -85,9 +93,16 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         left = tuple(left_to_xla(_needed(jaxpr), own.fuse))
         # What is still on lax is read too, so that a gradient has its right name.
         jaxpr = Fuser(own if is_installed() else replace(own, tuning=None, choose=_left_on_lax))(jaxpr)
-    explanation = Explanation(_rows(_needed(jaxpr)))
-    explanation.left = left
+    rows = [*_rows(_needed(jaxpr))]
+    explanation = Explanation(row for row in rows if row.kind != _SWEEP)
+    explanation.sweeps, explanation.left = tuple(row for row in rows if row.kind == _SWEEP), left
     return explanation
+
+
+def _table_of_sweeps(rows: Iterable[Row]) -> str:
+    counts = Counter((row.layer, row.floor_us, row.source) for row in rows)
+    cells = [(layer, count, floor, source) for (layer, floor, source), count in counts.items()]
+    return tabulate(cells, ("sweep", "times", "H100 floor us", "source"), floatfmt=".1f")
 
 
 def _needed(jaxpr: Any) -> Any:
@@ -115,18 +130,21 @@ def _row(equation: JaxprEqn) -> Row:
     problem = convolution.problem(
         kind, [variable.aval for variable in equation.invars[:2]], equation.params["out_dtype"]
     )
+    name = _SWEEP if problem.is_sweep else kind.value
     if 0 in (problem.instances, problem.batch, problem.channels, problem.features):
-        return Row(kind.value, problem.summary, "lax", reason="a mapped axis is empty, so nothing is computed")
+        return Row(name, problem.summary, "lax", reason="a mapped axis is empty, so nothing is computed")
     gpu, main, way = device.target_gpu(convolution.options.target), problem, ""
     if convolution.fills:
         main, way = borders.described(problem, convolution, gpu)
     try:
         plan = convolution.options.plan(main, gpu)
     except UnservedError as reason:
-        return Row(kind.value, problem.summary, "lax", reason=str(reason))
+        return Row(name, problem.summary, "lax", reason=str(reason))
     workspace_bytes = problem.instances * plan.workspace_bytes
-    row = Row(kind.value, problem.summary, plan.family, plan.tile + way, workspace_bytes, floor_us(problem))
+    row = Row(name, problem.summary, plan.family, plan.tile + way, workspace_bytes, floor_us(problem))
     # That kernel would read the pass's plain result, which has to be written first, unless it is stored anyway.
     is_stored = any(problem.finish.nodes[sink.node].operation == "sum" for sink in problem.finish.stores)
     result_bytes = problem.instances * problem.elements(kind.result) * ITEMSIZE[problem.out_dtype]
-    return replace(row, saved_bytes=(2 - is_stored) * result_bytes) if problem.epilogue else row
+    return (
+        replace(row, saved_bytes=(2 - is_stored) * result_bytes) if problem.epilogue and not problem.is_sweep else row
+    )

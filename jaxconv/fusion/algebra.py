@@ -236,9 +236,10 @@ class _Sums:
         return sink
 
     def _sum(self, node: Node, frame: View, action: Action, axes: Axes) -> Node:
-        key = node, frame.factors, axes, action
+        key, framer = (node, frame.factors, axes, action), self.value.framer
         result = self.known[key] = self.known.get(key) or self._call(totals.pixel_sum, (frame, axes, action), node)
         result.role, result.action, result.per_example = Role.SUM, action, axes.per_example
+        result.summed, result.framer = frame, result.framer or framer
         result.is_statistic |= self.is_statistic
         return result
 

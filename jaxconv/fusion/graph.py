@@ -58,6 +58,7 @@ class Node:
     is_statistic: bool = False  # A sum that comes back into pointwise work of the size of its terms.
     action: Action = Action.SUM
     per_example: bool = False
+    summed: View | None = None  # The frame of a sum's terms.
     base: "Node" = field(init=False)  # What it is a renaming of, or else itself.
 
     def __post_init__(self) -> None:

@@ -1,21 +1,26 @@
-"""Keeps an epilogue only if it adds less to the pass than XLA would take for the same work."""
+"""Keeps an epilogue or a sweep only if it adds less time than XLA would take for the same work."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+
+import jax
 
 from jaxconv import planner
 from jaxconv.epilogue import Varies
 from jaxconv.fusion import frames
 from jaxconv.fusion.graph import Node
 from jaxconv.fusion.records import Record
+from jaxconv.fusion.sweeps import SweepRecord, sweep_filter
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import LAUNCH_US, kernel_us
 from jaxconv.ops import borders
 from jaxconv.ops.primitives import KINDS
 from jaxconv.plan import require
+from jaxconv.problem import Pass
 
 _XLA_FACTOR = 1.2  # On an H100, XLA's kernels between our passes take 1.1 to 1.4 times as long as their bytes.
 _XLA_INSTRUCTIONS = 2  # For each of an epilogue's. XLA also rounds 16-bit values after every operation.
+_CALL_US = 3
 
 
 def check_pays(result: Node, record: Record, stores: Sequence[Node], gpu: Gpu, *, spares_kernel: bool) -> None:
@@ -37,12 +42,26 @@ def check_pays(result: Node, record: Record, stores: Sequence[Node], gpu: Gpu, *
         if operand.varies is Varies.ALL and not frames.is_full(leaf.frame):
             fused_us += kernel_us(0, result.size * leaf.node.aval.dtype.itemsize)
     if spares_kernel:
-        cycles = _XLA_INSTRUCTIONS * record.epilogue.instructions * result.size / (128 * gpu.sms)
-        xla_us = kernel_us(cycles, read + sum(_bytes(node) for node in stores if node is not result))
+        written = sum(_bytes(node) for node in stores if node is not result)
+        xla_us = kernel_us(_xla_cycles(record, result.size, gpu), read + written)
     else:
         xla_us = kernel_us(0, read) - kernel_us(0, sum(map(_bytes, stores)))
     xla_us = _XLA_FACTOR * xla_us + LAUNCH_US * bool(record.epilogue.reductions)  # XLA too takes a sum in two steps.
     require(not planner.takes_at_most(plain, gpu, fused_us - xla_us), "it would slow the pass by more than it saves")
+
+
+def check_sweep_pays(record: SweepRecord, gpu: Gpu) -> None:
+    """A call of ours costs the host more than a kernel in XLA's CUDA graph, so it must gain some microseconds."""
+    source, convolution = record.inputs[0], record.convolution
+    x = jax.ShapeDtypeStruct(source.frame.base_shape, source.node.aval.dtype)
+    problem = convolution.problem(Pass.FORWARD, [x, sweep_filter(convolution, x)], x.dtype)
+    xla_us = kernel_us(_xla_cycles(record, x.size, gpu), problem.least_bytes)
+    xla_us = _XLA_FACTOR * xla_us + LAUNCH_US * bool(record.epilogue.reductions)
+    require(planner.cheapest(problem, gpu).cost_us + _CALL_US < xla_us, "XLA is as fast")
+
+
+def _xla_cycles(record: Record, size: int, gpu: Gpu) -> float:
+    return _XLA_INSTRUCTIONS * record.epilogue.instructions * size / (128 * gpu.sms)
 
 
 def _bytes(node: Node) -> int:

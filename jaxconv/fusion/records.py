@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import NamedTuple
 
 from jax.extend.core import Literal
@@ -11,8 +12,9 @@ from jaxconv.epilogue import Action, Builder, Epilogue, Input, Value, Varies
 from jaxconv.fusion import frames
 from jaxconv.fusion.graph import Node, Role
 from jaxconv.fusion.pointwise import operation_name, translated
-from jaxconv.fusion.storage import Storage, site_of
+from jaxconv.fusion.storage import Storage
 from jaxconv.fusion.views import IrregularError, View
+from jaxconv.ops.convolution import Convolution
 from jaxconv.plan import require
 from jaxconv.problem import ITEMSIZE
 
@@ -36,18 +38,18 @@ class Record:
 
     def __init__(self, storage: Storage, result: Node, stores: Sequence[Node], sums: Sequence[Node]) -> None:
         assert result.equation
-        self._storage, self._result, self._stores = storage, result, stores
+        self._storage, self._result, self._stores, self.outputs = storage, result, stores, [*stores, *sums]
         self._instances = len(result.equation.params["convolution"].mapped)
         self._builder, self._values = Builder(), dict[Hashable, Input]()
         self._written: list[Node] = []
         self.leaves: list[Leaf] = []
         self.replaced: dict[Node, None] = {}
         for node in stores:
-            self._owned(node)
+            self._in_frame(node, node.frame)
         self.places = [self._written.index(node) for node in stores]
         # If one sum is for each example, no tile spans two of them. Then all are, so that equal ones become one.
         self.per_example = any(each.per_example for each in sums)
-        values = [self._owned(each.inputs[0]) for each in sums]
+        values = [self._in_frame(each.inputs[0], each.summed) for each in sums]
         with_moments = [value for value, each in zip(values, sums, strict=True) if each.action is Action.MOMENTS]
         for value in dict.fromkeys(values):
             action = Action.MOMENTS if value in with_moments else Action.SUM
@@ -58,21 +60,33 @@ class Record:
         self.epilogue = replace(epilogue, label=self._label(epilogue))
 
     @property
-    def spent(self) -> tuple[int, ...]:
-        """The operands that nothing else reads. The stores must have been decided."""
-        bases, site = [leaf.node.base for leaf in self.leaves], site_of(self._result)
-        return tuple(i for i, base in enumerate(bases) if bases.count(base) == 1 and self._storage.is_spent(base, site))
+    def inputs(self) -> list[Leaf]:
+        """Those of the call that are not the pass's own."""
+        return self.leaves
 
-    def _owned(self, node: Node) -> Value:
-        assert node.frame
-        return self._as_value(self._value(node, node.frame))
+    @property
+    def convolution(self) -> Convolution:
+        assert self._result.equation
+        return replace(self._result.equation.params["convolution"], epilogue=self.epilogue)
+
+    @property
+    def spent(self) -> tuple[int, ...]:
+        """The call's operands that nothing else reads. The stores must have been decided."""
+        bases = [leaf.node.base for leaf in self.inputs]
+        places = [0] * (len(bases) - len(self.leaves)) + [*range(2, 2 + len(self.leaves))]
+        is_spent = (bases.count(base) == 1 and self._storage.is_spent(base, self.outputs) for base in bases)
+        return tuple(compress(places, is_spent))
+
+    def _in_frame(self, node: Node, frame: View | None) -> Value:
+        assert frame
+        return self._as_value(self._value(node, frame))
 
     def _as_value(self, value: Input) -> Value:
         return value if isinstance(value, Value) else self._builder.constant(value)
 
     def _value(self, node: Node, frame: View) -> Input:
         if (key := (node, frame.factors)) not in self._values:
-            value = self._builder.sum if node is self._result else self._computed(node, frame)
+            value = self._builder.sum if node is self._result and self._is_own(node) else self._computed(node, frame)
             if node in self._stores:
                 value = self._builder.store(self._as_value(value), node.aval.dtype.name)
                 self._written.append(node)
@@ -98,15 +112,23 @@ class Record:
             return node.role in (Role.RENAMING, Role.BROADCAST)
         if node.name in _UNNAMED and isinstance(node.inputs[0].atom, Literal):
             return True
-        is_own = node.turn == self._result.turn
-        return frames.is_full(frame) and (is_own or node.is_free or self._storage.is_computed(node))
+        return frames.is_full(frame) and (self._is_own(node) or node.is_free or self._storage.is_computed(node))
+
+    def _is_own(self, node: Node) -> bool:
+        return node.turn == self._result.turn
 
     def _operand(self, node: Node, frame: View) -> Value:
-        dtype, rank = node.aval.dtype.name, len(frame.base_shape) - self._instances
         require(node.turn < self._result.turn, "a reshape cuts across the axes of the pass's result")
-        require(dtype in ITEMSIZE, f"an epilogue takes no {dtype}")
+        return self._leaf(node, frame)
+
+    def _varies(self, frame: View) -> Varies:
+        rank = len(frame.base_shape) - self._instances
         used = {axis - self._instances for axis in frames.varying(frame) if axis >= self._instances}
-        varies = Varies.ALL if frames.is_full(frame) else next(each for each in Varies if used <= {*each.axes(rank)})
+        return Varies.ALL if frames.is_full(frame) else next(each for each in Varies if used <= {*each.axes(rank)})
+
+    def _leaf(self, node: Node, frame: View) -> Value:
+        dtype, rank, varies = node.aval.dtype.name, len(frame.base_shape) - self._instances, self._varies(frame)
+        require(dtype in ITEMSIZE, f"an epilogue takes no {dtype}")
         axes = (*range(self._instances), *(self._instances + axis for axis in varies.axes(rank)))
         self.leaves.append(Leaf(node, frame, axes))
         return self._builder.operand(dtype, varies)

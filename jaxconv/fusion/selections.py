@@ -64,7 +64,7 @@ class Selections:
             return self._indexed(equation, equation.outvars[0], large)
         if equation.primitive.name != "split":
             raise IrregularError
-        lines, unread, between = _Lines(large, equation.params["axis"]), {large: [equation]}, []
+        lines, unread, between = _Lines(large, equation.params["axis"]), {large: [equation]}, list[Var]()
         for _ in range(_MOST_EQUATIONS):
             readers = [reader for own in unread.values() for reader in own]
             if not readers or not all(reader and reader.outvars for reader in readers):

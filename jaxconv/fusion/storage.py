@@ -59,14 +59,23 @@ class Storage:
         """Whether XLA too would have to store it."""
         return node in self.stored or node in self._once
 
-    def is_spent(self, node: Node, site: int) -> bool:
-        """Whether an epilogue stored the value for this site alone, which must have been decided."""
+    def is_pinned(self, node: Node) -> bool:
+        """Whether a stored value has readers that must all take the same bits from memory."""
+        return any(node in self.exposed or site_of(each) > site_of(node) for each in self.readers[node])
+
+    def is_written(self, node: Node) -> bool:
+        """Whether it goes to memory whoever computes it. XLA may compute a value within its one reader."""
+        return node.is_owned or node not in self.exposed or self.is_pinned(node)
+
+    def is_spent(self, node: Node, outputs: Sequence[Node]) -> bool:
+        """Whether it was stored only for the call that has these outputs. Its site must have been decided."""
         readers = [*self.readers[node]]
         for reader in readers:
-            if site_of(reader) not in (site_of(node), site):
+            if self.is_computed(reader) and site_of(reader) <= site_of(outputs[0]):
+                readers += [each for each in self.readers[reader] if each not in readers]
+            elif reader not in outputs and not (reader.is_owned and reader.turn == node.turn):
                 return False
-            readers += [each for each in self.readers[reader] if each not in readers and self.is_computed(reader)]
-        return node.is_owned and node in self.movable and node not in self._read_whole
+        return node in self.movable and node not in self._read_whole
 
     def stores(self, site: int) -> list[Node]:
         """What the site would store. The earlier ones must have been decided."""

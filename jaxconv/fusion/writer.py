@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, Literal, Var, no_effects
 from jaxconv.fusion.calls import renamed
 from jaxconv.fusion.flatten import leading_to, variables
 from jaxconv.fusion.graph import Entry, Node, Role
-from jaxconv.fusion.storage import Storage, site_of
+from jaxconv.fusion.storage import Storage
 
 NOTE = "jaxconv: "  # It starts a name scope that says why XLA computes a value.
 _AFTER_SUM = "it waits for a sum, or for another operation, on the last pass's result"
@@ -36,9 +36,7 @@ class Writer:
         if node and node.base in storage.movable:
             if node in storage.stored:
                 atom = self._computed(node, site, note=self._note(node))
-                # The barrier makes all readers take the same bits from memory.
-                is_pinned = any(node in storage.exposed or site_of(each) > site for each in storage.readers[node])
-                self._atoms[node] = self._behind_barrier(node, atom) if is_pinned else atom
+                self._atoms[node] = self._behind_barrier(node, atom) if storage.is_pinned(node) else atom
             return
         equation = entry.equation.replace(invars=[self._read(each, site) for each in entry.inputs])
         if node and node in storage.readers.get(entry.inputs[0].base if entry.inputs else node, ()):
@@ -46,9 +44,11 @@ class Writer:
         self._written.append((self._index, equation))
         self._atoms.update((each, each.atom) for each in entry.outputs)
 
-    def add_group(self, entry: Entry, jaxpr: Any, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
-        self._index = entry.index
-        equations, results = renamed(jaxpr, [self._read(each, 2 * each.turn + 1) for each in inputs], entry.equation)
+    def add_group(self, place: Node, jaxpr: Any, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
+        """It stands where the equation of `place` did."""
+        assert place.equation
+        self._index = place.index
+        equations, results = renamed(jaxpr, [self._read(each, 2 * each.turn + 1) for each in inputs], place.equation)
         self._written += [(self._index, each) for each in equations]
         self._atoms.update(zip(outputs, results, strict=True))
 

@@ -12,6 +12,7 @@ from functools import cache, partial
 from itertools import pairwise
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -153,7 +154,8 @@ def by_strips(
         terms.append(strip.result(kind.result, term, convolution.axes[strip.in_x.axis].size))
     zero_padded = replace(convolution, fills=(), epilogue=main.epilogue)
     if kind is Pass.BACKWARD_WEIGHT:
-        return [sum(terms, *run(zero_padded, jax.numpy.dtype(main.out_dtype), *operands)).astype(out_dtype)]
+        (total,) = run(zero_padded, jnp.dtype(main.out_dtype), *operands)
+        return [sum(terms, total).astype(out_dtype)]
     return run(zero_padded, out_dtype, *operands, *terms)
 
 
@@ -164,7 +166,7 @@ def on_copy(
     padded = replace(convolution, axes=on_copy_axes(convolution.axes, fills), fills=())
     if problem.kind is not Pass.BACKWARD_DATA:
         return run(padded, out_dtype, filled(first, fills), second, *further)
-    sums = folded(*run(padded.unfused, np.dtype(problem.sum_dtype), first, second), fills)
+    sums = folded(run(padded.unfused, np.dtype(problem.sum_dtype), first, second)[0], fills)
     if not convolution.epilogue:
         return [lax.convert_element_type(sums, out_dtype)]
     return convolution.mapping(partial(evaluate, convolution.epilogue))(sums, further)

@@ -58,7 +58,7 @@ class Options:
         """Raises UnservedError, with the reason, if the pass is not for our kernels."""
         if not handlers.HAS_EXTENSION:
             raise UnservedError("jaxconv was installed without its extension, which is built only on Linux")
-        choice = self.tuning and tuned(self.tuning, problem, gpu)
+        choice = self.tuning and not problem.is_sweep and tuned(self.tuning, problem, gpu)
         if isinstance(choice, Plan):
             return choice
         if choice == LAX and not self.strict:
@@ -74,7 +74,7 @@ class Convolution:
     """A convolution of x [batch, *sizes, channels] with w [*taps, channels / groups, features], which gives y.
 
     `mapped` has an entry for each vmap, outermost first, that names the tensors which carry its axis. A tensor has
-    those axes ahead of its own. `precision` is lax's, already resolved. Nothing else reads the epilogue's `spent`
+    those axes ahead of its own. `precision` is lax's, already resolved. Nothing else reads the call's `spent`
     operands, so a result may take the memory of one. With `fills`, the padding of each axis has pixels of x in it.
     """
 
@@ -86,10 +86,11 @@ class Convolution:
     epilogue: Epilogue | None = None
     spent: tuple[int, ...] = ()
     fills: tuple[Fill, ...] = ()
+    is_sweep: bool = False
 
     @property
     def unfused(self) -> "Convolution":
-        return replace(self, epilogue=None, spent=())
+        return replace(self, epilogue=None, spent=(), is_sweep=False)
 
     @property
     def exact(self) -> bool:
@@ -155,6 +156,7 @@ class Convolution:
             features=features * one.features,
             axes=one.axes or (Axis(1, 1),),
             epilogue=self.epilogue,
+            is_sweep=self.is_sweep,
         )
 
     def _operand_dtype(self, first: np.dtype, second: np.dtype) -> np.dtype:

@@ -11,7 +11,6 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jaxconv.epilogue import Epilogue
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.epilogue import operand_buffer
 from jaxconv.ops.convolution import shaped_like
@@ -38,6 +37,8 @@ def call_plan(
         for launch in plan.launches:
             compiler.submit(launch.source, gpu.architecture)
     leading, shape = first.shape[: -len(problem.axes) - 2], problem.shape(problem.kind.result)
+    if problem.is_sweep:  # Its kernel reads no filter, so none is made.
+        second = jnp.zeros((*leading, 0), second.dtype)
     if plan.swapped_shape:
         second = swap_filter(second.reshape(*leading, *plan.swapped_shape), problem.groups)
 
@@ -51,22 +52,20 @@ def call_plan(
         plan=attribute.encode(plan.launches, gpu.capability),
         results=tuple(results),
         leading=len(leading),
-        aliases=tuple(_aliases(problem.finish, plan, spent)),
+        aliases=tuple(_aliases(problem, plan, spent)),
     )
     return [*map(_whole, (values[0], *values[2:]))]
 
 
-def _aliases(epilogue: Epilogue, plan: Plan, spent: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """Pairs of an operand of the call and the result that takes its memory.
-
-    TMA has fetched a tile of an operand before that tile is stored. Threads load as if memory were constant.
-    """
-    fetched = {spec.buffer for launch in plan.launches for spec in launch.maps}
-    free = {index: sink.dtype for index, sink in enumerate(epilogue.sinks)}
-    for index in (each for each in spent if operand_buffer(each) in fetched):
-        if fitting := [sink for sink, dtype in free.items() if dtype == epilogue.operands[index].dtype]:
+def _aliases(problem: Problem, plan: Plan, spent: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Pairs of an operand of the call and the result that takes its memory."""
+    in_place = {buffer for launch in plan.launches for buffer in launch.in_place}
+    dtypes = [problem.dtype, problem.dtype, *(operand.dtype for operand in problem.finish.operands)]
+    free = {index: sink.dtype for index, sink in enumerate(problem.finish.sinks)}
+    for index in (each for each in spent if (operand_buffer(each - 2) if each >= 2 else each) in in_place):
+        if fitting := [sink for sink, dtype in free.items() if dtype == dtypes[index]]:
             del free[fitting[0]]
-            yield 2 + index, fitting[0] + (fitting[0] > 0)
+            yield index, fitting[0] + (fitting[0] > 0)
 
 
 def _whole(array: jax.Array) -> jax.Array:

@@ -18,6 +18,8 @@ def run_lax(problem: Problem, *operands: jax.Array, precision: Any) -> list[jax.
     def one_instance(first: jax.Array, second: jax.Array, *further: jax.Array) -> list[jax.Array]:
         if problem.epilogue is None:
             return [_PASSES[problem.kind](problem, precision, first, second)]
+        if problem.is_sweep:
+            return evaluate(problem.epilogue, first.astype(problem.sum_dtype), further)
         sums = _PASSES[problem.kind](replace(problem, out_dtype=problem.sum_dtype), precision, first, second)
         return evaluate(problem.epilogue, sums, further)
 

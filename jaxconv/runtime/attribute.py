@@ -1,12 +1,13 @@
 """The `plan` attribute of a custom call: all that another process needs to compile and run it.
 
 Exported programs and JAX's persistent cache store this text, so every released version must stay readable.
-Both versions have the same fields. The kernels of version 2 take more buffers and tensor maps than an older launcher
-gives them, and those of version 1 read only the start of today's arguments.
+Version 2 adds a launch's `in_place`. Its kernels take more buffers and tensor maps than an older launcher gives them,
+and those of version 1 read only the start of today's arguments.
 """
 
 import json
 from dataclasses import asdict
+from typing import Any
 
 from jaxconv.plan import Launch, TensorMap
 
@@ -28,9 +29,9 @@ def decode(text: str) -> tuple[tuple[Launch, ...], int]:
     return tuple(_launch(**launch) for launch in fields["launches"]), fields["capability"]
 
 
-def _launch(maps: list[dict], **fields: object) -> Launch:
-    def freeze(value: object) -> object:
-        return tuple(value) if isinstance(value, list) else value
+def _launch(maps: list[dict[str, Any]], **fields: Any) -> Launch:
+    return Launch(maps=tuple(TensorMap(**_frozen(spec)) for spec in maps), **_frozen(fields))
 
-    frozen = [{name: freeze(value) for name, value in spec.items()} for spec in maps]
-    return Launch(maps=tuple(TensorMap(**spec) for spec in frozen), **fields)  # type: ignore[arg-type]
+
+def _frozen(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}

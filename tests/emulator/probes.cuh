@@ -195,7 +195,7 @@ JAXCONV_INLINE void probe_math(const Arguments& arguments) {
 template <class C>
 JAXCONV_INLINE void probe_bytes(const Arguments& arguments) {
   const Probe<C> probe{arguments};
-  ptx::store_shared(probe.base + probe.thread, ptx::load_global<u8>(arguments.buffer<u8>(0) + probe.thread * 3));
+  ptx::store_shared(probe.base + probe.thread, ptx::load_in_order<u8>(arguments.buffer<u8>(0) + probe.thread * 3));
   ptx::sync_block();
   const u32 base = ptx::settled(probe.base);
   probe.output(probe.thread,

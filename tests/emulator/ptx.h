@@ -67,6 +67,10 @@ T load_global(const void* address, bool exists = true) {
   return *static_cast<const T*>(address);
 }
 template <class T>
+T load_in_order(const void* address, bool exists = true) {
+  return load_global<T>(address, exists);
+}
+template <class T>
 void store_global(void* address, const T& value, bool wanted = true) {
   if (!wanted) return;
   emulator::check_global(address, sizeof(T), true);

@@ -42,12 +42,15 @@ def epilogues(function, *arguments):
 
 
 @pytest.mark.parametrize("norm", [batch_norm, group_norm])
-def test_a_norm_leaves_xla_one_sweep_in_each_direction(norm):
+def test_a_norm_takes_one_sweep_in_each_direction(norm):
+    """It is ours on a large array, and XLA's on one for which a call would cost more."""
     step = training(partial(block, norm=norm))
     check(step, X, W, B)
     assert all(absorbed(step, *LARGE))
-    left = explained(step, *LARGE).left
-    assert [(each.bytes, "waits for a sum" in each.reason) for each in left] == [(2 * LARGE[0].size, True)] * 2
+    large, small = (explained(step, LARGE[0].update(shape=(batch, 32, 32, 128)), *LARGE[1:]) for batch in (256, 8))
+    assert ([row.family for row in large.sweeps], large.left, small.sweeps) == (["sweep"] * 2, (), ())
+    assert "256x32x32 128 +sub" in repr(large)
+    assert [(each.bytes, "waits for a sum" in each.reason) for each in small.left] == [(2**21, True)] * 2
 
 
 @pytest.mark.parametrize("activation", covering.every(3, ACTIVATIONS[:-1]))
@@ -89,7 +92,10 @@ def test_the_sums_behind_a_gate_are_taken_before_its_gradient_is_known(activatio
         return conv(y * jax.nn.sigmoid(conv(y.mean((1, 2), keepdims=True), w[:1, :1])), w)
 
     check(training(model), X, W, B)
-    assert [each.operation for each in explained(training(model), *LARGE).left].count("pixel_sum") == 1
+    rest = explained(training(model), *LARGE)
+    assert (
+        sum("sum" in each for each in (*(row.layer for row in rest.sweeps), *(op.operation for op in rest.left))) == 1
+    )
     # One is for the gate. The norm's three each have a base and a slope, however many terms the derivative has.
     assert "7 sums" in [word for words in absorbed(training(model), *LARGE) for word in words]
 

@@ -134,15 +134,17 @@ struct Epilogue {
         constexpr bool by_pixel =
             operand.varies == Varies::pixel || (operand.varies == Varies::example_channel && C::examples > 1);
         constexpr int loaded = operand.varies == Varies::nothing || operand.varies == Varies::pixel ? 1 : piece;
+        // Loads with predicates are not merged, so a channel that does not exist takes the value of the first.
+        const u32 existing = run.channel_exists ? channel : 0;
         i64 index = owner;
-        if constexpr (operand.varies == Varies::channel) index = owner * C::channels + channel;
+        if constexpr (operand.varies == Varies::channel) index = owner * C::channels + existing;
         if constexpr (operand.varies == Varies::example_channel) {
-          index = (instance * C::examples + (by_pixel ? offset / example_elements : 0)) * C::channels + channel;
+          index = (instance * C::examples + (by_pixel ? offset / example_elements : 0)) * C::channels + existing;
         }
         if constexpr (operand.varies == Varies::pixel) {
           index = instance * (C::result_elements / C::channels) + offset / C::channels;
         }
-        bool exists = by_pixel ? run.exists : operand.varies == Varies::nothing || run.channel_exists;
+        bool exists = !by_pixel || run.exists;
         if constexpr (operand.varies == Varies::border) {
           constexpr i64 pixels = C::result_elements / C::channels / operand.period * (operand.period - operand.gap);
           const auto pixel = border_pixel<k>(offset, channel);

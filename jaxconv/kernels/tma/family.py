@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from jaxconv.gpu import Gpu
+from jaxconv.kernels.epilogue import operand_buffer
 from jaxconv.kernels.family import Family
 from jaxconv.kernels.geometry import Gemm
 from jaxconv.kernels.second_launch import completed, split_counts, split_words
@@ -162,6 +163,7 @@ def _build(family: str, layout: Layout) -> Plan:
         max_blocks=MAX_GRID if layout.keeps_filter else layout.slots * tiling.cluster,
         cluster=tiling.cluster,
         maps=tensor_maps(layout),
+        in_place=tuple(map(operand_buffer, layout.fetched)),  # Threads load the others as if memory were constant.
     )
     plan = completed(launch, gemm.problem, layout.gpu, layout.splits, layout.partials)
     swaps_filter = gemm.problem.kind is Pass.FORWARD and has_k_major_filter(gemm)

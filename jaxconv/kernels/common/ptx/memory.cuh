@@ -87,6 +87,19 @@ JAXCONV_INLINE T load_global(const void* address, bool exists = true) {
   return words.value();
 }
 
+// The same for memory that the kernel may write. It keeps its place among the thread's stores.
+template <class T>
+JAXCONV_INLINE T load_in_order(const void* address, bool exists = true) {
+  Words<T> words;
+#define JAXCONV_ISSUE(type, data, place, flag, ...)                         \
+  asm volatile(JAXCONV_IF(flag, "ld.global." type " " data ", [" place "]") \
+               : __VA_ARGS__                                                \
+               : "l"(static_cast<const char*>(address) + byte), "r"(u32(exists)))
+  JAXCONV_ACCESS("+", JAXCONV_ISSUE)
+#undef JAXCONV_ISSUE
+  return words.value();
+}
+
 // A predicate in place of a branch lets the compiler start the loads that feed many stores together.
 template <class T>
 JAXCONV_INLINE void store_global(void* address, const T& value, bool wanted = true) {

@@ -1,0 +1,1 @@
+"""The kernel that runs an epilogue on an array, with no convolution."""

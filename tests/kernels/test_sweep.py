@@ -1,0 +1,72 @@
+"""The kernel that runs a record on an array, against the oracle."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxconv import planner
+from jaxconv.api import options
+from jaxconv.epilogue import Builder, Varies
+from jaxconv.gpu import TARGETS
+from jaxconv.ops.convolution import INSTANCES, Convolution
+from jaxconv.ops.fused import Fusion
+from jaxconv.problem import Axis, Pass, Problem
+from tests import covering
+from tests.epilogues import check_results, expected, random_epilogue, tight_share
+from tests.harness import Pick, running_on
+from tests.kernels.test_compile import check_compiles
+
+SHAPES = [(3, 37, 29, 64), (2, 301, 24), (2, 3, 5, 4, 7), (5, 9, 2058), (1, 700, 12), (4, 1, 1, 4104), (2, 90, 11, 2)]
+DTYPES = ["bfloat16", "float32", "float16", "bfloat16", "float64"]
+
+
+def sweep(epilogue, x, *operands):
+    """Every array has instances, and every operand is spent."""
+    axes, spent = tuple(Axis(size, 1) for size in x.shape[2:-1]), (0, *range(2, 2 + len(operands)))
+    convolution = Convolution(axes, x.shape[-1], None, options.current(), (INSTANCES,), epilogue, spent, is_sweep=True)
+    ones = jnp.ones((len(x), *(1 for _ in axes), 1, x.shape[-1]), x.dtype)
+    return Fusion(Pass.FORWARD, convolution, x.dtype).bind(x, ones, *operands)
+
+
+@pytest.mark.parametrize("seed", covering.cases(range(35), lambda index, _: index < 4))
+def test_a_random_record(backend, seed):
+    shape, dtype, draw = SHAPES[seed % 7], DTYPES[seed % 5], np.random.default_rng(seed).integers
+    epilogue, wide = random_epilogue(seed, dtype), np.float64 if dtype == "float64" else np.float32
+    with jax.enable_x64(dtype == "float64"):
+        likes = [(shape, dtype), *((each.shape(shape), each.dtype) for each in epilogue.operands)]
+        arrays = [(draw(-8 * (own != "bool"), 9, (2, *sizes)) / 4).astype(jnp.dtype(own)) for sizes, own in likes]
+        with running_on(backend, Pick(sms=1 + seed % 2)):
+            results = jax.device_get(jax.jit(sweep, static_argnums=0)(epilogue, *arrays))
+    for index in range(2):
+        x, *operands = (each[index] for each in arrays)
+        wanted = expected(epilogue, np.float64(x), operands, wide)
+        assert tight_share(wanted) > 0.5
+        check_results(epilogue, [each[index] for each in results], wanted, wide)
+
+
+@pytest.mark.parametrize("target", covering.every(9, sorted(TARGETS, key="sm_90a".__ne__)))
+def test_the_gradient_of_a_norm_and_an_activation_spills_nothing(target):
+    builder = Builder()
+    z = builder.operand("bfloat16", Varies.ALL)
+    a, b, c, d, e = (builder.operand("float32", Varies.CHANNEL) for _ in range(5))
+    gate = builder.apply("logistic", z * a + b)
+    builder.store(builder.sum * gate * c + z * d + e, "bfloat16")
+    problem = Problem(Pass.FORWARD, 1, 64, 144, 1, 1, (Axis(56, 1),) * 2, "bfloat16", "bfloat16", is_sweep=True)
+    check_compiles(planner.cheapest(replace(problem, epilogue=builder.build()), TARGETS[target]), target)
+
+
+@pytest.mark.gpu
+def test_more_than_2_to_the_31_elements():
+    builder = Builder()
+    builder.store(builder.sum + builder.operand("float32", Varies.CHANNEL), "bfloat16")
+
+    @jax.jit
+    def is_right(bias):
+        x = jnp.broadcast_to((jnp.arange(2**24 + 5) % 101).astype("bfloat16")[:, None], (1, 1, 2**24 + 5, 136))
+        return (sweep(builder.build(), x, bias)[0] == x + bias.astype(x.dtype)).all()
+
+    with options.changed(strict=True):
+        assert is_right(np.float32([range(136)]))
