@@ -22,7 +22,7 @@ class Varies(StrEnum):
     EXAMPLE_CHANNEL = "example_channel"
     PIXEL = "pixel"
     ALL = "all"
-    BORDER = "border"  # All axes, but it is zero away from the ends of one.
+    BORDER = "border"  # All axes, but only the ends of one.
 
     @property
     def has_examples(self) -> bool:
@@ -46,7 +46,7 @@ class Border:
 
 @dataclass(frozen=True)
 class Operand:
-    """One with a `border` holds only those positions."""
+    """One with a `border` holds only those positions. It is added to the sum there, and no node reads it."""
 
     dtype: str
     varies: Varies
@@ -139,7 +139,8 @@ class Epilogue:
     @cached_property
     def is_plain(self) -> bool:
         """Whether it only stores the sum."""
-        return len(self.sinks) == len(self.stores) == 1 and self.nodes[self.sinks[0].node].operation == "sum"
+        stores_sum = len(self.sinks) == len(self.stores) == 1 and self.nodes[self.sinks[0].node].operation == "sum"
+        return stores_sum and not self.varying(Varies.BORDER)
 
     @cached_property
     def dtypes(self) -> tuple[str, ...]:
@@ -168,18 +169,8 @@ class Epilogue:
         return {}
 
     def with_borders(self, borders: Sequence[Border], dtype: str) -> "Epilogue":
-        """It has a further operand for each border, and adds those to the sum before all else."""
-        nodes, total = [Node(Operation("sum"))], 0
-        for index, _ in enumerate(borders, len(self.operands)):
-            nodes += [Node(Operation("operand"), argument=index), Node(Operation("add"), (total, total + 1))]
-            total += 2
-        places: list[int] = []
-        for node in self.nodes:
-            places.append(total if node.operation == "sum" else len(nodes))
-            nodes += [replace(node, inputs=tuple(map(places.__getitem__, node.inputs)))] * (node.operation != "sum")
         operands = (*self.operands, *(Operand(dtype, Varies.BORDER, each) for each in borders))
-        sinks = tuple(replace(sink, node=places[sink.node]) for sink in self.sinks)
-        return Epilogue(operands, tuple(nodes), sinks, f"+border {'' if self.is_plain else self.summary}".strip())
+        return replace(self, operands=operands, label=f"+border {'' if self.is_plain else self.summary}".strip())
 
     @property
     def summary(self) -> str:

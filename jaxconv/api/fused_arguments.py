@@ -1,7 +1,7 @@
 """Checks the arguments of `fused_conv`, and turns them into a call of lax."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import jax
@@ -44,7 +44,8 @@ def parse_padding_mode(padding_mode: Any, rank: int) -> list[tuple[str, str]]:
     )
     pairs = [[*_each(entry, 2)] for entry in _each(padding_mode, rank)]
     names = [name.lower() if isinstance(name, str) else None for pair in pairs for name in pair]
-    if len(pairs) != rank or any(len(pair) != 2 for pair in pairs) or not _MODES.keys() >= {*names}:
+    is_ordered = not isinstance(padding_mode, Mapping | Set)
+    if not is_ordered or [*map(len, pairs)] != [2] * rank or not _MODES.keys() >= {*names}:
         raise error
     return [(_MODES[low], _MODES[high]) for low, high in zip(names[::2], names[1::2], strict=True)]  # type: ignore[index]
 

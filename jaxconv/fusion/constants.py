@@ -1,7 +1,6 @@
 """Works out the values that follow from constants by the little arithmetic that indices take."""
 
 from collections.abc import Callable, Mapping
-from functools import cache
 from math import prod
 from typing import Any
 
@@ -11,7 +10,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxconv.fusion.views import shape_of, type_of
 
-_MOST_INDICES = 2**22
+_MOST_INDICES, _LONGEST_CHAIN = 2**22, 40
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -34,10 +33,14 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
 class Constants:
     def __init__(self, makers: Mapping[Var, JaxprEqn]) -> None:
         self._makers = makers
-        self._known = cache(self._evaluated)
+        self._known: dict[Var, np.ndarray | None] = {}
 
-    def of(self, atom: Any) -> np.ndarray | None:
-        return np.asarray(atom.val, type_of(atom).dtype) if isinstance(atom, Literal) else self._known(atom)
+    def of(self, atom: Any, depth: int = 0) -> np.ndarray | None:
+        if isinstance(atom, Literal):
+            return np.asarray(atom.val, type_of(atom).dtype)
+        if atom not in self._known:
+            self._known[atom] = self._evaluated(atom, depth + 1) if depth < _LONGEST_CHAIN else None
+        return self._known[atom]
 
     def is_zero(self, atom: Any) -> bool:
         while not isinstance(atom, Literal) and (maker := self._makers.get(atom)) and prod(shape_of(atom)) > 1:
@@ -46,7 +49,7 @@ class Constants:
             atom = maker.invars[0]
         return (numbers := self.of(atom)) is not None and not numbers.any()
 
-    def _evaluated(self, variable: Var) -> np.ndarray | None:
+    def _evaluated(self, variable: Var, depth: int) -> np.ndarray | None:
         equation, aval = self._makers.get(variable), type_of(variable)
         if not equation or not all(isinstance(size, int) for size in aval.shape) or aval.size > _MOST_INDICES:
             return None
@@ -56,7 +59,7 @@ class Constants:
         function = _ON_NUMBERS.get("reshape" if is_renamed else equation.primitive.name)
         if not function or aval.size != max(aval.shape, default=1):
             return None
-        inputs = [*map(self.of, equation.invars)]
+        inputs = [self.of(each, depth) for each in equation.invars]
         is_division = equation.primitive.name in ("div", "rem")
         if any(each is None for each in inputs) or (is_division and not np.all(inputs[1])):
             return None

@@ -19,6 +19,8 @@ def wide(*dtypes: DTypeLike) -> jnp.dtype:
 def evaluate(epilogue: Epilogue, sums: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """The result of each sink, for one instance. `sums` is [batch, *sizes, channels], in the wide type."""
     values: list[jax.Array] = []
+    for operand, array in zip(epilogue.operands, operands, strict=True):
+        sums = sums + _spread(operand, array.astype(sums.dtype), sums.shape) if operand.border else sums
 
     def value(node: Node) -> jax.Array:
         if node.operation == "sum":

@@ -190,6 +190,9 @@ NOT_COPIES = {
     "folded": lambda x: jnp.repeat(x.reshape(8, 36, 8), 4, 1).reshape(8, 12, 12, 8),
     "rows": lambda x: jnp.concatenate([x, -x], 1),
     "halves": lambda x: jnp.concatenate(jnp.split(x.reshape(8, 6, 6, 2, 4), 2, -1)[::-1], -1).reshape(x.shape),
+    "long_chain": lambda x: jnp.pad(
+        x, [(0, 0), (1, 1), (0, 0), (0, 0)], constant_values=sum([0.1] * 600, x.max()) / 60
+    ),
     "shuffled": lambda x: jnp.concatenate([x[:, 3:], x[:, :4]], 1),
     "turned": lambda x: jnp.concatenate([x[:, :1, ::-1], x, x[:, -1:]], 1),
     "negated": lambda x: jnp.concatenate([-x[:, :1], x], 1),

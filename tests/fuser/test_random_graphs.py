@@ -23,7 +23,8 @@ def test_in_float64_a_rewrite_changes_almost_nothing(seed, monkeypatch):
     if seed % 2:
         monkeypatch.setattr(concatenation, "kernel_us", lambda *_: np.inf)
         monkeypatch.setattr(borders, "_COPY_SWEEPS", 1e9)
-        monkeypatch.setattr(borders, "on_copy", borders.by_strips)
+        if form_of(seed) != "ensemble_outside":  # Strips do not serve a vmap of the filter alone.
+            monkeypatch.setattr(borders, "on_copy", borders.by_strips)
         monkeypatch.setattr(prices, "_XLA_FACTOR", 1e9)
     with jax.enable_x64(), fusing():
         program, form = Program(seed), form_of(seed)

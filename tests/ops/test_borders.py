@@ -140,6 +140,7 @@ def test_a_fused_layer_under_vmap_and_on_a_sharded_batch(axes, monkeypatch):
     [
         ({"padding_mode": "mirror"}, "padding_mode must be one of 'zeros', .* got 'mirror'"),
         ({"padding_mode": ["edge"]}, r"each of the 2 spatial axes, got \['edge'\]"),
+        ({"padding_mode": {"wrap", "edge"}}, "padding_mode must be"),
         ({"padding_mode": [("edge", None), "wrap"]}, "padding_mode must be"),
         (
             {"padding_mode": "edge", "padding": 1, "input_dilation": 2},

@@ -18,7 +18,7 @@ namespace jaxconv {
 enum class Varies { nothing, channel, example_channel, pixel, all, border };
 enum class Action { store, sum, moments };
 
-// Of every `period` pixels in a row, a border lacks the `gap` that follow the first `kept`. It is zero there.
+// A border is added to the sums. Of every `period` pixels in a row, it lacks the `gap` that follow the first `kept`.
 struct BoundOperand {
   Type type;
   Varies varies;
@@ -84,6 +84,8 @@ struct Epilogue {
 
   template <int s>
   static constexpr Action action = C::sinks[s].action;
+  template <int k>
+  static constexpr bool is_border = C::operands[k].varies == Varies::border;
 
   const Arguments& arguments;
   i64 instance;
@@ -94,6 +96,13 @@ struct Epilogue {
   JAXCONV_INLINE Stored<s>* result() const {
     return arguments.buffer<Stored<s>>(Constant<C::sinks[s].buffer>()) +
            (instance * C::splits + split) * C::result_elements;
+  }
+
+  template <int k>
+  JAXCONV_INLINE const Loaded<k>* border() const {
+    constexpr BoundOperand operand = C::operands[k];
+    constexpr i64 elements = C::result_elements / operand.period * (operand.period - operand.gap);
+    return arguments.buffer<const Loaded<k>>(operand.buffer) + instance * elements;
   }
 
   static constexpr auto no_pixel = [] {
@@ -146,9 +155,8 @@ struct Epilogue {
         }
         bool exists = !by_pixel || run.exists;
         if constexpr (operand.varies == Varies::border) {
-          constexpr i64 pixels = C::result_elements / C::channels / operand.period * (operand.period - operand.gap);
           const auto pixel = border_pixel<k>(offset, channel);
-          index = (instance * pixels + i64(pixel)) * C::channels + channel, exists = run.exists && pixel != no_pixel;
+          start = border<k>(), index = i64(pixel) * C::channels + channel, exists = run.exists && pixel != no_pixel;
         }
         const auto some = widened<loaded>(start + index, exists);
 #pragma unroll
@@ -161,8 +169,24 @@ struct Epilogue {
   // operand(k) gives the run of the k-th operand.
   template <int count, class Operand>
   static JAXCONV_INLINE void evaluate(const Sum* sums, Operand&& operand, Values<count>& values) {
+    Sum totals[count];
+    JAXCONV_EACH totals[i] = sums[i];
+    unroll<C::operand_count>([&](auto k) {
+      if constexpr (is_border<k>) {
+        const auto border = operand(k);
+        JAXCONV_EACH totals[i] += border.at[i];
+      }
+    });
+    express<count>(totals, operand, values);
+  }
+
+  // The same for sums to which the borders have been added.
+  template <int count, class Operand>
+  static JAXCONV_INLINE void express(const Sum* sums, Operand&& operand, Values<count>& values) {
     Vector<Sum, count> operands[C::operand_count + 1];
-    unroll<C::operand_count>([&](auto k) { operands[k] = operand(k); });
+    unroll<C::operand_count>([&](auto k) {
+      if constexpr (!is_border<k>) operands[k] = operand(k);
+    });
     C::Expression::template evaluate<count>(sums, operands, values);
   }
 

@@ -32,6 +32,7 @@ _INSTRUCTION = 0.87  # Of the epilogue, for each value of a warp.
 _DIRECT_ACCESS = 20
 _SCATTERED_REDUCTION = 0.78  # More, if a table says which rows exist.
 _UNSWAPPED_REDUCTION = 0.24
+_SWAPPED_BORDER = 10  # More, as a thread then has many pixels, and a branch for each.
 _FETCHED_BYTE = 0.0022
 _LATE_BYTE = 0.0098  # More, for an operand that has no free stage until the epilogue has begun.
 _FETCH_LATENCY = 1400
@@ -99,6 +100,7 @@ def _epilogue_cycles(layout: Layout) -> float:
     each = instructions(layout.gemm.problem) * _INSTRUCTION + direct * _DIRECT_ACCESS * (1 + warpgroups.swapped)
     each = each + layout.scatters * len(epilogue.reductions) * _SCATTERED_REDUCTION
     each = each + (not warpgroups.swapped) * len(epilogue.reductions) * _UNSWAPPED_REDUCTION
+    each = each + warpgroups.swapped * len(epilogue.varying(Varies.BORDER)) * _SWAPPED_BORDER
     slowdown = (warpgroups.teams > 1) * (_LONE_TEAM + (layout.gemm.phases > 1) * _UNEVEN_TEAMS)
     cycles = warpgroups.tile_rows * warpgroups.tile_columns / 128 * each * (1 + slowdown)
     if layout.fetched:

@@ -59,6 +59,9 @@ struct Results {
   template <class RunAt, class HasRow, class Send>
   JAXCONV_INLINE void finish(const Epilogue<C>& epilogue, RunAt&& run_at, HasRow&& has_row, Send&& send) {
     const Spot own = own_spot();
+    unroll<C::operand_count>([&](auto k) {
+      if constexpr (Epilogue<C>::template is_border<k>) add_border<k>(epilogue, run_at);
+    });
     float kept[pixels][C::sink_count][channels];  // For the moments, in place of the sums.
 #pragma unroll
     for (int index = 0; index < Subtiles<C>::count; ++index) {
@@ -70,7 +73,7 @@ struct Results {
 
       for_fragments(start, [&](int f, const float* sums, Spot spot) {
         const auto own_run = [&](int i) { return run_at(own + start + spot + Subtiles<C>::own(0, i)); };
-        Epilogue<C>::template evaluate<8>(sums, [&](auto k) { return operand<k>(epilogue, spot, own_run); }, values[f]);
+        Epilogue<C>::template express<8>(sums, [&](auto k) { return operand<k>(epilogue, spot, own_run); }, values[f]);
         for_sinks<C, Action::store>([&](auto s) {
           if constexpr (s == first_staged) {
             Subtile<C, Stored<s>>{first_buffer}.write(in_warp(spot), consumer.lane, values[f][s]);
@@ -113,6 +116,33 @@ struct Results {
       consumer.for_sums([](float& sum, float&) { sum = 0; });
   }
 
+  // Few pixels are on a border, so a branch for each keeps its loads out of the way of the rest.
+  template <int k, class RunAt>
+  JAXCONV_INLINE void add_border(const Epilogue<C>& epilogue, RunAt&& run_at) {
+    auto& sums = Consumer<C>::promotes ? consumer.totals : consumer.sums;
+#pragma unroll
+    for (int i = 0; i < pixels; ++i) {
+      const Spot first = own_spot() + Spot{first_place(C::swapped, i), 0};
+      const auto start = run_at(first);
+      const auto pixel = epilogue.template border_pixel<k>(start.offset, start.channel);
+      if (!C::merges_pixels && (pixel == epilogue.no_pixel || !start.exists)) continue;
+      const auto* values = epilogue.template border<k>() + start.channel + i64(pixel) * C::channels;
+#pragma unroll
+      for (int j = 0; j < channels; j += run) {
+        const int column = first_place(!C::swapped, j);
+        const auto own = run_at(first + Spot{0, column});
+        const auto some = C::merges_pixels ? epilogue.template load<k, run>(own)
+                                           : epilogue.template widened<run>(values + column, own.channel_exists);
+#pragma unroll
+        for (int e = 0; e < run; ++e) {
+          const int m = C::swapped ? j : i, n = C::swapped ? i : j + e;
+          sums[m / 2][n / 2 * 4 + m % 2 * 2 + n % 2] += some.at[e];
+        }
+      }
+    }
+    ptx::sync_warp();
+  }
+
   static constexpr bool has_large_operand = [] {
     bool found = false;
     for (const BoundOperand& operand : C::operands) found |= operand.varies > Varies::channel;
@@ -124,16 +154,7 @@ struct Results {
     if constexpr (OperandRing<C>::template map<k> > 0) {
       return operands.template subtile<k>().read(in_warp(fragment), consumer.lane);
     } else {
-      Vector<float, 8> values{};
-      if constexpr (C::operands[k].varies == Varies::border && !C::merges_pixels) {
-        // Few fragments touch a border. The branch spares the others its addresses, and the registers of its loads.
-        bool touches = false;
-#pragma unroll
-        for (int i = 0; i < 8; i += run) {
-          touches |= epilogue.template border_pixel<k>(own_run(i).offset, own_run(i).channel) != epilogue.no_pixel;
-        }
-        if (!touches) return values;
-      }
+      Vector<float, 8> values;
 #pragma unroll
       for (int i = 0; i < 8; i += run) {
         const auto some = epilogue.template load<k, run>(own_run(i));
