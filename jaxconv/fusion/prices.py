@@ -41,7 +41,10 @@ def check_pays(result: Node, record: Record, stores: Sequence[Node], gpu: Gpu, *
         read += _bytes(leaf.node)
         if operand.varies is Varies.ALL and not frames.is_full(leaf.frame):
             fused_us += kernel_us(0, result.size * leaf.node.aval.dtype.itemsize)
-    if spares_kernel:
+    if spares_kernel and convolution.fills:
+        # Beside its borders, a long epilogue takes up to half as long again as its price. A sweep keeps to its bytes.
+        xla_us = kernel_us(0, read + sum(_bytes(node) for node in stores if node is not result)) / _XLA_FACTOR
+    elif spares_kernel:
         written = sum(_bytes(node) for node in stores if node is not result)
         xla_us = kernel_us(_xla_cycles(record, result.size, gpu), read + written)
     else:
