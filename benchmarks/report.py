@@ -16,7 +16,6 @@ PAGES = [ROOT / "docs/performance.md", ROOT / "docs/gpus.md"]
 # A page names a table between two comments. Each comes from one section of the results.
 _TABLES: dict[str, tuple[str, Callable[[Sequence[results.Row]], str]]] = {
     "setting": ("setting", tables.setting),
-    "models": ("models", tables.models),
     "steps": ("steps", tables.steps),
     "waiting": ("steps", tables.waiting),
     "families": ("layers", tables.families),
@@ -27,7 +26,6 @@ _TABLES: dict[str, tuple[str, Callable[[Sequence[results.Row]], str]]] = {
     "fusion_by_layer": ("fusion", tables.fusion_by_layer),
     "jobs": ("jobs", tables.jobs),
     "jobs_by_layer": ("jobs", tables.jobs_by_layer),
-    "start_up": ("start_up", tables.start_up),
     "sm_80": ("sm_80", tables.rates),
 }
 _BLOCK = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -60,9 +58,10 @@ def chart(sections: dict[str, Any]) -> Figure:
 def _bars(axes: Axes, title: str, speed_ups: dict[str, float]) -> None:
     bars = axes.barh(list(speed_ups), [value - 1 for value in speed_ups.values()], 0.65, left=1, color="#2a6fb0")
     axes.bar_label(bars, [f"{value:.2f}" if value < 10 else f"{value:.0f}" for value in speed_ups.values()], padding=3)
-    axes.set(xscale="log", xlim=(1, 20))
+    axes.set(xscale="log", xlim=(1, 2 * max(speed_ups.values())))
     axes.set_title(title, loc="left", fontsize=11)
-    axes.set_xticks([1, 2, 5, 10, 20], ["1", "2", "5", "10", "20"])
+    ticks = [tick for tick in (1, 2, 5, 10, 20, 50) if tick < axes.get_xlim()[1]]
+    axes.set_xticks(ticks, map(str, ticks))
     axes.minorticks_off()
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)

@@ -8,18 +8,6 @@ from tabulate import tabulate
 
 from benchmarks.results import Row
 
-VARIANTS = {
-    "lax": "lax",
-    "drop_in": "jaxconv, drop-in",
-    "fused": "jaxconv, fused layers",
-    "lax_with_zeros": "lax, zeros inserted by hand",
-}
-MODELS = {
-    "resnet50": "ResNet-50",
-    "convnext_tiny": "ConvNeXt-T",
-    "unet_3d": "3-D U-Net",
-    "wrn16_per_example": "WRN-16-4, per example",
-}
 _JOBS = {
     "masked_gradient": "Data gradient: two operands, mask, add, store, two sums",
     "per_example_moments": "Forward: bias, store, moments per example",
@@ -153,26 +141,11 @@ def jobs_by_layer(rows: Sequence[Row]) -> str:
     return table(("Layer", "Family", "Microseconds", "Floor", "Times the floor"), cells)
 
 
-def models(rows: Sequence[Row]) -> str:
-    cells = (
-        [
-            MODELS[name] * (row is own[0]),
-            VARIANTS[row["variant"]],
-            row["ms"],
-            own[0]["ms"] / row["ms"],
-            row["peak_bytes"] / 1e9,
-        ]
-        for name, own in grouped(rows, "model").items()
-        for row in own
-    )
-    return table(("Model", "Convolutions", "ms a step", "Speed-up", "Peak GB"), cells)
-
-
 def steps(rows: Sequence[Row]) -> str:
     cells = (
         [
             *(name, theirs["ms"], ours["ms"], theirs["ms"] / ours["ms"], ours["kernels_ms"]),
-            f"{ours['first_call_s']:.0f} / {theirs['first_call_s']:.0f}",
+            f"{ours['first_call_s']:.1f} / {theirs['first_call_s']:.1f}" if "first_call_s" in ours else "",
             f"{ours['peak_bytes'] / 1e9:.1f} / {theirs['peak_bytes'] / 1e9:.1f}",
         ]
         for name, (theirs, ours) in grouped(rows, "model").items()
@@ -190,14 +163,6 @@ def waiting(rows: Sequence[Row]) -> str:
         for name, (theirs, ours) in grouped(rows, "model").items()
     )
     return table(("Step", *(titles[key] for key in keys)), cells)
-
-
-def start_up(rows: Sequence[Row]) -> str:
-    titles = {"lax": "lax", "cold": "jaxconv, every cache empty", "warm": "jaxconv, its kernel cache filled"}
-    return table(
-        (f"First call on {rows[0]['cores']} cores", "Seconds"),
-        ([titles[row["run"]], f"{row['s']:.0f}"] for row in rows),
-    )
 
 
 def rates(rows: Sequence[Row]) -> str:
