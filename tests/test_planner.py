@@ -152,3 +152,14 @@ def test_text_cannot_reach_a_kernels_source():
 
 if __name__ == "__main__":
     print(digest_of_plans())
+
+
+@pytest.mark.parametrize("kind", Pass)
+def test_a_bound_on_a_pass_agrees_with_its_cheapest_plan(kind):
+    for each in (
+        problem(kind, 64, 28, 128, 128),
+        problem(kind, 32, 56, 96, 96, taps=1),
+        problem(kind, 8, 56, 1, 1, 7, groups=96),
+    ):
+        time_us = planner.cheapest(each, H100).cost_us
+        assert [planner.takes_at_most(each, H100, time_us * scale) for scale in (0.999, 1)] == [False, True]

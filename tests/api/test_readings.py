@@ -176,7 +176,8 @@ def test_a_far_cheaper_reading_is_taken():
     shapes = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in (case.lhs_shape, case.rhs_shape)]
     cost = lambda problem, gpu: replace(cheapest(problem, gpu), cost_us=1e3 if problem.kind is Pass.FORWARD else 1)  # noqa: E731
     cheapest, convolve = planner.cheapest, jaxconv.accelerate(partial(lax.conv_general_dilated, **case.arguments))
-    with mock.patch.object(planner, "cheapest", cost):
+    is_within = lambda problem, gpu, time_us: cost(problem, gpu).cost_us <= time_us  # noqa: E731
+    with mock.patch.multiple(planner, cheapest=cost, takes_at_most=is_within):
         assert [problem.kind for problem in problems(equations(convolve, *shapes))] == [Pass.BACKWARD_DATA]
 
 
