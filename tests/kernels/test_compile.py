@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks import jobs, workloads
-from jaxconv.epilogue import Builder, Varies
+from jaxconv.epilogue import Border, Builder, Varies
 from jaxconv.gpu import H100, TARGETS
 from jaxconv.layer import Activation, Layer, layer_epilogue
 from jaxconv.planner import FAMILIES, cheapest
@@ -76,6 +76,13 @@ def test_each_family_compiles_with_a_random_epilogue(family):
     inputs, _ = drawn(case, Pass.FORWARD, epilogue, "bfloat16")
     (plans,) = offered(fused(case, Pass.FORWARD, epilogue, "bfloat16"), inputs, family=family, sms=1).values()
     check_compiles(plans[0], "sm_90a", 512)
+
+
+@pytest.mark.parametrize("name", ["resnet50_7_expand", "convnext_56_k7"])
+def test_a_border_compiles(name):
+    problem = WORKLOADS[name].problem(Pass.BACKWARD_DATA)
+    epilogue = problem.finish.with_borders([Border(0, 2, 1), Border(1, 0, 1)], "float32")
+    check_compiles(cheapest(replace(problem, epilogue=epilogue), H100), "sm_90a", 128)
 
 
 def test_a_kernel_can_be_dumped_with_its_lines(tmp_path, monkeypatch):
