@@ -121,7 +121,8 @@ struct Epilogue {
     using Pixel = decltype(+no_pixel);
     constexpr Pixel period = operand.period, kept = operand.kept, gap = operand.gap;
     const Pixel pixel = (offset - channel) / C::channels, place = pixel % period;
-    return place - kept < gap ? no_pixel : pixel - (pixel / period + (place >= kept)) * gap;
+    const auto is_past = [](Pixel a, Pixel b) { return a >= b; };  // NVRTC 12 warns of a comparison with a constant 0.
+    return place - kept < gap ? no_pixel : pixel - (pixel / period + is_past(place, kept)) * gap;
   }
 
   template <int k, int count, class Index>
