@@ -1,4 +1,4 @@
-"""What a pass does with its sums, as plain data: operands, an expression over them, and sinks.
+"""What a pass does with its sums or with an image, as plain data: operands, an expression over them, and sinks.
 
 kernels/epilogue.py turns this record into CUDA, and ops/epilogue.py evaluates it in JAX. The order of its operands and
 of its sinks is that of a call's buffers and results everywhere.
@@ -178,6 +178,23 @@ class Epilogue:
         counts = {"operand": len(self.operands), "operation": operations, "store": len(self.stores)}
         counts["reduction"] = len(self.reductions)
         return self.label or " ".join(f"+{n} {name}{'s' * (n > 1)}" for name, n in counts.items() if n)
+
+
+@dataclass(frozen=True)
+class Prologue:
+    """What a pass does with its image `tensor`, "x" or "y", as it loads it. Padding stays zero.
+
+    The record gets the image in the place of the sums, and the pass multiplies what its one sink would store.
+    """
+
+    tensor: str
+    record: Epilogue
+
+    def __post_init__(self) -> None:
+        if self.tensor not in ("x", "y"):
+            raise ValueError(f"tensor must be x or y, got {self.tensor!r}")
+        if len(self.record.sinks) != 1 or self.record.reductions or self.record.varying(Varies.BORDER):
+            raise ValueError(f"record must have one store, no other sink and no border, got {self.record.summary!r}")
 
 
 @cache

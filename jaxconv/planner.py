@@ -57,7 +57,8 @@ def views(problem: Problem) -> dict[bool, Problem]:
     problem, epilogue = _with_windows_merged(problem), problem.finish
     must = problem.batch > 1 and any(sink.per_example for sink in epilogue.sinks)
     found = {} if must else {False: problem}
-    if must or (1 < problem.batch <= MAX_EXTENT // problem.instances and epilogue.varying(Varies.EXAMPLE_CHANNEL)):
+    gains = problem.kind.result != "w" and any(each.varies is Varies.EXAMPLE_CHANNEL for _, each in problem.further)
+    if must or (gains and 1 < problem.batch <= MAX_EXTENT // problem.instances):
         found[True] = replace(problem, instances=problem.instances * problem.batch, batch=1, siblings=problem.batch)
     return found
 
@@ -97,14 +98,15 @@ def check_worthwhile(problem: Problem, gpu: Gpu) -> None:
 
 
 def _families(problem: Problem) -> Iterable[Family[Any]]:
-    return [sweep.FAMILY] if problem.is_sweep else FAMILIES.values()
+    families = [sweep.FAMILY] if problem.is_sweep else FAMILIES.values()
+    return [each for each in families if each.takes_prologues or not problem.prologues]
 
 
 def _with_windows_merged(problem: Problem) -> Problem:
     """Windows that tile the last axis are pixels of more channels. The tensors' bytes are the same."""
     *outer, last = problem.axes
     tiles = last.taps == last.stride and last.dilation == 1 and last.low == 0 and last.size == last.out * last.taps
-    if problem.groups > 1 or not tiles or problem.channels * last.taps > MAX_EXTENT:
+    if problem.groups > 1 or not tiles or problem.prologue("x") or problem.channels * last.taps > MAX_EXTENT:
         return problem
     pixels = last.taps if problem.kind is Pass.BACKWARD_DATA else 1
     return replace(
@@ -115,12 +117,14 @@ def _with_windows_merged(problem: Problem) -> Problem:
 def check_served(problem: Problem, gpu: Gpu) -> None:
     for dtype in (problem.dtype, problem.out_dtype):
         require(dtype in FLOATS, f"the kernels take {', '.join(FLOATS)}, not {dtype}")
-    if epilogue := problem.epilogue:
-        require(problem.kind is not Pass.BACKWARD_WEIGHT, "the weight gradient takes no epilogue")
-        for dtype in epilogue.dtypes:
-            require(dtype in ITEMSIZE, f"an epilogue takes {', '.join(ITEMSIZE)}, not {dtype}")
-        count, most = len(epilogue.operands) + len(epilogue.sinks), MAX_BUFFERS - 3
-        require(count <= most, f"an epilogue takes up to {most} operands and sinks, not {count}")
+    require(not problem.epilogue or problem.kind is not Pass.BACKWARD_WEIGHT, "the weight gradient takes no epilogue")
+    for dtype in (*problem.finish.dtypes, *(operand.dtype for _, operand in problem.further)):
+        require(dtype in ITEMSIZE, f"an epilogue takes {', '.join(ITEMSIZE)}, not {dtype}")
+    count, most = len(problem.further) + len(problem.finish.sinks), MAX_BUFFERS - 3
+    require(count <= most, f"an epilogue takes up to {most} operands and sinks, not {count}")
+    for each in problem.prologues:
+        is_operand = each.tensor in problem.kind.operands and each.record.sinks[0].dtype == problem.dtype
+        require(is_operand, f"a prologue must give an operand of the pass, in {problem.dtype}")
     if len(problem.axes) > 3:
         raise UnservedError(f"the kernels take up to 3 spatial axes, not {len(problem.axes)}")
     sizes = (problem.instances, *problem.shape("x"), *problem.shape("w"), *problem.shape("y"))

@@ -12,7 +12,7 @@ from enum import StrEnum
 from functools import cached_property
 from math import prod
 
-from jaxconv.epilogue import Epilogue, Varies, plain
+from jaxconv.epilogue import Epilogue, Operand, Prologue, Varies, plain
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 ITEMSIZE = {"bool": 1, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
@@ -97,11 +97,21 @@ class Problem:
     merged_pixels: int = 1
     siblings: int = 1
     is_sweep: bool = False
+    prologues: tuple[Prologue, ...] = ()
 
     @cached_property
     def finish(self) -> Epilogue:
         """What becomes of the sums, whether or not there is an epilogue."""
         return self.epilogue or plain(self.out_dtype)
+
+    def prologue(self, tensor: str) -> Epilogue | None:
+        return next((each.record for each in self.prologues if each.tensor == tensor), None)
+
+    @cached_property
+    def further(self) -> tuple[tuple[str, Operand], ...]:
+        """The operands after the pass's own two, each with the tensor that it goes with: the epilogue's come first."""
+        records = [(self.kind.result, self.finish), *((each.tensor, each.record) for each in self.prologues)]
+        return tuple((tensor, operand) for tensor, record in records for operand in record.operands)
 
     @cached_property
     def sum_dtype(self) -> str:
@@ -138,13 +148,15 @@ class Problem:
 
     @cached_property
     def least_bytes(self) -> int:
-        """The stores, the epilogue's large operands, and those elements of the pass's that some window holds."""
+        """The stores, the records' large operands, and those elements of the pass's that some window holds."""
         counts: dict[str, float] = {tensor: self.elements(tensor) for tensor in self.kind.operands}
         if "x" in counts:
             touched = prod(min(axis.size, axis.out * axis.taps) for axis in self.axes)
             counts["x"] = self.batch * touched * self.groups * self.channels
         if "w" in counts:
             counts["w"] /= self.siblings
+        for each in self.prologues:
+            counts[each.tensor] *= sum(map(ITEMSIZE.__getitem__, each.record.full_dtypes)) / ITEMSIZE[self.dtype]
         *pixels, channels = self.shape(self.kind.result)
         pixel_bytes = channels * sum(map(ITEMSIZE.__getitem__, self.finish.full_dtypes))
         pixel_bytes += self.merged_pixels * sum(ITEMSIZE[each.dtype] for each in self.finish.varying(Varies.PIXEL))
@@ -163,4 +175,5 @@ class Problem:
         words = [self.dtype, f"{self.batch}x{per_axis('size')}", channels, f"taps {per_axis('taps')}"]
         words += [f"{f} {per_axis(f)}" for f in ("stride", "dilation") if any(getattr(a, f) != 1 for a in self.axes)]
         words += [f"{f} {getattr(self, f)}" for f in ("groups", "instances") if getattr(self, f) != 1]
+        words += [f"{each.tensor}({each.record.summary})" for each in self.prologues]
         return " ".join([*words, self.epilogue.summary] if self.epilogue else words)

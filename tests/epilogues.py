@@ -208,8 +208,8 @@ def random_epilogue(seed, dtype, *, operands=None, sinks=None, per_example=None)
     return builder.build()
 
 
-def fused(case, kind, epilogue, dtype):
-    """The pass of a channels-last layer with no lhs dilation, as a function of its operands and the epilogue's."""
+def fused(case, kind, epilogue, dtype, prologues=()):
+    """The pass of a channels-last layer with no lhs dilation, as a function of its operands and the records'."""
     axes = tuple(
         Axis(size, taps, stride, dilation, low, (outputs - 1) * stride + (taps - 1) * dilation + 1 - size - low)
         for size, taps, stride, _, dilation, low, outputs in map(case.axis, range(case.rank))
@@ -217,7 +217,7 @@ def fused(case, kind, epilogue, dtype):
     precision = (jax.lax.Precision.HIGHEST,) * 2 if case.given.get("precision") else None
 
     def run(*operands):
-        convolution = Convolution(axes, case.group_counts[0], precision, options.current(), epilogue=epilogue)
+        convolution = Convolution(axes, case.group_counts[0], precision, options.current(), epilogue=epilogue, prologues=prologues)
         return Fusion(kind, convolution, jnp.dtype(dtype)).bind(*operands)
 
     return run

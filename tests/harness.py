@@ -62,7 +62,7 @@ class Pick:
         assert plans, f"{self.family} does not serve {problem.kind} {problem.summary}"
         self.offered[problem] = plans = self.among(problem, plans) if self.among else plans
         plan = plans[min(self.index, len(plans) - 1)]
-        further = [sink_buffer(problem.finish, index) for index in range(1, len(problem.finish.sinks))]
+        further = [sink_buffer(problem, index) for index in range(1, len(problem.finish.sinks))]
         return replace(plan, launches=(poison_launch(gpu.sms * 8 if gpu.sms > 8 else 1, further), *plan.launches))
 
 

@@ -1,6 +1,6 @@
 """Runs the stages that fuse, on a flat list of equations, and writes the new list."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 from operator import attrgetter
@@ -9,10 +9,11 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 
 from jaxconv.fusion.algebra import graph_of
-from jaxconv.fusion.graph import Node, takes_epilogue
-from jaxconv.fusion.groups import group_jaxpr
+from jaxconv.fusion.graph import Entry, Node, is_regular_pass, takes_epilogue
+from jaxconv.fusion.groups import PassCall, SweepCall
 from jaxconv.fusion.pooling import gathering
-from jaxconv.fusion.prices import check_pays, check_sweep_pays
+from jaxconv.fusion.prices import check_pays, sweep_pays
+from jaxconv.fusion.prologues import give_prologues
 from jaxconv.fusion.records import Record
 from jaxconv.fusion.storage import Storage, site_of
 from jaxconv.fusion.sweeps import SweepRecord, in_rounds
@@ -29,24 +30,36 @@ def with_epilogues(equations: list[JaxprEqn], results: Sequence[Any], gpu: Gpu) 
     outputs = [*map(graph.node, results)]
     storage = Storage(graph, outputs)
     writer = Writer(storage)
+    steps = [*_steps(storage, writer.refusals, gpu)]
+    passes = [each for each in steps if isinstance(each, PassCall)]
+    give_prologues(storage, outputs, passes, [each for each in steps if isinstance(each, SweepCall)], gpu)
+    writer.unwritten.update(each.outputs[0] for call in passes for each in call.prologues.values())
+    for step in steps:
+        if isinstance(step, Entry):
+            writer.add(step)
+        elif isinstance(step, SweepCall):
+            if step.record and sweep_pays(step.record, gpu):
+                writer.add_group(step.record.outputs[0], *step.group())
+        elif step.record or step.prologues:
+            writer.add_group(step.entry.outputs[0], *step.group())
+        else:
+            writer.add_pass(step.entry)
+    return writer.finished(outputs)
+
+
+def _steps(storage: Storage, refusals: dict[int, str], gpu: Gpu) -> Iterator[Entry | PassCall | SweepCall]:
+    """Decides what each turn stores, and gives all that may be written for it, in order."""
     for turn, own in groupby(sorted(storage.entries, key=attrgetter("turn")), attrgetter("turn")):
         entries = [*own]
         if takes_epilogue(entries[0].equation):
-            (result,) = (entry := entries.pop(0)).outputs
-            record, writer.refusals[turn] = _chosen(storage, result, gpu)
-            if record:
-                writer.add_group(result, *group_jaxpr(result, record), record.outputs)
-            else:
-                writer.add_pass(entry)
+            record, refusals[turn] = _chosen(storage, entries[0].outputs[0], gpu)
+            yield PassCall(entries.pop(0), record)
         storage.stored.update(storage.stores(2 * turn + 1))
         for members, sweeps in in_rounds(entries, storage):
             for results in sweeps:
                 with suppress(UnservedError):
-                    check_sweep_pays(sweep := SweepRecord(storage, results), gpu)
-                    writer.add_group(results[0], *group_jaxpr(results[0].framer, sweep), results)
-            for entry in members:
-                writer.add(entry)
-    return writer.finished(outputs)
+                    yield SweepCall(SweepRecord(storage, results))
+            yield from (PassCall(each) if is_regular_pass(each.equation) else each for each in members)
 
 
 def _chosen(storage: Storage, result: Node, gpu: Gpu) -> tuple[Record | None, str]:

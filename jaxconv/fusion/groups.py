@@ -1,7 +1,7 @@
-"""A pass and all that its epilogue took in, as one equation."""
+"""A pass and all that its epilogue and prologues took in, or a sweep, as one equation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -9,22 +9,82 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxpr_as_fun
 
-from jaxconv.epilogue import Action, Epilogue, Sink
+from jaxconv.epilogue import Action, Epilogue, Prologue, Sink
 from jaxconv.fusion import frames
 from jaxconv.fusion.calls import here, typed_like
-from jaxconv.fusion.graph import Node
-from jaxconv.fusion.records import Record
-from jaxconv.fusion.sweeps import sweep_filter
+from jaxconv.fusion.graph import Entry, Node
+from jaxconv.fusion.records import Leaf, Record
+from jaxconv.fusion.sweeps import SweepRecord, sweep_filter
 from jaxconv.fusion.views import View
 from jaxconv.ops import group
+from jaxconv.ops.convolution import Convolution
 from jaxconv.ops.epilogue import merged
 from jaxconv.ops.fused import Fusion
 from jaxconv.ops.primitives import KINDS
-from jaxconv.problem import Pass
+from jaxconv.problem import Pass, Problem
 
 _CAN_FAIL = ("log", "log1p", "power", "rsqrt", "sqrt")
+
+
+@dataclass(eq=False)
+class PassCall:
+    """A pass with its epilogue, if it has one, and with a prologue for the operands that have these indices."""
+
+    entry: Entry
+    record: Record | None = None
+    prologues: dict[int, SweepRecord] = field(default_factory=dict)
+
+    @property
+    def kind(self) -> Pass:
+        return KINDS[self.entry.equation.primitive]
+
+    @property
+    def convolution(self) -> Convolution:
+        own = self.record.convolution if self.record else self.entry.equation.params["convolution"]
+        prologues = (Prologue(self.kind.operands[i], self.prologues[i].epilogue) for i in sorted(self.prologues))
+        return replace(own, prologues=tuple(prologues))
+
+    @property
+    def problem(self) -> Problem:
+        operands = [each.aval for each in self.entry.inputs]
+        return self.convolution.problem(self.kind, operands, self.entry.outputs[0].aval.dtype)
+
+    def group(self) -> "Grouped":
+        (result,), record = self.entry.outputs, self.record
+        prologues = [self.prologues[index] for index in sorted(self.prologues)]
+        inputs: list[Leaf | Node] = [*self.entry.inputs, *(record.leaves if record else ())]
+        replaced = [result, *(record.replaced if record else ())]
+        for index in sorted(self.prologues):
+            inputs[index], *leaves = self.prologues[index].inputs
+            inputs += leaves
+            replaced += [*self.prologues[index].replaced, *_renamings(self.entry.inputs[index])]
+        fusion = Fusion(self.kind, replace(self.convolution, spent=record.spent if record else ()), result.aval.dtype)
+        epilogues = [each.epilogue for each in (record, *prologues) if each]
+        return _grouped(result, fusion, inputs, replaced, record, epilogues)
+
+
+@dataclass(eq=False)
+class SweepCall:
+    """It has no record once all its results have become prologues."""
+
+    record: SweepRecord | None
+
+    def group(self) -> "Grouped":
+        assert (record := self.record)
+        assert (framer := record.outputs[0].framer)
+        convolution = replace(record.convolution, spent=record.spent)
+        fusion = Fusion(Pass.FORWARD, convolution, record.inputs[0].node.aval.dtype)
+        return _grouped(framer, fusion, record.inputs, [*record.replaced], record, [record.epilogue])
+
+
+class Grouped(NamedTuple):
+    """A jaxpr that gives the `outputs` from the `inputs`."""
+
+    jaxpr: Any
+    inputs: list[Node]
+    outputs: list[Node]
 
 
 class Result(NamedTuple):
@@ -37,40 +97,23 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Group:
-    """A function from the pass's operands and the record's leaves, as the program has them, to the results.
+    """A function from the call's operands, as the program has them, to the results. A sweep's lack the filter.
 
-    A sweep has no such operands, and its first leaf is its x.
+    `leaves` has the frame and the axes of each, or None if the call takes it as it is.
     """
 
     fusion: Fusion
-    leaves: tuple[tuple[View, tuple[int, ...]], ...]
+    leaves: tuple[tuple[View, tuple[int, ...]] | None, ...]
     results: tuple[Result, ...]
 
-    @staticmethod
-    def of(result: Node, record: Record) -> "Group":
-        assert result.equation
-        convolution = replace(record.convolution, spent=record.spent)
-        if convolution.is_sweep:
-            fusion = Fusion(Pass.FORWARD, convolution, record.inputs[0].node.aval.dtype)
-        else:
-            fusion = Fusion(KINDS[result.equation.primitive], convolution, result.aval.dtype)
-        results = (
-            Result(place, node.frame, Sink(node.action, 0, per_example=node.per_example))
-            for place, node in zip(record.places, record.outputs, strict=True)
-        )
-        return Group(fusion, tuple((leaf.frame, leaf.axes) for leaf in record.inputs), tuple(results))
-
     def run(self, *arrays: jax.Array) -> list[jax.Array]:
-        convolution, own = self.fusion.convolution, len(arrays) - len(self.leaves)
-        operands = [
-            *arrays[:own],
-            *(frames.spread(*how, leaf) for how, leaf in zip(self.leaves, arrays[own:], strict=True)),
-        ]
+        convolution = self.fusion.convolution
+        operands = [frames.spread(*how, each) if how else each for how, each in zip(self.leaves, arrays, strict=True)]
         if convolution.is_sweep:
             operands.insert(1, jnp.ones_like(operands[0], shape=sweep_filter(convolution, operands[0]).shape))
         shape = convolution.result_shape(self.fusion.kind, operands[:2], self.fusion.out_dtype)
         sinks = self.fusion.bind(*operands)
-        return [self._result(each, sinks[each.place], shape) for each in self.results]
+        return [self._result(each, sinks[each.place], shape) for each in self.results] or sinks
 
     def _result(self, result: Result, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         if result.frame:
@@ -86,28 +129,41 @@ class Group:
 _fused = jax.jit(Group.run, static_argnums=0)
 
 
-def group_jaxpr(result: Node | None, record: Record) -> tuple[Any, list[Node]]:
-    """A jaxpr that gives the record's outputs, and the values that it takes. `result` is the pass that frames them."""
-    assert result
-    assert result.equation
-    passes, outputs = [result] * (not record.convolution.is_sweep), record.outputs
-    inputs = [*(node for each in passes for node in each.inputs), *(leaf.node for leaf in record.inputs)]
-    avals, written = [each.aval for each in inputs], partial(_as_written, passes, record)
+def _renamings(node: Node) -> list[Node]:
+    """Those that lead from its base to it."""
+    return [] if node is node.base else [node, *_renamings(node.inputs[0])]
+
+
+def _grouped(
+    place: Node,
+    fusion: Fusion,
+    inputs: Sequence[Leaf | Node],
+    replaced: Sequence[Node],
+    record: Record | None,
+    epilogues: Sequence[Epilogue],
+) -> Grouped:
+    """`place` is the pass, or the one that frames a sweep. Without a `record`, its result is the only output."""
+    assert place.equation
+    outputs, nodes = record.outputs if record else [place], [e.node if isinstance(e, Leaf) else e for e in inputs]
+    results = (
+        Result(index, node.frame, Sink(node.action, 0, per_example=node.per_example))
+        for index, node in zip(record.places if record else (), outputs, strict=False)
+    )
+    leaves = ((each.frame, each.axes) if isinstance(each, Leaf) else None for each in inputs)
+    fused, written = Group(fusion, tuple(leaves), tuple(results)), partial(_as_written, inputs, replaced, outputs)
 
     def run(*arrays: jax.Array) -> list[jax.Array]:
         arrays = tuple(map(here, arrays))
-        fused = _fused.trace(Group.of(result, record), *map(jax.typeof, arrays)).jaxpr
-        results = group.bind(fused, written, *arrays)
+        results = group.bind(_fused.trace(fused, *map(jax.typeof, arrays)).jaxpr, written, *arrays)
         # checkify looks for NaN and for division by zero in equations that jit otherwise drops.
-        if _can_fail(record.epilogue):
+        if any(map(_can_fail, epilogues)):
             jax.jit(lambda *arrays: [written(*map(lax.stop_gradient, arrays))][:0])(*arrays)
         else:
             _checked(*results)
         return [typed_like(each, node.aval) for each, node in zip(results, outputs, strict=True)]
 
-    with result.equation.ctx.manager, jax.disable_jit(False):
-        jaxpr = jax.make_jaxpr(run)(*avals).jaxpr
-    return jaxpr, inputs
+    with place.equation.ctx.manager, jax.disable_jit(False):
+        return Grouped(jax.make_jaxpr(run)(*(each.aval for each in nodes)).jaxpr, nodes, outputs)
 
 
 def _can_fail(epilogue: Epilogue) -> bool:
@@ -124,16 +180,23 @@ def _checked(*arrays: jax.Array) -> None:
             lax.mul(array, array)
 
 
-def _as_written(passes: Sequence[Node], record: Record, *arrays: jax.Array) -> list[jax.Array]:
+def _as_written(
+    inputs: Sequence[Leaf | Node], replaced: Sequence[Node], outputs: Sequence[Node], *arrays: jax.Array
+) -> list[jax.Array]:
     """The results from the equations that the group replaced. A value may be a leaf twice, in two frames."""
-    own = [Var(node.aval) for each in passes for node in each.inputs]
-    given = dict(zip((*own, *(leaf.node.atom for leaf in record.inputs)), arrays, strict=True))
-    nodes = sorted((node for node in record.replaced if node.atom not in given), key=lambda node: node.index)
-    equations = [
-        *(each.equation.replace(invars=[*own]) for each in passes if each.equation),
-        *(node.equation for node in nodes),
-    ]
+    atoms = [each.node.atom if isinstance(each, Leaf) else Var(each.aval) for each in inputs]
+    given = dict(zip(atoms, arrays, strict=True))
+
+    def equation(node: Node) -> JaxprEqn:
+        """An operand of the pass that has no prologue is an input of its own."""
+        assert node.equation
+        if node.equation.primitive not in KINDS:
+            return node.equation
+        operands = zip(node.equation.invars, atoms, inputs, strict=False)
+        return node.equation.replace(invars=[old if isinstance(each, Leaf) else new for old, new, each in operands])
+
+    nodes = sorted({node for node in replaced if node.atom not in given}, key=lambda node: node.index)
     information = jax.api_util.debug_info("jaxconv", _as_written, (), {}).with_unknown_names()
-    jaxpr = Jaxpr((), [*given], [node.atom for node in record.outputs], equations, debug_info=information)  # type: ignore[arg-type]
+    jaxpr = Jaxpr((), [*given], [node.atom for node in outputs], [*map(equation, nodes)], debug_info=information)  # type: ignore[arg-type]
     results = jaxpr_as_fun(ClosedJaxpr(jaxpr, ()))(*(typed_like(each, atom.aval) for atom, each in given.items()))
     return [here(lax.convert_element_type(each, each.dtype)) for each in results]

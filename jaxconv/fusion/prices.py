@@ -1,7 +1,8 @@
-"""Keeps an epilogue or a sweep only if it adds less time than XLA would take for the same work."""
+"""Keeps an epilogue, a sweep or a prologue only if it adds less time than the same work would take without it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from math import inf
 
 import jax
 
@@ -9,18 +10,21 @@ from jaxconv import planner
 from jaxconv.epilogue import Varies
 from jaxconv.fusion import frames
 from jaxconv.fusion.graph import Node
+from jaxconv.fusion.groups import PassCall
 from jaxconv.fusion.records import Record
 from jaxconv.fusion.sweeps import SweepRecord, sweep_filter
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import LAUNCH_US, kernel_us
 from jaxconv.ops import borders
 from jaxconv.ops.primitives import KINDS
-from jaxconv.plan import require
+from jaxconv.plan import UnservedError, require
 from jaxconv.problem import Pass
 
 _XLA_FACTOR = 1.2  # On an H100, XLA's kernels between our passes take 1.1 to 1.4 times as long as their bytes.
 _XLA_INSTRUCTIONS = 2  # For each of an epilogue's. XLA also rounds 16-bit values after every operation.
 _CALL_US = 3
+_PROLOGUE_SHARE = 0.9  # Of a sweep's time, whose estimate is more certain than a pass's.
+_LEAST_GAIN_US = 4
 
 
 def check_pays(result: Node, record: Record, stores: Sequence[Node], gpu: Gpu, *, spares_kernel: bool) -> None:
@@ -53,14 +57,36 @@ def check_pays(result: Node, record: Record, stores: Sequence[Node], gpu: Gpu, *
     require(not planner.takes_at_most(plain, gpu, fused_us - xla_us), "it would slow the pass by more than it saves")
 
 
-def check_sweep_pays(record: SweepRecord, gpu: Gpu) -> None:
+def sweep_pays(record: SweepRecord, gpu: Gpu) -> bool:
     """A call of ours costs the host more than a kernel in XLA's CUDA graph, so it must gain some microseconds."""
+    ours_us, xla_us = _sweep_us(record, gpu)
+    return ours_us + _CALL_US < xla_us
+
+
+def check_prologue_pays(
+    changed: Mapping[PassCall, PassCall], sweep: SweepRecord, rest: SweepRecord | None, gpu: Gpu
+) -> None:
+    """Raises UnservedError unless the passes slow down by less than the sweep takes beyond its `rest`."""
+    saved_us = (min(_sweep_us(sweep, gpu)) - (min(_sweep_us(rest, gpu)) if rest else 0)) * _PROLOGUE_SHARE
+    require(saved_us > _LEAST_GAIN_US, "it is too small to gain from one")
+    for old, new in changed.items():
+        if not old.convolution.options.strict:
+            planner.check_worthwhile(old.problem, gpu)
+        saved_us += planner.cheapest(old.problem, gpu).cost_us - planner.cheapest(new.problem, gpu).cost_us
+        require(saved_us > _LEAST_GAIN_US, "it would slow the passes by more than it saves")
+
+
+def _sweep_us(record: SweepRecord, gpu: Gpu) -> tuple[float, float]:
+    """Our time, and XLA's."""
     source, convolution = record.inputs[0], record.convolution
     x = jax.ShapeDtypeStruct(source.frame.base_shape, source.node.aval.dtype)
     problem = convolution.problem(Pass.FORWARD, [x, sweep_filter(convolution, x)], x.dtype)
     xla_us = kernel_us(_xla_cycles(record, x.size, gpu), problem.least_bytes)
     xla_us = _XLA_FACTOR * xla_us + LAUNCH_US * bool(record.epilogue.reductions)
-    require(planner.cheapest(problem, gpu).cost_us + _CALL_US < xla_us, "XLA is as fast")
+    try:
+        return planner.cheapest(problem, gpu).cost_us, xla_us
+    except UnservedError:
+        return inf, xla_us
 
 
 def _xla_cycles(record: Record, size: int, gpu: Gpu) -> float:

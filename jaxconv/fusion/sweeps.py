@@ -13,6 +13,8 @@ import jax
 from jaxconv.epilogue import Value, Varies
 from jaxconv.fusion import frames
 from jaxconv.fusion.graph import Entry, Node, Role
+from jaxconv.fusion.pointwise import operation_name
+from jaxconv.fusion.pooling import pooling_gradient
 from jaxconv.fusion.records import Leaf, Record
 from jaxconv.fusion.storage import Storage
 from jaxconv.fusion.views import View
@@ -66,6 +68,11 @@ def _convolution(node: Node) -> Convolution:
     return node.framer.equation.params["convolution"]
 
 
+def _is_materialized(node: Node) -> bool:
+    """Whether a value that is joined to no pass is in memory. XLA would gather a pooling's gradient for each reader."""
+    return not node.equation or (node.name == "jit" and operation_name(node.equation) == pooling_gradient.__name__)
+
+
 def sweep_filter(convolution: Convolution, x: Any) -> jax.ShapeDtypeStruct:
     """A sweep is the depthwise pass whose one tap is 1."""
     instances = x.shape[: len(convolution.mapped)]
@@ -114,7 +121,7 @@ class SweepRecord(Record):
 
     def _operand(self, node: Node, frame: View) -> Value:
         if self._varies(frame) is Varies.ALL:
-            is_in_memory = self._storage.is_written(node) if node in self._storage.movable else not node.equation
+            is_in_memory = self._storage.is_written(node) if node in self._storage.movable else _is_materialized(node)
             is_in_order = (
                 frames.are_alike(node.frame, frame) if node.frame else not frame.is_copy(range(len(frame.base_shape)))
             )

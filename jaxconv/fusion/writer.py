@@ -21,6 +21,7 @@ class Writer:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self.refusals: dict[int, str] = {}
+        self.unwritten: set[Node] = set()  # The values that prologues compute.
         self._written: list[tuple[int, JaxprEqn]] = []
         self._index = 0
         self._atoms: dict[Node, Any] = {}  # The values that are in memory, or that are no concern of ours.
@@ -34,7 +35,7 @@ class Writer:
         if node in self._atoms:
             return
         if node and node.base in storage.movable:
-            if node in storage.stored:
+            if node in storage.stored and node not in self.unwritten:
                 atom = self._computed(node, site, note=self._note(node))
                 self._atoms[node] = self._behind_barrier(node, atom) if storage.is_pinned(node) else atom
             return

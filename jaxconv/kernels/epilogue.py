@@ -33,6 +33,9 @@ class BoundOperand:
     gap: int = 0
 
 
+UNUSED = BoundOperand(type=CType.bool, varies=Varies.NOTHING, buffer=0)  # It ends a list, as no C++ array is empty.
+
+
 @dataclass(frozen=True, kw_only=True)
 class BoundSink:
     """A reduction's partial results start `partials_offset` bytes into those of an instance."""
@@ -46,7 +49,7 @@ class BoundSink:
 
 @dataclass(frozen=True, kw_only=True)
 class EpilogueConfig(Config):
-    """common/epilogue.cuh describes the members. `operands` ends with an unused one, since no C++ array is empty."""
+    """common/epilogue.cuh describes the members."""
 
     Sum: CType
     Expression: Epilogue
@@ -80,10 +83,10 @@ def operand_buffer(index: int) -> int:
     return len(Buffer) + index
 
 
-def sink_buffer(epilogue: Epilogue, index: int, splits: int = 1) -> int:
+def sink_buffer(problem: Problem, index: int, splits: int = 1) -> int:
     if splits > 1:
         return Buffer.WORKSPACE.value
-    return operand_buffer(len(epilogue.operands)) + index - 1 if index else Buffer.RESULT.value
+    return operand_buffer(len(problem.further)) + index - 1 if index else Buffer.RESULT.value
 
 
 def epilogue_config(problem: Problem, splits: int = 1, partials: int = 0, *, added_splits: int = 1) -> EpilogueConfig:
@@ -99,7 +102,7 @@ def epilogue_config(problem: Problem, splits: int = 1, partials: int = 0, *, add
             action=sink.action,
             type=CType[sink.dtype or problem.sum_dtype],
             per_example=sink.per_example,
-            buffer=sink_buffer(epilogue, index, splits),
+            buffer=sink_buffer(problem, index, splits),
             partials_offset=sum(sizes[:index]),
         )
         for index, sink in enumerate(epilogue.sinks)
@@ -107,7 +110,7 @@ def epilogue_config(problem: Problem, splits: int = 1, partials: int = 0, *, add
     return EpilogueConfig(
         Sum=CType[problem.sum_dtype],
         Expression=epilogue,
-        operands=(*operands, BoundOperand(type=CType.bool, varies=Varies.NOTHING, buffer=0)),
+        operands=(*operands, UNUSED),
         operand_count=len(operands),
         sinks=tuple(sinks),
         sink_count=len(sinks),

@@ -31,12 +31,14 @@ class Family(Generic[L]):
     build: Callable[[L], Plan]
     kind: Callable[[L], Hashable]
     offered: int = 2
+    takes_prologues: bool = False
 
     def tiling(self, layout: L) -> Any:
         source = getattr(layout, "tiling", layout)
         return self.tiling_type(**{field.name: getattr(source, field.name) for field in fields(self.tiling_type)})
 
     def plan(self, problem: Problem, gpu: Gpu, tiling: Hashable) -> Plan:
+        require(self.takes_prologues or not problem.prologues, "it takes no prologue")
         layout = self.lay_out(problem, gpu, tiling)
         plan, is_by_example = self.build(layout), problem.siblings > 1
         tile = self.describe(layout) + " by example" * is_by_example

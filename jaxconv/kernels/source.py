@@ -36,7 +36,7 @@ class CType(Enum):
 class Config:
     """The compile-time members of a kernel. The concept of the same name in its header declares the same ones.
 
-    A field that is itself a Config adds its members to these.
+    A field that is itself a Config adds its members to these, and a dict of members becomes an inner struct.
     """
 
     @classmethod
@@ -53,9 +53,8 @@ class Config:
 
 def kernel_source(header: str, function: str, name: str, members: Mapping[str, object], min_blocks: int = 1) -> str:
     """A whole translation unit whose entry point `name` calls `function<Config>`. `members` must hold `threads`."""
-    config = "".join(f"  {_member(key, value)};\n" for key, value in members.items())
     return (
-        f'{_flattened(header)}#line 1 "config"\nnamespace jaxconv {{\nstruct Config {{\n{config}}};\n'
+        f'{_flattened(header)}#line 1 "config"\nnamespace jaxconv {{\nstruct Config {{\n{_members(members)}}};\n'
         f'extern "C" __global__ void __launch_bounds__(Config::threads, {min_blocks:d})\n'
         f"{name}(const __grid_constant__ Arguments arguments) {{ {function}<Config>(arguments); }}\n}}\n"
     )
@@ -77,11 +76,17 @@ def _flattened(header: str) -> str:
     return "".join(texts.values())
 
 
+def _members(members: Mapping[str, object]) -> str:
+    return "".join(f"  {_member(key, value)};\n" for key, value in members.items())
+
+
 def _member(key: str, value: object) -> str:
     if isinstance(value, CType):
         return f"using {key} = {value.value}"
     if isinstance(value, Epilogue):
         return f"struct {key} {{\n{_expression(value)}  }}"
+    if isinstance(value, dict):
+        return f"struct {key} {{\n{_members(value)}  }}"
     if isinstance(value, tuple):
         return f"static constexpr {_type(value[0])} {key}[] = {_literal(value)}"
     return f"static constexpr {_type(value)} {key} = {_literal(value)}"

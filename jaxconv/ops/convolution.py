@@ -12,7 +12,7 @@ from jax import lax
 from jax.core import ShapedArray
 
 from jaxconv import planner
-from jaxconv.epilogue import Epilogue
+from jaxconv.epilogue import Epilogue, Prologue
 from jaxconv.gpu import Gpu
 from jaxconv.ops.fills import Fill
 from jaxconv.plan import Plan, UnservedError
@@ -76,6 +76,7 @@ class Convolution:
     `mapped` has an entry for each vmap, outermost first, that names the tensors which carry its axis. A tensor has
     those axes ahead of its own. `precision` is lax's, already resolved. Nothing else reads the call's `spent`
     operands, so a result may take the memory of one. With `fills`, the padding of each axis has pixels of x in it.
+    One with `prologues` has no fills, and all its tensors carry each mapped axis.
     """
 
     axes: tuple[Axis, ...]
@@ -87,10 +88,11 @@ class Convolution:
     spent: tuple[int, ...] = ()
     fills: tuple[Fill, ...] = ()
     is_sweep: bool = False
+    prologues: tuple[Prologue, ...] = ()
 
     @property
     def unfused(self) -> "Convolution":
-        return replace(self, epilogue=None, spent=(), is_sweep=False)
+        return replace(self, epilogue=None, spent=(), is_sweep=False, prologues=())
 
     @property
     def exact(self) -> bool:
@@ -157,6 +159,7 @@ class Convolution:
             axes=one.axes or (Axis(1, 1),),
             epilogue=self.epilogue,
             is_sweep=self.is_sweep,
+            prologues=self.prologues,
         )
 
     def _operand_dtype(self, first: np.dtype, second: np.dtype) -> np.dtype:

@@ -29,7 +29,7 @@ def call_plan(
     *further: jax.Array,
     spent: Sequence[int] = (),
 ) -> list[jax.Array]:
-    """`further` are the epilogue's operands. The call gives the first sink's result, the workspace, and the others."""
+    """The call gives the first sink's result, the workspace, and the others."""
     handlers.register()
     if gpu == device.present_gpu():
         nvrtc.version()  # If NVRTC is missing, this says so plainly. XLA would wrap the error in its own.
@@ -60,7 +60,7 @@ def call_plan(
 def _aliases(problem: Problem, plan: Plan, spent: Sequence[int]) -> Iterator[tuple[int, int]]:
     """Pairs of an operand of the call and the result that takes its memory."""
     in_place = {buffer for launch in plan.launches for buffer in launch.in_place}
-    dtypes = [problem.dtype, problem.dtype, *(operand.dtype for operand in problem.finish.operands)]
+    dtypes = [problem.dtype, problem.dtype, *(operand.dtype for _, operand in problem.further)]
     free = {index: sink.dtype for index, sink in enumerate(problem.finish.sinks)}
     for index in (each for each in spent if (operand_buffer(each - 2) if each >= 2 else each) in in_place):
         if fitting := [sink for sink, dtype in free.items() if dtype == dtypes[index]]:

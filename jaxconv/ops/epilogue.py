@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxconv.epilogue import Action, Epilogue, Node, Operand, Sink
+from jaxconv.epilogue import Action, Epilogue, Node, Operand, Prologue, Sink
 from jaxconv.operations import RULES
+from jaxconv.problem import Pass
 
 
 def wide(*dtypes: DTypeLike) -> jnp.dtype:
@@ -34,6 +35,16 @@ def evaluate(epilogue: Epilogue, sums: jax.Array, operands: Sequence[jax.Array])
     for node in epilogue.nodes:
         values.append(value(node))
     return [drained(sink, values[sink.node]) for sink in epilogue.sinks]
+
+
+def after_prologues(kind: Pass, prologues: Sequence[Prologue], *operands: jax.Array) -> list[jax.Array]:
+    """The operands of one instance of a call, for the same pass without its prologues."""
+    rest = [*operands]
+    for prologue in reversed(prologues):
+        index, start = kind.operands.index(prologue.tensor), len(rest) - len(prologue.record.operands)
+        (rest[index],) = evaluate(prologue.record, rest[index].astype(wide(rest[index].dtype)), rest[start:])
+        del rest[start:]
+    return rest
 
 
 def _spread(operand: Operand, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:

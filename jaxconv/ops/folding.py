@@ -31,6 +31,8 @@ class Folding:
         self.instances = tuple(size for carriers, size in sizes if carriers == INSTANCES)
         batches = [size for carriers, size in sizes if carriers == BATCH]
         batches.append(convolution.unmapped_problem(kind, operands, out_dtype).batch)
+        # With an epilogue or a prologue, every mapped axis joins the instances or the batch.
+        self._example_shape = (*(size for _, size in sizes), batches[-1])
         self.shards = tuple(gcd(size, devices) if isinstance(size, int) else 1 for size in batches)
         self.leading = (*self.instances, *(count for count in self.shards if count > 1))
 
@@ -44,11 +46,10 @@ class Folding:
             self.local_problem = replace(self.problem, instances=max(1, self.problem.instances // devices))
 
     def fold(self, first: jax.Array, second: jax.Array, *further: jax.Array) -> list[jax.Array]:
-        """`further` are the epilogue's operands."""
         problem = self.problem
         pairs = zip(problem.kind.operands, (first, second), strict=True)
         folded = [self._folded(tensor, array.astype(problem.dtype)) for tensor, array in pairs]
-        return folded + [self._folded_operand(*pair) for pair in zip(problem.finish.operands, further, strict=True)]
+        return folded + [self._folded_operand(*how, each) for how, each in zip(problem.further, further, strict=True)]
 
     def unfold(self, results: Sequence[jax.Array]) -> list[jax.Array]:
         return [self._unfolded(*pair) for pair in zip(self.problem.finish.sinks, results, strict=True)]
@@ -58,10 +59,10 @@ class Folding:
         moved, own = array.reshape(split).transpose(order), self.problem.shape(tensor)
         return self._for_each_shard(moved, own) if tensor == "w" else moved.reshape(*self.leading, *own)
 
-    def _folded_operand(self, operand: Operand, array: jax.Array) -> jax.Array:
-        own = operand.shape(self.problem.shape(self.problem.kind.result))
+    def _folded_operand(self, tensor: str, operand: Operand, array: jax.Array) -> jax.Array:
+        own = operand.shape(self.problem.shape(tensor))
         if operand.varies is Varies.ALL:
-            return self._folded(self.problem.kind.result, array)
+            return self._folded(tensor, array)
         if not operand.varies.has_examples:
             return self._for_each_shard(array, own)
         split, order = self._example_arrangement(own[1:])
@@ -84,11 +85,6 @@ class Folding:
         return jnp.broadcast_to(
             array.reshape(*self.instances, *(1 for count in self.shards if count > 1), *own), (*self.leading, *own)
         )
-
-    @property
-    def _example_shape(self) -> tuple[int, ...]:
-        """The mapped axes and the batch. With an epilogue, every mapped axis joins the instances or the batch."""
-        return self.result_shape[: len(self.convolution.mapped) + 1]
 
     def _example_arrangement(self, own: tuple[int, ...]) -> tuple[list[int], list[int]]:
         """For an array that has the shape `own` for each example."""

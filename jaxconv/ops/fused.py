@@ -1,7 +1,7 @@
-"""A pass with an epilogue, as a fourth primitive.
+"""A pass with an epilogue or with prologues, as a fourth primitive.
 
-Its operands are those of the pass and then the epilogue's, and it has a result for each sink. It is not bilinear, so
-its JVP is that of the plain composition. Neither operand of the pass may be empty, unless the results are.
+Its operands are those of the pass, the epilogue and the prologues, and it has a result for each sink. It is not
+bilinear, so its JVP is that of the plain composition. Neither operand of the pass may be empty, unless the results are.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching
 from jaxconv.epilogue import Epilogue, plain
 from jaxconv.ops import primitives
 from jaxconv.ops.convolution import BATCH, INSTANCES, Convolution, shaped_like
-from jaxconv.ops.epilogue import evaluate, wide
+from jaxconv.ops.epilogue import after_prologues, evaluate, wide
 from jaxconv.ops.lowering import on_cuda, on_lax, register_lowering
 from jaxconv.problem import Pass
 
@@ -62,10 +62,22 @@ class Fusion:
 
     def compose(self, *operands: jax.Array) -> list[jax.Array]:
         """What `bind` gives, from a plain pass and JAX's own operations."""
+        if self.convolution.prologues:
+            return self.with_prologues_apart(*operands)
         sums = primitives.bind(
             self.kind, self.convolution.unfused, wide(operands[0].dtype, self.out_dtype), *operands[:2]
         )
         return self.convolution.mapping(partial(self.meaning.finish, self))(sums, list(operands[2:]))
+
+    def with_prologues_apart(self, *operands: jax.Array) -> list[jax.Array]:
+        """What `bind` gives, with the prologues left to XLA."""
+        prepare = partial(after_prologues, self.kind, self.convolution.prologues)
+        for _ in self.convolution.mapped:
+            prepare = jax.vmap(prepare)
+        bare = replace(self.convolution, prologues=())
+        if bare.epilogue:
+            return replace(self, convolution=bare).bind(*prepare(*operands))
+        return [primitives.bind(self.kind, bare, self.out_dtype, *prepare(*operands))]
 
 
 _bind_jitted = jax.jit(Fusion.bind, static_argnums=0)
@@ -95,9 +107,12 @@ def _jvp(operands: Any, tangents: Any, **parameters: Any) -> tuple[Any, Any]:
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], **parameters: Any) -> tuple[list[jax.Array], list[int]]:
-    """The new axis joins the batch or the instances. Where that would copy the source, the epilogue is left to XLA."""
+    """The new axis joins the batch or the instances. Where that would copy the source, the epilogue is left to XLA.
+
+    Prologues always are, as they were priced for the pass without this axis.
+    """
     fusion = Fusion(**parameters)
-    if axes[0] is None:
+    if axes[0] is None or fusion.convolution.prologues:
         results = jax.vmap(fusion.compose, tuple(axes))(*operands)
         return results, [0] * len(results)
     is_shared = [False, True, *(axis is None for axis in fusion.convolution.operand_axes(BATCH))]

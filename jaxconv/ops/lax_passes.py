@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.core import max_dim, min_dim
 
-from jaxconv.ops.epilogue import evaluate
+from jaxconv.ops.epilogue import after_prologues, evaluate
 from jaxconv.ops.folding import swap_filter
 from jaxconv.problem import Pass, Problem
 
 
 def run_lax(problem: Problem, *operands: jax.Array, precision: Any) -> list[jax.Array]:
-    def one_instance(first: jax.Array, second: jax.Array, *further: jax.Array) -> list[jax.Array]:
+    def one_instance(*given: jax.Array) -> list[jax.Array]:
+        first, second, *further = after_prologues(problem.kind, problem.prologues, *given)
         if problem.epilogue is None:
             return [_PASSES[problem.kind](problem, precision, first, second)]
         if problem.is_sweep:

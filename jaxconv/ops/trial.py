@@ -13,20 +13,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxconv import planner
 from jaxconv.gpu import Gpu
 from jaxconv.ops.convolution import INSTANCES, Convolution, Options
-from jaxconv.ops.epilogue import evaluate
+from jaxconv.ops.epilogue import after_prologues, evaluate
 from jaxconv.ops.fused import Fusion
 from jaxconv.plan import Plan, UnservedError
 from jaxconv.problem import Axis, Pass, Problem
+from jaxconv.runtime import device
 
 _SUBSCRIPTS = {"x": "ingc", "w": "icgf", "y": "ingf"}
 
 
 def operand_shapes(problem: Problem) -> list[jax.ShapeDtypeStruct]:
-    result = problem.shape(problem.kind.result)
     operands = [(problem.shape(tensor), problem.dtype) for tensor in problem.kind.operands]
-    operands += [(operand.shape(result), operand.dtype) for operand in problem.finish.operands]
+    operands += [(operand.shape(problem.shape(tensor)), operand.dtype) for tensor, operand in problem.further]
     return [jax.ShapeDtypeStruct((problem.instances, *shape), dtype) for shape, dtype in operands]
 
 
@@ -45,12 +46,15 @@ def lowered(problem: Problem, plan: Plan | None, options: Options) -> Any:
         options=Options(strict=plan is not None, target=options.target, choose=choose),
         mapped=(INSTANCES,),
         epilogue=problem.epilogue,
+        prologues=problem.prologues,
     )
     return jax.jit(Fusion(problem.kind, convolution, jnp.dtype(problem.out_dtype)).bind).lower(*operand_shapes(problem))
 
 
 def checker(problem: Problem) -> Callable[[Callable[..., list[jax.Array]]], bool]:
     """A function that tells whether a compiled program gives the right results for the problem."""
+    if problem.prologues:
+        return _checker_by_parts(problem)
     random = np.random.default_rng(0)
 
     def drawn(*shape: int) -> np.ndarray:  # The magnitudes differ, so that a short sum is seldom zero.
@@ -70,6 +74,19 @@ def checker(problem: Problem) -> Callable[[Callable[..., list[jax.Array]]], bool
             collected.append(factor)
     operands, wanted = _case(problem, factors)
     return lambda program: bool(_agree(program(*operands), wanted))
+
+
+def _checker_by_parts(problem: Problem) -> Callable[[Callable[..., list[jax.Array]]], bool]:
+    """A prologue's result is no outer product. So XLA computes it, for the planner's choice of the bare pass."""
+    bare, shapes = replace(problem, prologues=()), operand_shapes(problem)
+    operands = jax.jit(lambda: [_counting(like, 5 + 2 * (index % 2)) for index, like in enumerate(shapes)])()
+    prepared = jax.jit(jax.vmap(partial(after_prologues, problem.kind, problem.prologues)))(*operands)
+    wanted = lowered(bare, planner.cheapest(bare, device.target_gpu(None)), Options()).compile()(*prepared)
+    return lambda program: bool(_agree(program(*operands), wanted))
+
+
+def _counting(like: jax.ShapeDtypeStruct, period: int) -> jax.Array:
+    return (jnp.arange(like.size, dtype="uint32") % period).astype(like.dtype).reshape(like.shape)
 
 
 def _pass_along(axis: Axis, kind: Pass, first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -93,9 +110,7 @@ def _case(problem: Problem, factors: Sequence[Sequence[jax.Array]]) -> tuple[lis
 
     *pair, sums = map(expanded, (*problem.kind.operands, problem.kind.result), factors)
     shapes = operand_shapes(problem)
-    further = [
-        (jnp.arange(like.size, dtype="uint32") % 7).astype(like.dtype).reshape(like.shape) for like in shapes[2:]
-    ]
+    further = [_counting(like, 7) for like in shapes[2:]]
     wanted = jax.vmap(partial(evaluate, problem.finish))(sums, further)
     return [*(each.astype(problem.dtype) for each in pair), *further], wanted
 

@@ -196,6 +196,7 @@ template <class C>
 JAXCONV_INLINE void probe_bytes(const Arguments& arguments) {
   const Probe<C> probe{arguments};
   ptx::store_shared(probe.base + probe.thread, ptx::load_in_order<u8>(arguments.buffer<u8>(0) + probe.thread * 3));
+  ptx::store_shared(probe.base + probe.thread, u8(probe.thread), probe.thread % 3 == 0);
   ptx::sync_block();
   const u32 base = ptx::settled(probe.base);
   probe.output(probe.thread,

@@ -55,8 +55,8 @@ T load_shared(u32 address) {
   return *static_cast<T*>(emulator::shared(address, sizeof(T), false));
 }
 template <class T>
-void store_shared(u32 address, const T& value) {
-  *static_cast<T*>(emulator::shared(address, sizeof(T), true)) = value;
+void store_shared(u32 address, const T& value, bool wanted = true) {
+  if (wanted) *static_cast<T*>(emulator::shared(address, sizeof(T), true)) = value;
 }
 inline u32 settled(u32 address) { return address; }
 inline int load_settled(u32 address) { return load_shared<int>(address); }

@@ -6,6 +6,7 @@ from jaxconv.kernels.cost import kernel_us, waves_cycles
 from jaxconv.kernels.depthwise.layout import Layout
 from jaxconv.kernels.epilogue import instructions
 from jaxconv.kernels.geometry import ceil_div
+from jaxconv.kernels.prologue import load_of
 from jaxconv.kernels.second_launch import second_launch_us
 from jaxconv.problem import ITEMSIZE
 
@@ -18,6 +19,7 @@ _TURN = 47
 _TAP_LOAD = 4
 _TAP_SUM = 21
 _EPILOGUE = 0.83
+_PROLOGUE = 1.0
 
 _ISSUE_CYCLES = 0.89
 _LONE_WARP_CYCLES = 0.95
@@ -41,6 +43,7 @@ def cost_us(layout: Layout) -> float:
     checked = 1 - prod(1 - each.streamed.checked / max(1, len(each.streamed.touched)) for each in layout.slides)
     turn = layout.products * layout.features + streamed / layout.pieces[1] * (_LOAD + _CHECK * checked) + _TURN
     turn = turn + (streamed + held / 2) * (itemsize == 2) * _WIDENING + taps * (turns > 1) * _TAP_LOAD
+    turn = turn + (streamed * load_of(problem, 0).instructions + held * load_of(problem, 1).instructions) * _PROLOGUE
     # A chunk that sees only padding is skipped.
     kept = prod(min(1, (each.streamed.extent + each.chunk) / each.taps) for each in layout.slides)
     epilogue = held * instructions(problem) * _EPILOGUE
@@ -60,5 +63,6 @@ def cost_us(layout: Layout) -> float:
     waste = (block_groups < problem.groups) * (_SEGMENT_BYTES + drift) / (block_groups * itemsize)
     waste = waste + (not layout.is_weight) * (held * _SCATTER_A_SUM + (rounds > 1) * _SCATTER_OF_ROUNDS)
     loaded = problem.instances * layout.tiles * layout.chunks * problem.groups / layout.vector * streamed * itemsize
+    loaded = loaded * (1 + load_of(problem, 0).further_images)
     memory_bytes = problem.least_bytes * (1 + waste) + loaded * _WINDOW_TRAFFIC
     return kernel_us(cycles, memory_bytes) + second_launch_us(problem, layout.splits, layout.tile_blocks)

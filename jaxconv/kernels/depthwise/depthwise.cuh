@@ -22,8 +22,7 @@ namespace jaxconv {
 
 // A group has C::multiplier features. One access to each tensor takes a piece of so many elements.
 template <class C>
-concept DepthwiseConfig = EpilogueConfig<C> && requires {
-  typename C::In;
+concept DepthwiseConfig = EpilogueConfig<C> && OperandsConfig<C> && requires {
   are<Pass>(C::kind);
   are<const Slide*>(C::slides);
   are_counts(C::rank, C::batch, C::groups, C::multiplier, C::vector, C::chunks, C::chunk_taps);
@@ -119,11 +118,10 @@ struct Depthwise {
       constexpr Slide slide = C::slides[a];
       held.origin[a] = slide.held_origin(take_digit(tile, slide.tiles));
     });
-    const i64 image = instance * C::batch + tile;
-    held.locate(weight ? image : tile, group);  // The epilogue counts from the instance's start.
+    held.locate(tile, group);
     typename Held::Row values[Held::rows] = {};
     if constexpr (weight) {
-      unroll<Held::rows>([&](auto row) { held.template load<row>(arguments.buffer(Arguments::second), values[row]); });
+      unroll<Held::rows>([&](auto row) { held.template load<row>(arguments, instance, group, values[row]); });
     }
 #pragma unroll 1
     for (int turn = 0; turn < (weight ? 1 : C::chunks); ++turn) {
@@ -135,11 +133,11 @@ struct Depthwise {
             slide.streamed_origin(C::kind, held.origin[a], take_digit(chunk, slide.taps / slide.chunk));
       });
       if (C::chunks > 1 && streamed.is_all_padding()) continue;
-      streamed.locate(image, group);
+      streamed.locate(tile, group);
       if constexpr (!weight && C::chunks > 1) load_taps(turn);
       unroll<Streamed::rows>([&](auto row) {
         typename Streamed::Row loaded;
-        streamed.template load<row>(arguments.buffer(Arguments::first), loaded);
+        streamed.template load<row>(arguments, instance, group, loaded);
         unroll<tap_rows>([&](auto tap_row) {
           constexpr int partner = partner_row(decltype(row)(), decltype(tap_row)());
           if constexpr (partner >= 0) multiply(values[greater(partner, 0)], loaded, taps[tap_row]);

@@ -12,6 +12,7 @@ from jaxconv.kernels.depthwise.slide import Slide, slide
 from jaxconv.kernels.epilogue import EpilogueConfig, epilogue_config
 from jaxconv.kernels.family import Family
 from jaxconv.kernels.geometry import ceil_div, even_extents
+from jaxconv.kernels.prologue import OperandsConfig, operands_config
 from jaxconv.kernels.second_launch import completed, split_words
 from jaxconv.kernels.source import Config, CType, kernel_source
 from jaxconv.plan import MAX_GRID, Launch, Plan, require
@@ -27,6 +28,7 @@ _MOST_LANES = 64
 @dataclass(frozen=True, kw_only=True)
 class DepthwiseConfig(Config):
     epilogue: EpilogueConfig
+    images: OperandsConfig
     kind: Pass
     In: CType
     rank: int
@@ -157,6 +159,7 @@ def build(layout: Layout) -> Plan:
     config = DepthwiseConfig.of(
         layout,
         epilogue=epilogue_config(problem, layout.splits, layout.tile_blocks),
+        images=operands_config(problem),
         kind=problem.kind,
         In=CType[problem.dtype],
         rank=len(problem.axes),
@@ -188,4 +191,5 @@ FAMILY = Family(
     describe=describe,
     build=build,
     kind=lambda layout: layout.vector,
+    takes_prologues=True,
 )

@@ -8,6 +8,7 @@ from jaxconv.gpu import Gpu
 from jaxconv.kernels.depthwise.slide import Slide
 from jaxconv.kernels.epilogue import channel_values, reduction_shared_bytes
 from jaxconv.kernels.geometry import ceil_div
+from jaxconv.kernels.prologue import load_of
 from jaxconv.problem import ITEMSIZE, Pass, Problem
 
 
@@ -103,6 +104,9 @@ class Layout(Tiling):
             self.chunk_taps * self.features + self.pixels[0] * held + min(self.slides[-1].streamed.count, 16) * streamed
         )
         kept += held * channel_values(self.problem.finish)
+        for operand, width, pixels in ((0, streamed, min(self.slides[-1].streamed.count, 8)), (1, held, 4)):
+            prologue = load_of(self.problem, operand)
+            kept += width * (prologue.channel_values + pixels * prologue.further_images // 2)
         return kept * ITEMSIZE[self.problem.sum_dtype] // 4 + 32
 
     @property

@@ -3,6 +3,7 @@
 
 #include "common/epilogue.cuh"
 #include "common/geometry.cuh"
+#include "common/prologue.cuh"
 #include "common/ptx/memory.cuh"
 
 namespace jaxconv {
@@ -62,9 +63,8 @@ struct SlidingWindow {
   int origin[C::rank];
   i64 offset;
 
-  // `image` counts the examples of all instances.
-  JAXCONV_INLINE void locate(i64 image, int group) {
-    offset = image;
+  JAXCONV_INLINE void locate(i64 example, int group) {
+    offset = example;
     unroll<C::rank>([&](auto a) { offset = offset * Constant<side(a).extent>() + origin[a]; });
     offset = offset * pitch + group * (width / C::vector);
   }
@@ -106,11 +106,13 @@ struct SlidingWindow {
     }
   }
 
+  // Only the weight gradient loads its held window, which is then the second operand.
   template <int row>
-  JAXCONV_INLINE void load(const void* tensor, Row& values) const {
-    using In = typename C::In;
+  JAXCONV_INLINE void load(const Arguments& arguments, i64 instance, int group, Row& values) const {
+    const Operand<C, held> operand{arguments, instance};
     for_pieces<row>([&](int first, i64 at, bool inside) {
-      const auto raw = ptx::load_global<Vector<In, piece>>(static_cast<const In*>(tensor) + at, inside);
+      const int channel = group * (width / C::vector) + (first + lead * width) % width;
+      const auto raw = operand.template load<piece>(Run<i64>{at, inside, channel, true});
       const auto loaded = convert_all<typename C::Sum, piece>(raw.at);
 #pragma unroll
       for (int i = first; i < first + piece; ++i) {

@@ -10,6 +10,7 @@ from jaxconv.kernels.epilogue import instructions, reduction_shared_bytes
 from jaxconv.kernels.family import Family
 from jaxconv.kernels.gather import GatherConfig, GemmTile
 from jaxconv.kernels.geometry import Gemm, ceil_div, round_up
+from jaxconv.kernels.prologue import OperandsConfig, load_of, operands_config
 from jaxconv.kernels.second_launch import completed, second_launch_us, split_counts, split_words
 from jaxconv.kernels.source import Config, kernel_source
 from jaxconv.plan import Launch, Plan, require
@@ -65,6 +66,7 @@ class Layout(Tiling):
 @dataclass(frozen=True, kw_only=True)
 class SimtConfig(Config):
     gather: GatherConfig
+    images: OperandsConfig
     thread_rows: int
     thread_columns: int
     result_vector: int
@@ -101,7 +103,8 @@ def cost_us(layout: Layout) -> float:
     tile, problem, gpu = layout.tile, layout.gemm.problem, layout.gpu
     products = tile.rows * tile.columns * tile.depth * ITEMSIZE[problem.sum_dtype] // 4
     reads = 4 * layout.threads * tile.depth * (ceil_div(layout.thread_rows, 4) + ceil_div(layout.thread_columns, 4))
-    step = (products + reads + 40 * tile.loads) / 128
+    prologues = tile.rows * load_of(problem, 0).unshared + tile.columns * load_of(problem, 1).unshared
+    step = (products + reads + 40 * tile.loads + tile.depth * prologues) / 128
     finish = tile.rows * tile.columns * instructions(problem, layout.splits) / 128
     steps, blocks = ceil_div(tile.steps, layout.splits) + 2, problem.instances * tile.tiles * layout.splits
     cycles = max(ceil_div(blocks, gpu.sms) * (steps * step + finish), ceil_div(blocks, layout.slots) * steps * 600)
@@ -114,7 +117,8 @@ def describe(layout: Layout) -> str:
 
 def build(layout: Layout) -> Plan:
     tile, problem = layout.tile, layout.gemm.problem
-    name, config = f"jaxconv_simt_{problem.kind}", SimtConfig.of(layout, gather=tile.config(layout.splits))
+    name = f"jaxconv_simt_{problem.kind}"
+    config = SimtConfig.of(layout, gather=tile.config(layout.splits), images=operands_config(problem))
     launch = Launch(
         name=name,
         source=kernel_source("simt/simt.cuh", "simt", name, config.members()),
@@ -134,4 +138,5 @@ FAMILY = Family(
     describe=describe,
     build=build,
     kind=lambda layout: (layout.rows, layout.columns),
+    takes_prologues=True,
 )

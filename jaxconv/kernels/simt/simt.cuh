@@ -9,11 +9,12 @@
 #pragma once
 
 #include "common/gather.cuh"
+#include "common/prologue.cuh"
 
 namespace jaxconv {
 
 template <class C>
-concept SimtConfig = GatherConfig<C> && requires {
+concept SimtConfig = GatherConfig<C> && OperandsConfig<C> && requires {
   are_counts(C::thread_rows, C::thread_columns, C::result_vector, C::threads, C::shared_bytes);
 };
 
@@ -64,8 +65,11 @@ JAXCONV_INLINE void simt_tile(const GemmTile<C>& tile) {
 
   typename Rows::Piece rows[Rows::count] = {};
   typename Columns::Piece columns[Columns::count] = {};
-  const auto load_into = []<class Piece>(Piece* pieces) {
-    return [=](int i, int, int, const void* from, bool exists) { pieces[i] = ptx::load_global<Piece>(from, exists); };
+  const auto load_into = [&]<class Piece>(Piece* pieces, auto index) {
+    const Operand<C, decltype(index){}> operand{tile.arguments, tile.instance};
+    return [=](int i, int, int, const typename C::In* from, bool exists) {
+      pieces[i] = operand.template load<sizeof(Piece) / sizeof(*from)>(from, exists);
+    };
   };
 
   const int thread_row = ptx::thread_index() / Second::threads, thread_column = ptx::thread_index() % Second::threads;
@@ -74,7 +78,10 @@ JAXCONV_INLINE void simt_tile(const GemmTile<C>& tile) {
   // the stage that it writes was last read a round earlier.
 #pragma unroll 1
   for (auto step = tile.steps.first; step <= tile.steps.end; ++step) {
-    if (step < tile.steps.end) tile.fetch_rows(step, load_into(rows)), tile.fetch_columns(step, load_into(columns));
+    if (step < tile.steps.end) {
+      tile.fetch_rows(step, load_into(rows, Constant<0>()));
+      tile.fetch_columns(step, load_into(columns, Constant<1>()));
+    }
     if (step > tile.steps.first) {
       const u32 stage = ptx::shared_base() + (~step & 1) * stage_bytes;
 #pragma unroll

@@ -137,7 +137,7 @@ struct ThinConvolve : PatchBlock<C> {
 
   JAXCONV_INLINE void run() {
     constexpr u32 items = shares * ceil_div(C::positions, 16 * C::warp_down);
-    this->for_tiles([&](u32 stage, const auto& tile) { this->load_patch(stage, Arguments::first, tile); },
+    this->for_tiles([&](u32 stage, const auto& tile) { this->template load_patch<0>(stage, tile); },
                     [&] { Fragments::template write_table<table_length>(this->table), load_filter(); },
                     [&](u32 stage, const auto& tile) {
 #pragma unroll 1

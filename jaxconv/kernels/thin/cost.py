@@ -15,6 +15,8 @@ _ELEMENT_READ = 1.4  # The same, element by element.
 _COPY = 0.07
 _TARGET_ACCESS = 0.26
 _INSTRUCTION = 1.5  # Of the epilogue, for each value of a warp.
+_PROLOGUE = 1.0
+_PROLOGUE_WAIT = 900  # Its loads go through registers, a few at a time.
 _WARP_TURN = 21
 _FILTER_BYTE = 0.26
 _BLOCK = 1700
@@ -38,6 +40,10 @@ def cost_us(layout: Layout) -> float:
     tile = tile + accesses * layout.target_vector * instructions(problem) / 128 * _INSTRUCTION
     waits = _BARRIER + (layout.stages == 1) * (_UNHIDDEN_LOAD + layout.stage_bytes * _UNHIDDEN_BYTE)
     waits = waits + (patch.vector * patch.itemsize == 2) * copies / layout.warps * _UNHIDDEN_COPY
+    for load, count, vector in zip(layout.loads, (copies, accesses), (patch.vector, layout.target_vector), strict=True):
+        if load.record:
+            tile = tile + count * vector * load.unshared / 128 * _PROLOGUE
+            waits = waits + ceil_div(int(count), 4 * layout.threads) * _PROLOGUE_WAIT
     rounds, others = ceil_div(patch.tiles, layout.tile_blocks), problem.instances * layout.other_blocks
     busy = layout.filter_bytes * _FILTER_BYTE + rounds * tile
     alone = _BLOCK + busy * _LONE_WARP / layout.warps + rounds * waits

@@ -8,6 +8,7 @@ from jaxconv.gpu import Gpu
 from jaxconv.kernels.epilogue import EpilogueConfig, epilogue_config
 from jaxconv.kernels.family import Family
 from jaxconv.kernels.geometry import Gemm, ceil_div, round_up
+from jaxconv.kernels.prologue import OperandsConfig, operands_config
 from jaxconv.kernels.second_launch import completed, split_words
 from jaxconv.kernels.source import Config, kernel_source
 from jaxconv.kernels.thin.cost import cost_us
@@ -26,6 +27,7 @@ _VOLUMES = (32, 64, 128, 256, 512, 1024)
 class ThinConfig(Config):
     patch: PatchConfig
     epilogue: EpilogueConfig
+    images: OperandsConfig
     slice: int
     warp_down: int
     warp_across: int
@@ -112,7 +114,7 @@ def _packings(problem: Problem, gpu: Gpu) -> list[Patch]:
     pack = max(count for count in range(1, 33) if problem.groups % count == 0 and (count == 1 or count * wide <= 16))
     counts = [count for count in range(1, 17) if problem.groups // pack % count == 0]
     return [
-        Patch(gemm, pack=pack, packs=packs, may_skew=gpu.capability >= 80)
+        Patch(gemm, pack=pack, packs=packs, may_skew=gpu.capability >= 80 and not problem.prologue(kind.operands[0]))
         for packs in counts
         if packs == 1 or packs * pack * gemm.source_channels <= 128
     ]
@@ -176,6 +178,7 @@ def build(layout: Layout) -> Plan:
         layout,
         patch=patch,
         epilogue=epilogue_config(problem, layout.splits, layout.partials),
+        images=operands_config(problem),
         result_vector=1 if patch.backward or problem.features % 2 else 2,
     )
     name, kernel = f"jaxconv_thin_{problem.kind}", "weight" if layout.is_weight else "convolve"
@@ -200,4 +203,5 @@ FAMILY = Family(
     describe=describe,
     build=build,
     kind=lambda layout: layout.stages,
+    takes_prologues=True,
 )

@@ -7,6 +7,7 @@ from math import gcd
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.epilogue import channel_values, moments_count, reduction_shared_bytes, stored_bytes
 from jaxconv.kernels.geometry import ceil_div, round_up
+from jaxconv.kernels.prologue import Load, load_of
 from jaxconv.kernels.thin.patch import Patch
 from jaxconv.kernels.truncation import longest_run
 from jaxconv.problem import Pass, Problem
@@ -118,7 +119,14 @@ class Layout(Tiling):
     def registers(self) -> int:
         """An estimate. Each column takes a fragment of the filter, and what the epilogue keeps for a channel."""
         column = 1 + channel_values(self.problem.finish) + moments_count(self.problem.finish)
-        return 4 * self.warp_down * self.warp_across + 12 * self.warp_down + 2 * self.warp_across * column + 64
+        loading = sum(16 * (1 + each.further_images) + 8 * each.channel_values for each in self.loads if each.record)
+        return 4 * self.warp_down * self.warp_across + 12 * self.warp_down + 2 * self.warp_across * column + loading + 64
+
+    @cached_property
+    def loads(self) -> tuple[Load, Load]:
+        """Those of the patch and of the other operand."""
+        on_y = self.is_weight and self.patch.gemm.problem.kind is Pass.BACKWARD_DATA
+        return load_of(self.problem, on_y), load_of(self.problem, not on_y)
 
     @cached_property
     def blocks_an_sm(self) -> int:

@@ -5,6 +5,7 @@
 #include "common/accumulate.cuh"
 #include "common/epilogue.cuh"
 #include "common/geometry.cuh"
+#include "common/prologue.cuh"
 #include "common/ptx/copy.cuh"
 #include "common/ptx/mma.cuh"
 #include "common/ptx/threads.cuh"
@@ -23,13 +24,13 @@ concept PatchConfig = requires {
   are<const PatchAxis*>(C::axes);
   are<bool>(C::backward, C::merged, C::skewed);
   are_counts(C::rank, C::groups, C::source_channels, C::columns, C::phases, C::pack, C::packs);
-  are_counts(C::source_elements, C::target_elements, C::filter_elements, C::source_vector, C::patch_bytes);
+  are_counts(C::source_elements, C::filter_elements, C::source_vector, C::patch_bytes);
   are_counts(C::depth, C::positions, C::tiles, C::lead, C::line, C::lines);
 };
 
 // A pack's GEMM is cut into C::row_sections x C::column_sections of a warp's size.
 template <class C>
-concept ThinConfig = PatchConfig<C> && EpilogueConfig<C> && requires {
+concept ThinConfig = PatchConfig<C> && EpilogueConfig<C> && OperandsConfig<C> && requires {
   are<bool>(C::promotes);
   are_counts(C::slice, C::warp_down, C::warp_across, C::row_sections, C::column_sections, C::teams, C::unrolled);
   are_counts(C::stages, C::stage_bytes, C::target_vector, C::target_pitch, C::result_vector);
@@ -168,14 +169,27 @@ struct PatchBlock {
     return offset % C::source_vector;
   }
 
+  // An operand with a prologue goes through registers.
+  template <int index, int count>
+  JAXCONV_INLINE void copy(u32 to, Index offset, int channel, bool exists) const {
+    const Operand<C, index> operand{arguments, instance};
+    if constexpr (Operand<C, index>::has_prologue) {
+      ptx::store_shared(to, operand.template load<count>(Run<Index>{offset, exists, channel, true}));
+    } else {
+      ptx::copy_async<count * itemsize>(to, operand.start() + offset, exists);
+    }
+  }
+
   // A line of the patch is a pixel's channels or, if `merged`, a whole row.
-  JAXCONV_INLINE void load_patch(u32 to, int buffer, const Tile& tile) const {
+  template <int index>
+  JAXCONV_INLINE void load_patch(u32 to, const Tile& tile) const {
     constexpr int vectors = C::line / C::source_vector, channels = C::groups * C::source_channels;
-    const In* source = arguments.buffer<const In>(buffer) + instance * C::source_elements + first_pack * pack_channels;
+    const int first_channel = first_pack * pack_channels;
     // Copies of 2 bytes go through registers, and wait for memory once for all that overlap.
     share_out<C, C::lines * vectors, C::source_vector * itemsize == 2 ? 24 : 8>([&](u32 piece) {
       u32 place = take_digit(piece, vectors) * C::source_vector;
-      Index offset = place, pitch = channels, in_row = 0;
+      const int channel = C::merged ? (place + (channels - 1) * C::lead) % channels : first_channel + place;
+      Index offset = first_channel + place, pitch = channels, in_row = 0;
       bool inside = true;
       unroll_down<axes>([&](auto a) {
         constexpr PatchAxis axis = C::axes[a];
@@ -194,9 +208,10 @@ struct PatchBlock {
       if constexpr (C::skewed) {
         const u32 early = (place += skew(tile)) % C::source_vector;
         const u32 count = inside * lesser<Index>(greater<Index>(in_row + early, 0), C::source_vector);
+        const In* source = Operand<C, index>{arguments, instance}.start();
         ptx::copy_async_start(to + (place - early) * itemsize, source + offset - early, count * itemsize);
       } else {
-        ptx::copy_async<C::source_vector * itemsize>(to + place * itemsize, source + offset, inside);
+        copy<index, C::source_vector>(to + place * itemsize, offset, channel, inside);
       }
     });
   }

@@ -152,7 +152,7 @@ class Patch:
 
     def config(self) -> "PatchConfig":
         gemm, problem = self.gemm, self.gemm.problem
-        source, target = ("y", "x") if problem.kind is Pass.BACKWARD_DATA else ("x", "y")
+        source = problem.kind.operands[0]
         axes = [
             PatchAxis(
                 source=walk.source,
@@ -189,7 +189,6 @@ class Patch:
             columns=gemm.columns,
             phases=gemm.phases,
             source_elements=problem.elements(source),
-            target_elements=problem.elements(target),
             filter_elements=problem.elements("w"),
             source_vector=self.vector,
             patch_bytes=self.bytes,
@@ -229,7 +228,6 @@ class PatchConfig(Config):
     columns: int
     phases: int
     source_elements: int
-    target_elements: int
     filter_elements: int
     source_vector: int
     patch_bytes: int

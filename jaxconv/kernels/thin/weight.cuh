@@ -28,16 +28,14 @@ struct ThinWeight : PatchBlock<C> {
 
   JAXCONV_INLINE void load_target(u32 to, const typename Block::Tile& tile) const {
     constexpr int vectors = staged_columns / C::target_vector;
-    const In* target = this->arguments.template buffer<const In>(C::backward ? Arguments::first : Arguments::second) +
-                       this->instance * C::target_elements + this->first_pack * Block::pack_columns +
-                       this->first_column;
     share_out<C, length * C::packs * vectors>([&](u32 piece) {
       const int column = take_digit(piece, vectors) * C::target_vector, pack = take_digit(piece, C::packs);
       const auto position = tile.position(piece);
-      ptx::copy_async<C::target_vector * itemsize>(
-          to + (piece * C::target_pitch + pack * staged_columns + column) * itemsize,
-          target + (position.offset + pack * Block::pack_columns + column),
-          position.exists && column < C::slice && this->first_column + column < Block::pack_columns);
+      const bool has_column = column < C::slice && this->first_column + column < Block::pack_columns;
+      const int channel = (this->first_pack + pack) * Block::pack_columns + this->first_column + column;
+      this->template copy<!C::backward, C::target_vector>(
+          to + (piece * C::target_pitch + pack * staged_columns + column) * itemsize, position.offset + channel,
+          has_column ? channel : 0, position.exists && has_column);
     });
   }
 
@@ -64,7 +62,7 @@ struct ThinWeight : PatchBlock<C> {
     float sums[C::warp_down][C::warp_across][4] = {};
 
     const auto load = [&](u32 stage, const auto& tile) {
-      this->load_patch(stage, C::backward ? Arguments::second : Arguments::first, tile);
+      this->template load_patch<C::backward>(stage, tile);
       load_target(stage + C::patch_bytes, tile);
     };
     const auto compute = [&](u32 stage, const auto& tile) {

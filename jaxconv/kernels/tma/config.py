@@ -5,8 +5,9 @@ from math import prod
 
 from jaxconv.kernels.epilogue import EpilogueConfig, epilogue_config
 from jaxconv.kernels.geometry import GemmConfig, ceil_div
+from jaxconv.kernels.prologue import OperandsConfig, operands_config
 from jaxconv.kernels.source import Config
-from jaxconv.kernels.tma.layout import Layout, Slab, is_dense, is_flat, operand_dtype
+from jaxconv.kernels.tma.layout import Layout, PrologueSlabs, Slab, is_dense, is_flat, operand_dtype
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,7 @@ class TilingConfig(Config):
     cluster_columns: int
     operand_stages: int
     flushes: bool
+    prologue_warpgroups: int
     threads: int
 
 
@@ -29,7 +31,11 @@ class TilingConfig(Config):
 class PipelineConfig(Config):
     gemm: GemmConfig
     epilogue: EpilogueConfig
+    images: OperandsConfig
     tiling: TilingConfig
+    prologues: tuple[PrologueSlabs, ...]
+    consumer_registers: int
+    prologue_registers: int
     lower: tuple[int, ...]
     flat_source: bool
     flat_target: bool
@@ -106,6 +112,7 @@ def _pipeline_config(layout: Layout, *, may_be_empty: bool) -> PipelineConfig:
         layout,
         gemm=gemm.config(operand_dtype(gemm)),
         epilogue=epilogue_config(gemm.problem, layout.splits, layout.partials),
+        images=operands_config(gemm.problem),
         tiling=TilingConfig.of(
             layout.tiling,
             swapped=warpgroups.swapped,
@@ -114,7 +121,7 @@ def _pipeline_config(layout: Layout, *, may_be_empty: bool) -> PipelineConfig:
             warpgroups_across=warpgroups.across,
             warpgroup_rows=warpgroups.rows,
             warpgroup_columns=warpgroups.columns,
-            threads=128 * (warpgroups.count + 1),
+            threads=layout.tiling.threads,
         ),
         lower=tuple(walk.span[0] for walk in gemm.walks),
         flat_source=is_flat(gemm),
@@ -122,7 +129,6 @@ def _pipeline_config(layout: Layout, *, may_be_empty: bool) -> PipelineConfig:
         may_be_empty=may_be_empty,
         operand_maps=maps(layout.fetched, len(epilogue.operands) + 1, 2),
         sink_maps=maps(layout.staged, len(epilogue.sinks), 2 + len(layout.fetched)),
-        map_count=2 + len(layout.fetched) + (0 if layout.scatters else len(layout.staged)),
     )
 
 

@@ -32,7 +32,6 @@ struct Consumer : Seat<C> {
   // Tensor cores truncate as they add. Where that matters they add only C::run_steps steps in a row, and ordinary
   // additions promote those sums to the totals.
   static constexpr bool promotes = C::run_steps > 0;
-  static constexpr int sum_registers = (1 + promotes) * blocks * n / 2;
 
   int warp, lane;
   float sums[blocks][n / 2], totals[blocks][n / 2];

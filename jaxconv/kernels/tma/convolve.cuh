@@ -7,8 +7,8 @@
 // With a halo, a step takes all taps of the last axis. Its source slab is longer by their reach, and each tap reads it
 // from a later row. For that, positions along the last axis include the padding, and those outputs are dropped.
 //
-// A stage is the source slab, then a filter slab for each of the step's taps. A resident filter is all of those slabs,
-// by tap and then by chunk of channels.
+// A stage is the source slab, a filter slab for each of the step's taps, and the prologue's slabs. A resident filter is
+// all filter slabs, by tap and then by chunk of channels.
 #pragma once
 
 #include "tma/pipeline.cuh"
@@ -26,6 +26,10 @@ struct ConvolveTile {
   static constexpr Slab source = C::row_slab, filter = C::column_slab;
   static constexpr u32 source_bytes = source.bytes(), filter_bytes = filter.bytes();
   static constexpr int last = C::rank - 1, chunks = ceil_div(C::source_channels, C::depth);
+  static constexpr bool changes_channels = chunks > 1;
+  static constexpr int source_rows = C::warpgroups_down * C::warpgroup_rows + (source.shifts - 1) * source.shift_rows;
+  template <int index, int threads>
+  using Transform = SlabPrologue<C, index, Image::source, C::row_slab, source_rows, 0, threads>;
 
   const Arguments& arguments;
   int peer, column, group, row, split, instance, steps;
@@ -123,9 +127,11 @@ struct ConvolveTile {
       constexpr int lower = C::lower[a], distance = C::walks[a].tap_distance;
       offsets[last - a] = window.axes[a].start - lower + taps[a] * distance;
     });
-    for_own_boxes<C, source>(stage, peer, [&](u32 to, int, int first, int element) {
-      load_pixels<C, Image::source, C::flat_source, source.multicast()>(
-          to, arguments.maps[row_map], barrier, {chunk * C::depth + element, group, row + first, instance}, offsets);
+    for_images<C, row_map, source>(0, [&](u32 start, int map) {
+      for_own_boxes<C, source>(stage + start, peer, [&](u32 to, int, int first, int element) {
+        load_pixels<C, Image::source, C::flat_source, source.multicast()>(
+            to, arguments.maps[map], barrier, {chunk * C::depth + element, group, row + first, instance}, offsets);
+      });
     });
     if constexpr (C::resident_bytes == 0) {
 #pragma unroll
@@ -134,6 +140,16 @@ struct ConvolveTile {
                     chunk * C::depth);
       }
     }
+  }
+
+  template <int>
+  JAXCONV_INLINE Origin<C> origin(int, int element) const {
+    const int channel = chunk * C::depth + element;
+    const bool exists = C::source_channels % C::depth == 0 || channel < C::source_channels;
+    Origin<C> found{group * C::source_channels + channel, exists, u32(row), {}};
+    unroll<C::rank>(
+        [&](auto a) { found.shift[a] = window.axes[a].start + taps[a] * Constant<C::walks[a].tap_distance>(); });
+    return found;
   }
 
   JAXCONV_INLINE void prepare(const Consumer<C>&, u32) const {}

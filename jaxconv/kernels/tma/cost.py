@@ -7,7 +7,7 @@ from jaxconv.kernels.cost import kernel_us, overlap
 from jaxconv.kernels.epilogue import instructions
 from jaxconv.kernels.geometry import ceil_div
 from jaxconv.kernels.second_launch import second_launch_us
-from jaxconv.kernels.tma.layout import Layout, Slab
+from jaxconv.kernels.tma.layout import Layout, Slab, is_dense, is_flat
 from jaxconv.problem import ITEMSIZE
 
 # Cycles, fitted to an H100.
@@ -38,6 +38,15 @@ _LATE_BYTE = 0.0098  # More, for an operand that has no free stage until the epi
 _FETCH_LATENCY = 1400
 _REFILL = 920  # From the release of an operand's stage until it is full again, when memory is busy.
 _FLUSH = 63
+
+_PROLOGUE_INSTRUCTION = 1.4  # For each value of a warp that has a scheduler to itself.
+_PROLOGUE_PARTNER = 0.6  # The share of that which a second warp adds.
+_PROLOGUE_ROUND = 14
+_PROLOGUE_PADDING = 9  # More, for each axis on which it must find the padding.
+_PROLOGUE_STEP = 120
+_PROLOGUE_LOAD = 6  # For each operand that a step loads again.
+_PROLOGUE_BYTE = 0.0078  # Of shared memory.
+_PROLOGUE_SLOWDOWN = 0.1  # The share of its time that wgmma does not hide, as both take issue slots and power.
 
 _MULTICAST_SHARE = 0.54  # Of a shared row's time.
 _SHALLOW_RING = 0.26  # The slowdown with one stage. More stages even out late loads.
@@ -111,6 +120,22 @@ def _epilogue_cycles(layout: Layout) -> float:
     return cycles + tiling.flushes * len(epilogue.reductions) * _FLUSH
 
 
+def _prologue_cycles(layout: Layout) -> tuple[float, int]:
+    """Those of one step, and the bytes that it moves through shared memory."""
+    gemm, tiling, times, moved = layout.gemm, layout.tiling, [], 0
+    for index, (load, slab) in enumerate(zip(layout.loads, (layout.row_slab, layout.column_slab), strict=True)):
+        if load.record:
+            rows = (tiling.depth if gemm.is_weight else tiling.warpgroups.tile_rows) + (slab.shifts - 1) * slab.shift_rows
+            padded_axes = len(gemm.walks) * (not (is_dense if index else is_flat)(gemm))
+            one = layout.vector(index) * load.instructions * _PROLOGUE_INSTRUCTION + _PROLOGUE_ROUND
+            reloads = (not gemm.is_weight and layout.chunks > 1) * load.channel_values * _PROLOGUE_LOAD
+            rounds = ceil_div(rows, layout.round_rows(index))
+            times.append(rounds * (one + padded_axes * _PROLOGUE_PADDING) + reloads)
+            moved += (2 + load.further_images) * slab.panels * rows * slab.row_bytes
+    partner = min(times) * (tiling.prologue_warpgroups > 1) * _PROLOGUE_PARTNER
+    return max(times) + partner + _PROLOGUE_STEP, moved
+
+
 def _step_cycles(layout: Layout) -> float:
     gemm, tiling, warpgroups = layout.gemm, layout.tiling, layout.tiling.warpgroups
     m, n = (warpgroups.columns, warpgroups.rows) if warpgroups.swapped else (warpgroups.rows, warpgroups.columns)
@@ -127,14 +152,20 @@ def _step_cycles(layout: Layout) -> float:
 
     ragged = (gemm.source_channels % tiling.width > 0) / layout.chunks
     loads = box_rows(layout.row_slab) * (row_cycles(layout.row_slab, gemm.source_channels) + _RAGGED_ROW * ragged)
+    loads = loads * (1 + layout.loads[0].further_images)
     inner = gemm.source_channels if layout.column_slab.k_major else gemm.columns
-    loads = loads + layout.column_slabs * box_rows(layout.column_slab) * row_cycles(layout.column_slab, inner)
+    column_slabs = layout.column_slabs + layout.loads[1].further_images
+    loads = loads + column_slabs * box_rows(layout.column_slab) * row_cycles(layout.column_slab, inner)
     shared = (wgmmas * (2048 + 32 * n) + layout.loaded_bytes) * _SHARED_BYTE
     splitting = (layout.parts > 1) * layout.parts * layout.loaded_bytes * _SPLIT_BYTE
-    stages = layout.stages + layout.split_stages
+    stages, prologues = layout.stages + layout.split_stages, 0.0
+    if gemm.problem.prologues:
+        prologues, moved_bytes = _prologue_cycles(layout)
+        shared, stages = shared + moved_bytes * _PROLOGUE_BYTE, stages - 0.5
     return (
-        overlap(8, wgmmas * n / 2, shared, loads, splitting, _LOAD_LATENCY / (stages - 1))
+        overlap(8, wgmmas * n / 2, shared, loads, splitting + prologues, _LOAD_LATENCY / (stages - 1))
         * (1 + _SHALLOW_RING / stages)
         + _STEP
+        + prologues * _PROLOGUE_SLOWDOWN
         + (_PROMOTION / layout.run_steps if layout.run_steps and layout.parts < 3 else 0)
     )

@@ -31,7 +31,9 @@ def family(
 
     def layouts(problem: Problem, gpu: Gpu) -> Iterator[Layout]:
         check_addressable(gemm := as_gemm(problem), gpu)
-        return (layout for shape in shapes(gemm) for layout in _variants(Layout(gemm, gpu, shape)))
+        counts = range(len(problem.prologues), 3) if problem.prologues else [0]
+        staffed = (replace(each, prologue_warpgroups=n) if n else each for each in shapes(gemm) for n in counts)
+        return (layout for shape in staffed for layout in _variants(Layout(gemm, gpu, shape)))
 
     def lay_out(problem: Problem, gpu: Gpu, tiling: Tiling) -> Layout:
         check_addressable(gemm := as_gemm(problem), gpu)
@@ -43,7 +45,7 @@ def family(
 
     def kind(layout: Layout) -> Hashable:
         tiling = layout.tiling
-        return tiling.warpgroups.swapped, tiling.warpgroups.teams, tiling.cluster, tiling.resident
+        return tiling.warpgroups.swapped, tiling.warpgroups.teams, tiling.cluster, tiling.resident, tiling.prologue_warpgroups
 
     return Family(
         name=name,
@@ -55,6 +57,7 @@ def family(
         build=partial(_build, name),
         kind=kind,
         offered=4,
+        takes_prologues=True,
     )
 
 
@@ -122,6 +125,8 @@ def _checked(gemm: Gemm, gpu: Gpu, tiling: Tiling) -> Layout:
     require(
         tiling.splits >= 1 and tiling.operand_stages in range(9), "splits must be positive, and operand_stages 0 to 8"
     )
+    counts = [*range(len(gemm.problem.prologues), 5 - tiling.warpgroups.count)] if gemm.problem.prologues else [0]
+    require(tiling.prologue_warpgroups in counts, f"prologue_warpgroups must be one of {counts}")
     layout = Layout(gemm, gpu, tiling)
     require(tiling.splits <= max(1, layout.steps), f"splits must be at most {max(1, int(layout.steps))}")
     may_stay = not gemm.is_weight and layout.parts == tiling.cluster == tiling.splits == 1
@@ -143,6 +148,7 @@ def _describe(layout: Layout) -> str:
         f"{layout.parts} parts": layout.parts > 1,
         f"operand stages {tiling.operand_stages}": tiling.operand_stages > 0,
         "flushes": tiling.flushes,
+        f"prologue warpgroups {tiling.prologue_warpgroups}": tiling.prologue_warpgroups > 0,
     }
     size = f"{warpgroups.tile_rows}x{warpgroups.tile_columns}x{tiling.depth} stages {layout.stages}"
     return " ".join([size, *(trait for trait, holds in traits.items() if holds)]) + split_words(tiling.splits)
@@ -158,7 +164,7 @@ def _build(family: str, layout: Layout) -> Plan:
         name=name,
         source=source,
         blocks=layout.clusters * tiling.cluster,
-        threads=128 * (tiling.warpgroups.count + 1),
+        threads=tiling.threads,
         shared_bytes=layout.shared_bytes,
         max_blocks=MAX_GRID if layout.keeps_filter else layout.slots * tiling.cluster,
         cluster=tiling.cluster,

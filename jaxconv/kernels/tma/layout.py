@@ -9,7 +9,8 @@ from jaxconv.epilogue import Action, Varies
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.epilogue import first_epilogue, moments_count, stored_bytes
 from jaxconv.kernels.geometry import Gemm, ceil_div, round_up
-from jaxconv.kernels.tma.tiling import Tiling
+from jaxconv.kernels.prologue import load_of
+from jaxconv.kernels.tma.tiling import MOST_SUMS, Tiling
 from jaxconv.kernels.truncation import longest_run, partial_run
 from jaxconv.plan import MAX_MAPS
 from jaxconv.problem import ITEMSIZE, Pass
@@ -18,6 +19,10 @@ _MOST_STAGES = 12
 _SPLIT_STAGES = 2
 _BARRIER_BYTES = 16 * (_MOST_STAGES + _SPLIT_STAGES) + 8
 _MOST_STAGED = 4  # Stores through shared memory. The epilogue's operands get the rest of the tensor maps.
+
+# By the numbers of consumers and of warpgroups for prologues, the registers of a thread of each. The producer has 40.
+_PROLOGUE_REGISTERS = {(2, 1): (192, 88), (2, 2): (136, 80), (3, 1): (120, 80)}
+_MOST_KEPT = 32  # Registers for a prologue's operands that do not vary with the pixel, less 8 for each further image.
 
 # The bits of each corner and each tap offset of an im2col map, by the number of spatial axes.
 CORNER_BITS = {1: 16, 2: 8, 3: 5}
@@ -65,6 +70,16 @@ class Slab:
         return round_up(self.loaded_bytes, 1024)
 
 
+@dataclass(frozen=True, kw_only=True)
+class PrologueSlabs:
+    """tma/prologue.cuh describes it. A thread takes `vector` channels."""
+
+    images: int
+    offset: int
+    map: int
+    vector: int
+
+
 def is_flat(gemm: Gemm) -> bool:
     """Whether the source is a plain matrix, as in a 1x1 layer without stride or padding."""
     return all(w.taps == w.phases == w.step == 1 and w.low == 0 and w.source == w.positions for w in gemm.walks)
@@ -108,6 +123,7 @@ class Layout:
         self._count_tiles()
         self._limit_runs()
         self._shape_slabs()
+        self._add_prologues()
         self._shape_subtiles()
         self._assign_maps()
         self._follow_epilogue()
@@ -189,6 +205,51 @@ class Layout:
         )
         self.resident_bytes = tiling.resident * gemm.problem.taps * self.chunks * self.column_slab.bytes
 
+    def _add_prologues(self) -> None:
+        """`_lost_sums` are the registers for sums that a consumer gives up to the prologues' warpgroups."""
+        problem, warpgroups, count = self.gemm.problem, self.tiling.warpgroups, self.tiling.prologue_warpgroups
+        many_sums = warpgroups.sums * (1 + bool(self.run_steps)) > 160
+        self.consumer_registers = 152 if warpgroups.count == 3 else 216 + many_sums * (16 if self.parts == 1 else 8)
+        self.loads, self.further_slabs = (load_of(problem, 0), load_of(problem, 1)), []
+        self.prologue_registers, self._lost_sums, self._has_threads = 0, 0, not count and not problem.prologues
+        if not problem.prologues or (warpgroups.count, count) not in _PROLOGUE_REGISTERS:
+            return
+        self.consumer_registers, self.prologue_registers = _PROLOGUE_REGISTERS[warpgroups.count, count]
+        self._lost_sums = MOST_SUMS[warpgroups.count] - (self.consumer_registers - (24 if self.gemm.is_weight else 40))
+        self._has_threads = True
+        for index, (load, slab) in enumerate(zip(self.loads, (self.row_slab, self.column_slab), strict=True)):
+            self._has_threads &= not load.record or self.round_rows(index) > 0
+            self.further_slabs += [slab] * load.further_images
+        self.plane_bytes += sum(slab.bytes for slab in self.further_slabs)
+        self.loaded_bytes += sum(slab.loaded_bytes for slab in self.further_slabs)
+
+    def vector(self, index: int) -> int:
+        """The channels that a thread takes of an operand that has a prologue."""
+        load, widest = self.loads[index], 16 // self.itemsize
+        return widest if widest * load.channel_values + 8 * load.further_images <= _MOST_KEPT else widest // 2
+
+    def round_rows(self, index: int) -> int:
+        """The rows of its slab that the threads take at a time."""
+        slab, share = (self.row_slab, self.column_slab)[index], len(self.gemm.problem.prologues)
+        lines = self.tiling.prologue_warpgroups // share * self.vector(index) * self.itemsize
+        return lines // slab.panels * 128 // slab.row_bytes
+
+    @property
+    def map_count(self) -> int:
+        return 2 + len(self.fetched) + (0 if self.scatters else len(self.staged)) + len(self.further_slabs)
+
+    @property
+    def prologues(self) -> tuple[PrologueSlabs, ...]:
+        """Their slabs end a stage, and their maps the list."""
+        found, later = [], self.further_slabs
+        for index, load in enumerate(self.loads):
+            offset, first_map = self.plane_bytes - sum(slab.bytes for slab in later), self.map_count - len(later)
+            found.append(
+                PrologueSlabs(images=load.further_images, offset=offset, map=first_map, vector=self.vector(index))
+            )
+            later = later[load.further_images :]
+        return tuple(found)
+
     def _shape_subtiles(self) -> None:
         """A subtile of the widest store is about 8 KiB: large enough for TMA, small enough to leave room for stages."""
         warpgroups, itemsize = self.tiling.warpgroups, min(4, stored_bytes(self.gemm.problem, self.splits))
@@ -214,13 +275,14 @@ class Layout:
         self.fetchable = [i for i, each in operands if each.varies is Varies.ALL and self._suits_tma(each.dtype)]
         if self.fetchable and (self.parts > 1 or (self.scatters and not has_addressable_target(self.gemm))):
             self.fetchable = []
-        del self.staged[_MOST_STAGED:], self.fetchable[MAX_MAPS - 2 - len(self.staged) :]
+        del self.staged[_MOST_STAGED:], self.fetchable[MAX_MAPS - 2 - len(self.staged) - len(self.further_slabs) :]
 
     def _divide_shared_memory(self) -> None:
         warpgroups = self.tiling.warpgroups
         table_bytes = self.scatters * round_up(4 * warpgroups.rows, 1024)
         own_bytes = table_bytes + self.tiling.operand_stages * (self.fetched_bytes + 16)
         free = self.gpu.shared_bytes - self.resident_bytes - warpgroups.count * own_bytes - _BARRIER_BYTES
+        free -= 8 * _MOST_STAGES * bool(self.prologue_registers)
         self.split_stages = _SPLIT_STAGES * (self.parts > 1)
         free -= self.split_stages * self.parts * self.plane_bytes
         stage_bytes = self.raw_scale * self.plane_bytes
@@ -233,10 +295,11 @@ class Layout:
         self.is_legal = (
             self.stages >= (2 if self.split_stages else 3)
             and self.is_accurate
-            and warpgroups.fit(copies)
+            and self._has_threads
+            and warpgroups.fit(copies, self._lost_sums)
             and self.gemm.problem.instances * self.tiles < 2**31
         )
-        self.fits = self.is_legal and warpgroups.fit(copies, self._epilogue_registers())
+        self.fits = self.is_legal and warpgroups.fit(copies, self._lost_sums + self._epilogue_registers())
 
     def _epilogue_registers(self) -> int:
         """Loads under way, what is kept for each of a thread's channels, and the values of any further moments."""

@@ -1,18 +1,22 @@
 """The tensor maps of the Hopper kernels, and the limits that TMA sets on a problem."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from math import prod
 from operator import mul
 from typing import NamedTuple
 
+from jaxconv.epilogue import Varies
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.epilogue import operand_buffer, sink_buffer
 from jaxconv.kernels.geometry import Gemm, Walk
-from jaxconv.kernels.tma.layout import CORNER_BITS, Layout, Slab, has_k_major_filter, is_dense, is_flat
+from jaxconv.kernels.prologue import image_buffers
+from jaxconv.kernels.tma.layout import CORNER_BITS, Layout, Slab, has_k_major_filter, is_dense, is_flat, parts
 from jaxconv.plan import Buffer, Element, TensorMap, UnservedError
 from jaxconv.problem import ITEMSIZE
 
+_MOST_IMAGES = 3
 _ELEMENTS = {
     "bool": Element.UINT8,
     "bfloat16": Element.BFLOAT16,
@@ -43,6 +47,9 @@ def check_addressable(gemm: Gemm, gpu: Gpu) -> None:
     pixels = problem.batch * prod(max(w.source, w.target, w.positions * w.phases) for w in gemm.walks)
     if max(pixels, problem.instances * problem.batch) >= 2**30 or max(map(problem.elements, "xwy")) >= 2**38:
         raise UnservedError("TMA's coordinates are 32-bit, and its strides 40-bit")
+    images = [each.dtype for prologue in problem.prologues for each in prologue.record.varying(Varies.ALL)]
+    if problem.prologues and (parts(gemm) > 1 or len(images) > _MOST_IMAGES or set(images) - {problem.dtype}):
+        raise UnservedError(f"a prologue needs whole operands, and up to {_MOST_IMAGES} further images of their type")
     limit = 2 ** (CORNER_BITS[len(gemm.walks)] - 1)
     for walk in gemm.walks:
         lowest, highest = walk.span
@@ -52,9 +59,9 @@ def check_addressable(gemm: Gemm, gpu: Gpu) -> None:
 
 
 def tensor_maps(layout: Layout) -> tuple[TensorMap, ...]:
-    """Those of the row operand, the column operand, the fetched operands and, unless they scatter, the stores."""
+    """Those of the two operands, the epilogue's fetched ones, the stores unless they scatter, and prologues' images."""
     gemm, problem, epilogue = layout.gemm, layout.gemm.problem, layout.epilogue
-    source_box, second_box = _slab_box(layout, layout.row_slab), _slab_box(layout, layout.column_slab)
+    source_box, second_box = _slab_box(layout, 0), _slab_box(layout, 1)
     source = _image(gemm, Buffer.FIRST, source_box, gemm.source_channels, is_flat(gemm), gemm.walks)
     if gemm.is_weight:
         second = _target(gemm, Buffer.SECOND, second_box)
@@ -70,10 +77,11 @@ def tensor_maps(layout: Layout) -> tuple[TensorMap, ...]:
     fetched = [_target(gemm, operand_buffer(i), subtile_box(epilogue.operands[i].dtype)) for i in layout.fetched]
     extents = [gemm.columns, problem.groups, *rows, layout.splits]
     stored = [
-        _matrix(sink_buffer(epilogue, i, layout.splits), subtile_box(str(epilogue.sinks[i].dtype)), extents)
+        _matrix(sink_buffer(problem, i, layout.splits), subtile_box(str(epilogue.sinks[i].dtype)), extents)
         for i in ([] if layout.scatters else layout.staged)
     ]
-    return source, second, *fetched, *stored
+    images = [replace(own, buffer=each) for i, own in enumerate((source, second)) for each in image_buffers(problem, i)]
+    return source, second, *fetched, *stored, *images
 
 
 def _corners(walk: Walk) -> tuple[int, int]:
@@ -86,10 +94,11 @@ def _strides(extents: Sequence[int], itemsize: int) -> tuple[int, ...]:
     return tuple(itemsize * count for count in accumulate(extents[:-1], mul))
 
 
-def _slab_box(layout: Layout, slab: Slab) -> Box:
-    """TMA rounds float32 to TF32 as it loads, where wgmma would truncate."""
-    dtype = layout.gemm.problem.dtype
-    element = Element.TFLOAT32 if dtype == "float32" and layout.parts == 1 else _ELEMENTS[dtype]
+def _slab_box(layout: Layout, index: int) -> Box:
+    """TMA rounds float32 to TF32 as it loads, where wgmma would truncate. A prologue rounds its own result."""
+    dtype, slab = layout.gemm.problem.dtype, (layout.row_slab, layout.column_slab)[index]
+    rounds = dtype == "float32" and layout.parts == 1 and not layout.loads[index].record
+    element = Element.TFLOAT32 if rounds else _ELEMENTS[dtype]
     return Box(element, ITEMSIZE[dtype], row_bytes=min(128, layout.raw_scale * slab.row_bytes), rows=slab.box_rows)
 
 

@@ -5,13 +5,16 @@
 // two blocks of a cluster take neighbouring tiles, and multicast the operand that they have in common.
 //
 // With C::parts above 1, the stages that TMA fills are raw float32, and the consumers read a second ring. See
-// parts.cuh.
+// parts.cuh. If an operand has a prologue, further warpgroups apply it between the load and the product. See
+// prologue.cuh.
 //
 // A kernel supplies `Tile`, made from the arguments, the index of a cluster's tile and the block's index in its
 // cluster:
 //   steps                       the number of stages that it takes
 //   load(stage, barrier)        starts the loads of the current step, C::loaded_bytes in all
 //   load_resident(to, barrier)  starts the loads of what stays for the block's life, if C::resident_bytes is not 0
+//   Transform<operand, threads> the SlabPrologue of an operand
+//   origin<operand>(panel, i)   where its slab's i-th channel comes from, which `changes_channels` from step to step
 //   prepare(consumer, stage)    may change a stage that has arrived
 //   multiply(consumer, rows' plane, columns' plane, resident, accumulate)
 //   advance()                   moves on to the next step
@@ -43,17 +46,15 @@ struct Pipeline {
   static constexpr u32 resident_offset = Loaded::bytes + Split::bytes, own_offset = resident_offset + C::resident_bytes;
   static constexpr u32 own_bytes = Operands::bytes + Staging<C>::bytes;
   static constexpr u32 barriers_offset = own_offset + consumers * own_bytes;
-  static constexpr u32 own_barriers_offset = barriers_offset + 8 + Loaded::barrier_bytes + Split::barrier_bytes;
+  static constexpr u32 ready_offset = barriers_offset + 8 + Loaded::barrier_bytes + Split::barrier_bytes;
+  static constexpr u32 own_barriers_offset = ready_offset + (C::prologue_warpgroups > 0) * 8 * C::stages;
   static_assert(own_barriers_offset + consumers * Operands::barrier_bytes <= C::shared_bytes);
 
   // Registers a thread. Together they are what the launch gave the block.
-  static constexpr int most_registers = splits_operands ? 224 : 232;
-  static constexpr int consumer_registers = consumers == 3                     ? 152
-                                            : Consumer<C>::sum_registers > 160 ? most_registers
-                                                                               : 216;
-  static constexpr int producer_registers =
-      65536 / C::threads / 8 * 8 * (consumers + 1) - consumers * consumer_registers;
-  static_assert(C::threads == 128 * (consumers + 1));
+  static constexpr int producer_registers = 65536 / C::threads / 8 * 8 * (C::threads / 128) -
+                                            consumers * C::consumer_registers -
+                                            C::prologue_warpgroups * C::prologue_registers;
+  static_assert(C::threads == 128 * (consumers + 1 + C::prologue_warpgroups));
 
   const Arguments& arguments;
   u32 base = ptx::shared_base(), resident = base + resident_offset, resident_full = base + barriers_offset;
@@ -85,6 +86,10 @@ struct Pipeline {
     split.initialize(splitting_warps, team_warps);
 #pragma unroll
     for (int consumer = 0; consumer < consumers; ++consumer) operands(consumer).initialize(1, 4);
+    if constexpr (C::prologue_warpgroups > 0) {
+#pragma unroll
+      for (int i = 0; i < C::stages; ++i) ptx::barrier_init(base + ready_offset + 8 * i, 4 * C::prologue_warpgroups);
+    }
     ptx::barrier_init(resident_full, 1);
     ptx::fence_barrier_init();
   }
@@ -133,6 +138,22 @@ struct Pipeline {
     }
   }
 
+  // Two prologues have a warpgroup each.
+  template <class Tile>
+  JAXCONV_INLINE void apply_prologues(int warpgroup) {
+    constexpr int count = C::First::has_prologue + C::Second::has_prologue;
+    unroll<2>([&](auto operand) {
+      if constexpr (Operand<C, decltype(operand){}>::has_prologue) {
+        if (count == 2 && warpgroup != operand) return;
+        using Transform = typename Tile::template Transform<decltype(operand){}, 128 * C::prologue_warpgroups / count>;
+        for (u32 index = first; index < end; index += stride) {
+          Tile tile(arguments, index, peer);
+          Transform{{arguments, tile.instance}}.run(tile, loaded, base + ready_offset);
+        }
+      }
+    });
+  }
+
   template <class Tile, class Stages>
   JAXCONV_INLINE void consume(Stages& stages, int warp) {
     Consumer<C> consumer(warp);
@@ -157,6 +178,9 @@ struct Pipeline {
 #pragma unroll 1
         for (int step = 0; (step == 0 && has_a_step) || step < steps; ++step, tile.advance(), stages.advance()) {
           stages.wait_until_full();
+          if constexpr (C::prologue_warpgroups > 0) {
+            ptx::barrier_wait(base + ready_offset + 8 * stages.index, stages.parity);
+          }
           tile.prepare(consumer, stages.buffer());
           consumer.fence();
           bool accumulate = step > 0;
@@ -207,7 +231,10 @@ struct Pipeline {
     if (warp == 0 && ptx::elect_one()) initialize();
     ptx::sync_block();
     if constexpr (cluster > 1) ptx::sync_cluster();
-    if (warp >= producer_warp) {
+    if (C::prologue_warpgroups > 0 && warp >= producer_warp + 4) {
+      if constexpr (C::prologue_warpgroups > 0) ptx::release_registers<C::prologue_registers>();
+      apply_prologues<Tile>(warp / 4 - consumers - 1);
+    } else if (warp >= producer_warp) {
       ptx::release_registers<producer_registers>();
       if (warp == producer_warp) {
         if (ptx::elect_one()) produce<Tile>();
@@ -217,7 +244,7 @@ struct Pipeline {
         if (warp <= producer_warp + consumers && ptx::elect_one()) fetch_operands<Tile>({warp - producer_warp - 1});
       }
     } else {
-      ptx::claim_registers<consumer_registers>();
+      ptx::claim_registers<C::consumer_registers>();
       if constexpr (splits_operands) {
         consume<Tile>(split, warp);
       } else {

@@ -60,7 +60,8 @@ class Tiling:
 
     `shifts` taps of the last axis share one load. A `resident` filter stays in shared memory. TMA loads the epilogue's
     full-size operands `operand_stages` subtiles ahead; with 0, threads load them. A block that `flushes` writes partial
-    results for its reductions after each tile, and so can take any tile next.
+    results for its reductions after each tile, and so can take any tile next. `prologue_warpgroups` apply the
+    prologues.
     """
 
     warpgroups: Warpgroups
@@ -73,10 +74,15 @@ class Tiling:
     splits: int = 1
     operand_stages: int = 0
     flushes: bool = False
+    prologue_warpgroups: int = 0
 
     @property
     def cluster(self) -> int:
         return self.cluster_rows * self.cluster_columns
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.warpgroups.count + 1 + self.prologue_warpgroups)
 
 
 def tight_extents(total: int, multiple: int, most: int, count: int = 2) -> list[int]:

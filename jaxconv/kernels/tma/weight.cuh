@@ -8,7 +8,7 @@
 // With a halo, a panel serves several taps of the last axis: its rows go on for their reach, and wgmma's leading offset
 // steps from tap to tap. For that, positions along the last axis include the padding, where y reads as zero.
 //
-// A stage is the slab of x, then the slab of y.
+// A stage is the slab of x, the slab of y, and those of their prologues.
 #pragma once
 
 #include "tma/pipeline.cuh"
@@ -27,6 +27,10 @@ struct WeightTile {
   static constexpr int chunks = ceil_div(C::source_channels, width), last_taps = C::walks[last].taps;
   static constexpr int shift_sets = ceil_div(last_taps, x.shifts);
   static constexpr int all_steps = ceil_div(C::positions, C::depth);
+  static constexpr bool changes_channels = false;
+  template <int index, int threads>
+  using Transform = SlabPrologue<C, index, index ? Image::target : Image::source, index ? C::column_slab : C::row_slab,
+                                 C::depth + !index * (x.shifts - 1) * x.shift_rows, index * x_bytes, threads>;
 
   const Arguments& arguments;
   int peer, column, first_panel, group, split, instance, steps, turns, position;
@@ -52,23 +56,46 @@ struct WeightTile {
 
   JAXCONV_INLINE void advance() { position += turns * C::depth; }
 
+  // Returns a panel's first channel, and gives its tap's offsets, innermost axis first.
+  JAXCONV_INLINE int locate(int own_panel, u16 (&offsets)[C::rank]) const {
+    u32 panel = lesser(first_panel + own_panel, C::panels - 1);
+    const int channel = take_digit(panel, chunks) * width;
+    unroll_down<C::rank>([&](auto a) {
+      constexpr Walk walk = C::walks[a];
+      const int tap = a == last ? take_digit(panel, shift_sets) * x.shifts : take_digit(panel, walk.taps);
+      offsets[last - a] = tap * walk.tap_distance;
+    });
+    return channel;
+  }
+
   JAXCONV_INLINE void load(u32 stage, u32 barrier) const {
-    for_own_boxes<C, x>(stage, peer, [&](u32 to, int own_panel, int first, int element) {
-      u32 panel = lesser(first_panel + own_panel, C::panels - 1);
-      const int channel = take_digit(panel, chunks) * width + element;
-      u16 offsets[C::rank];
-      unroll_down<C::rank>([&](auto a) {
-        constexpr Walk walk = C::walks[a];
-        const int tap = a == last ? take_digit(panel, shift_sets) * x.shifts : take_digit(panel, walk.taps);
-        offsets[last - a] = tap * walk.tap_distance;
+    for_images<C, row_map, x>(0, [&](u32 start, int map) {
+      for_own_boxes<C, x>(stage + start, peer, [&](u32 to, int panel, int first, int element) {
+        u16 offsets[C::rank];
+        const Pixel pixel{locate(panel, offsets) + element, group, position + first, instance};
+        load_pixels<C, Image::source, C::flat_source, x.multicast()>(to, arguments.maps[map], barrier, pixel, offsets);
       });
-      load_pixels<C, Image::source, C::flat_source, x.multicast()>(
-          to, arguments.maps[row_map], barrier, {channel, group, position + first, instance}, offsets);
     });
-    for_own_boxes<C, y>(stage + raw_scale<C> * x_bytes, peer, [&](u32 to, int panel, int first, int element) {
-      const Pixel pixel{column + panel * y_width + element, group, position + first, instance};
-      load_pixels<C, Image::target, C::flat_target, y.multicast()>(to, arguments.maps[column_map], barrier, pixel, {});
+    for_images<C, column_map, y>(raw_scale<C> * x_bytes, [&](u32 start, int map) {
+      for_own_boxes<C, y>(stage + start, peer, [&](u32 to, int panel, int first, int element) {
+        const Pixel pixel{column + panel * y_width + element, group, position + first, instance};
+        load_pixels<C, Image::target, C::flat_target, y.multicast()>(to, arguments.maps[map], barrier, pixel, {});
+      });
     });
+  }
+
+  template <int index>
+  JAXCONV_INLINE Origin<C> origin(int panel, int element) const {
+    if constexpr (index == column_map) {
+      const int feature = column + panel * y_width + element;
+      return {group * C::columns + feature, feature < C::columns, u32(position), {}};
+    }
+    u16 offsets[C::rank];
+    const int channel = locate(panel, offsets) + element;
+    const bool exists = channel < C::source_channels && first_panel + panel < C::panels;
+    Origin<C> found{group * C::source_channels + channel, exists, u32(position), {}};
+    unroll<C::rank>([&](auto a) { found.shift[a] = Constant<C::lower[a]>() + offsets[last - a]; });
+    return found;
   }
 
   // An im2col map runs on from an instance's last position into the next instance. Those rows are cleared.

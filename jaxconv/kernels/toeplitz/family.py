@@ -9,6 +9,7 @@ from jaxconv.kernels.cost import kernel_us, waves_cycles
 from jaxconv.kernels.epilogue import EpilogueConfig, epilogue_config, instructions, reduction_shared_bytes
 from jaxconv.kernels.family import Family
 from jaxconv.kernels.geometry import Gemm, GemmConfig, ceil_div, even_extents, round_up
+from jaxconv.kernels.prologue import OperandsConfig, load_of, operands_config
 from jaxconv.kernels.second_launch import completed, second_launch_us, split_words
 from jaxconv.kernels.source import Config, kernel_source
 from jaxconv.plan import MAX_GRID, Launch, Plan, UnservedError, require
@@ -96,6 +97,7 @@ class Layout(Tiling):
 class ToeplitzConfig(Config):
     gemm: GemmConfig
     epilogue: EpilogueConfig
+    images: OperandsConfig
     start: tuple[int, ...]
     tile_rows: int
     tile_columns: int
@@ -150,6 +152,8 @@ def cost_us(layout: Layout) -> float:
     problem, blocks, pixels = layout.gemm.problem, layout.tile_blocks, layout.tile_rows * layout.tile_columns
     products = 8 * layout.kernel_rows * layout.down * layout.across * layout.kernel_pitch / 16
     moved = layout.shared_bytes / 16 * _PLANE_PIXEL + (1 + len(problem.finish.full_dtypes)) * pixels * _GLOBAL_PIXEL
+    planes = layout.patch_rows * layout.patch_pitch, layout.kernel_rows * layout.kernel_pitch
+    moved += sum(size * load_of(problem, index).unshared for index, size in enumerate(planes)) / 16
     rounds = ceil_div(layout.tiles, blocks)
     busy, waits = rounds * (products * _MMA + moved + pixels * instructions(problem) / 16), rounds * _TILE
     all_blocks = problem.instances * problem.groups // 8 * blocks
@@ -167,6 +171,7 @@ def build(layout: Layout) -> Plan:
         layout,
         gemm=gemm.config(),
         epilogue=epilogue_config(problem, layout.splits, layout.tile_blocks),
+        images=operands_config(problem),
         start=tuple(walk.span[0] for walk in gemm.walks),
         threads=_THREADS,
     )
@@ -190,4 +195,5 @@ FAMILY = Family(
     describe=describe,
     build=build,
     kind=lambda layout: (layout.tile_rows, layout.tile_columns),
+    takes_prologues=True,
 )

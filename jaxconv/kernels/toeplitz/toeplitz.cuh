@@ -15,6 +15,7 @@
 #include "common/epilogue.cuh"
 #include "common/geometry.cuh"
 #include "common/ptx/memory.cuh"
+#include "common/prologue.cuh"
 #include "common/ptx/mma.cuh"
 #include "common/ptx/threads.cuh"
 #include "common/reductions.cuh"
@@ -23,7 +24,7 @@ namespace jaxconv {
 
 // A warp sums C::down x C::across fragments. Position 0 of each axis reads the source from C::start on.
 template <class C>
-concept ToeplitzConfig = GemmConfig<C> && EpilogueConfig<C> && requires {
+concept ToeplitzConfig = GemmConfig<C> && EpilogueConfig<C> && OperandsConfig<C> && requires {
   are<const int*>(C::start);
   are_counts(C::tile_rows, C::tile_columns, C::tiles, C::tile_blocks, C::down, C::across);
   are_counts(C::kernel_rows, C::kernel_pitch, C::patch_rows, C::patch_pitch, C::threads, C::shared_bytes);
@@ -53,8 +54,10 @@ struct Toeplitz {
   Reductions<C, 1> reductions = {};
 
   // Fills planes of height x pitch. pixel_of(row, column) is an element's pixel in the image, or -1 for a zero.
-  template <int height, int pitch, class PixelOf>
-  JAXCONV_INLINE void load_planes(u32 planes, const In* image, PixelOf&& pixel_of) const {
+  // The image starts at `start` in an instance of the index-th operand.
+  template <int index, int height, int pitch, class PixelOf>
+  JAXCONV_INLINE void load_planes(u32 planes, i64 start, PixelOf&& pixel_of) const {
+    const Operand<C, index> operand{arguments, index && !weight ? instance / C::siblings : instance};
     constexpr u32 pairs = height * pitch / 2, batch = 4;
 #pragma unroll 1
     for (u32 first = thread; first < pairs; first += batch * C::threads) {
@@ -63,8 +66,9 @@ struct Toeplitz {
       for (u32 i = 0; i < 2 * batch; ++i) {
         const u32 pair = first + i / 2 * C::threads;
         const int pixel = pixel_of(pair / (pitch / 2), pair % (pitch / 2) * 2 + i % 2);
-        pixels[i / 2][i % 2] =
-            ptx::load_global<Pixel>(image + i64(pixel) * C::groups + channel, pair < pairs && pixel >= 0);
+        const Run<i64> run{start + i64(pixel) * C::groups + channel, pair < pairs && pixel >= 0, channel, true};
+        const auto loaded = operand.template load<8>(run);
+        memcpy(&pixels[i / 2][i % 2], &loaded, sizeof loaded);
       }
 #pragma unroll
       for (u32 i = 0; i < 8 * batch; ++i) {
@@ -192,10 +196,8 @@ struct Toeplitz {
   JAXCONV_INLINE void run() {
     constexpr i64 source_elements = i64(source_rows) * source_columns * C::groups,
                   target_elements = i64(rows) * columns * C::groups;
-    const In *first = arguments.buffer<const In>(0), *second = arguments.buffer<const In>(1);
     if constexpr (!weight) {
-      load_planes<C::kernel_rows, C::kernel_pitch>(
-          kernels, second + instance / C::siblings * tap_rows * tap_columns * C::groups, [](int i, int j) {
+      load_planes<1, C::kernel_rows, C::kernel_pitch>(kernels, 0, [](int i, int j) {
             return pixel_in(tap_rows, tap_columns, backward ? tap_rows - 1 - i : i,
                             backward ? tap_columns + 7 - j : j - 8);
           });
@@ -205,12 +207,11 @@ struct Toeplitz {
       u32 example = tile;
       const int left = take_digit(example, ceil_div(columns, C::tile_columns)) * C::tile_columns;
       const int top = take_digit(example, ceil_div(rows, C::tile_rows)) * C::tile_rows;
-      const i64 image = instance * C::batch + example;
-      load_planes<C::patch_rows, C::patch_pitch>(patches, first + image * source_elements, [&](int i, int j) {
+      load_planes<0, C::patch_rows, C::patch_pitch>(patches, example * source_elements, [&](int i, int j) {
         return pixel_in(source_rows, source_columns, top + i + C::start[0], left + j + C::start[1]);
       });
       if constexpr (weight) {
-        load_planes<C::kernel_rows, C::kernel_pitch>(kernels, second + image * target_elements, [&](int i, int j) {
+        load_planes<1, C::kernel_rows, C::kernel_pitch>(kernels, example * target_elements, [&](int i, int j) {
           return u32(j - 8) < C::tile_columns ? pixel_in(rows, columns, top + i, left + j - 8) : -1;
         });
       }

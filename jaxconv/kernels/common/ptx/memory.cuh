@@ -63,6 +63,17 @@ JAXCONV_INLINE void store_shared(u32 address, const T& value) {
 #undef JAXCONV_ISSUE
 }
 
+// A predicate in place of a branch lets the compiler work on the values of several stores at once.
+template <class T>
+JAXCONV_INLINE void store_shared(u32 address, const T& value, bool wanted) {
+  Words<T> words(value);
+#define JAXCONV_ISSUE(type, data, place, flag, ...)                                                         \
+  asm volatile(JAXCONV_IF(flag, "st.shared." type " [" place "], " data)::__VA_ARGS__, "r"(address + byte), \
+               "r"(u32(wanted)))
+  JAXCONV_ACCESS("", JAXCONV_ISSUE)
+#undef JAXCONV_ISSUE
+}
+
 // A load that the compiler may merge with others or drop. It cannot come before the `settled` that gave its address.
 JAXCONV_INLINE u32 settled(u32 address) {
   asm volatile("" : "+r"(address)::"memory");
