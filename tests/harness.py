@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters import mlir
 
 import jaxconv
 from jaxconv import planner
@@ -15,7 +16,7 @@ from jaxconv.api import options
 from jaxconv.gpu import TARGETS
 from jaxconv.kernels.epilogue import sink_buffer
 from jaxconv.kernels.source import kernel_source
-from jaxconv.ops import lowering, primitives
+from jaxconv.ops import casts, lowering, primitives
 from jaxconv.ops.fused import FUSED
 from jaxconv.plan import Buffer, Launch
 from jaxconv.problem import Pass
@@ -75,6 +76,11 @@ def _lower_picks_on_cpu():
         run = lowering.on_cuda if convolution.options.choose is not planner.cheapest else lowering.on_lax
         return run(kind, convolution, *rest)
 
+    def cast(ctx, *values, **given):
+        rule = mlir.lower_fun(casts.one_by_one) if given["options"].choose is planner.cheapest else casts.on_cuda
+        return rule(ctx, *values, **given)
+
+    mlir.register_lowering(casts.CASTS, cast, "cpu")
     lowering.register_lowering(FUSED, runner, "cpu")
     for kind, primitive in primitives.PRIMITIVES.items():
         lowering.register_lowering(primitive, runner, "cpu", kind=kind)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.steps import networks
+from benchmarks.steps import networks, ports
 
 BF16, F32 = jnp.bfloat16, jnp.float32
 Body = Callable[..., jax.Array]
@@ -83,6 +83,16 @@ def train_periodic() -> Step:
     return Step(step, jax.eval_shape(networks.PeriodicResNet), [jax.ShapeDtypeStruct((32, 2, 128, 128), F32)])
 
 
+def port(model: Body, parameters: Any, dtype: Any, *shapes: tuple[int, ...], trains: bool = True) -> Step:
+    """It trains on the mean absolute error from its first input."""
+
+    def loss(parameters: Any, *inputs: jax.Array) -> jax.Array:
+        return jnp.abs(model(parameters, *inputs).astype(F32) - inputs[0]).mean()
+
+    inputs = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    return Step(jax.value_and_grad(loss) if trains else model, parameters, inputs)
+
+
 STEPS: dict[str, Callable[[], Step]] = {
     "resnet50": partial(train, networks.resnet50, BF16, (256, 224, 224, 3)),
     "resnet50_inference": partial(infer, partial(networks.resnet50, train=False), BF16, (256, 224, 224, 3)),
@@ -94,4 +104,7 @@ STEPS: dict[str, Callable[[], Step]] = {
     "diffusion_unet": partial(train, networks.diffusion_unet, BF16, (64, 64, 64, 3), (64, 128)),
     "vocoder": partial(infer, networks.vocoder, BF16, (16, 512, 80)),
     "periodic_equinox": train_periodic,
+    "cyclegan": partial(port, ports.cyclegan, ports.cyclegan_shapes(), BF16, (16, 3, 256, 256)),
+    "diffwave": partial(port, ports.diffwave, ports.diffwave_shapes(), F32, (16, 1, 16000), (16, 512)),
+    "esrgan": partial(port, ports.esrgan, ports.esrgan_shapes(), jnp.float16, (4, 3, 128, 128), trains=False),
 }

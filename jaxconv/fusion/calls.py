@@ -8,15 +8,27 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
+from jaxconv.fusion.flatten import Equations
+
 
 def calling(place: JaxprEqn, function: Callable[..., Any], settings: Hashable, atoms: Sequence[Any]) -> list[JaxprEqn]:
     """Equations on the mesh of `place`, of which the last is a `jit` of `function(settings, *arrays)`.
 
     Repeated layers are traced once.
     """
+    return renamed(_traced(place, function, settings, atoms), atoms, place)[0]
+
+
+def inlined(
+    written: Equations, place: JaxprEqn, function: Callable[..., Any], settings: Hashable, atoms: Sequence[Any]
+) -> list[Any]:
+    """Adds the equations of such a call, with no `jit` around them, and returns its results."""
+    return written.inline(_traced(place, function, settings, atoms), atoms, place.source_info)
+
+
+def _traced(place: JaxprEqn, function: Callable[..., Any], settings: Hashable, atoms: Sequence[Any]) -> Any:
     with place.ctx.manager, jax.disable_jit(False):
-        jaxpr = _calling.trace(function, settings, *(atom.aval for atom in atoms)).jaxpr.jaxpr
-    return renamed(jaxpr, atoms, place)[0]
+        return _calling.trace(function, settings, *(atom.aval for atom in atoms)).jaxpr.jaxpr
 
 
 def renamed(jaxpr: Any, atoms: Sequence[Any], place: JaxprEqn) -> tuple[list[JaxprEqn], list[Any]]:

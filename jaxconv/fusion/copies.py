@@ -66,13 +66,6 @@ class Copy:
         smaller = self._resized(factor, factor.size // times, times)
         return replace(smaller, factors=factors, fills=_with(self.fills, index, fill))
 
-    def channels(self, axis: int, count: int) -> View:
-        """The frame of a piece of the value along this axis, which must be that of the channels."""
-        last = len(self.frame.base_shape) - 1
-        if self.frame.axes[axis] != (whole := Factor(last, 1, self.frame.base_shape[last]),):
-            raise IrregularError
-        return self._resized(whole, count, 1).frame
-
     def reshaped(self, shape: tuple[int, ...]) -> "Copy":
         return replace(self, frame=self.frame.reshape(shape))
 

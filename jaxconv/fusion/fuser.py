@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxconv.fusion.bodies import Walk, primitives_in
 from jaxconv.fusion.calls import in_shard_map
+from jaxconv.fusion.casts import with_casts_joined
 from jaxconv.fusion.epilogues import with_epilogues
 from jaxconv.fusion.flatten import Equations, leading_to
 from jaxconv.fusion.inputs import with_inputs
@@ -49,6 +50,7 @@ class Fuser(Walk):
             if self.gradient or any(is_transposed(each.source_info.name_stack) for each in equations):
                 equations, results = _without_marks(equations, results)
             equations, results = with_epilogues(*with_inputs(equations, results, self.gpu), self.gpu)
+            equations = with_casts_joined(equations, results, self.options)
         # JAX expands the high primitives of a jaxpr only if that says so, and a checkpoint's name can be one.
         is_high = jaxpr.is_high or "call_hi_primitive" in primitives_in(jaxpr.replace(eqns=equations))
         return jaxpr.replace(eqns=equations, outvars=results, is_high=is_high)

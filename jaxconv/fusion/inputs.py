@@ -7,49 +7,51 @@ from typing import Any, NamedTuple
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxconv.fusion.calls import calling
-from jaxconv.fusion.concatenation import Concatenated
+from jaxconv.fusion.calls import inlined
 from jaxconv.fusion.copies import Copies, Copy, Link
 from jaxconv.fusion.flatten import Equations, leading_to, placement, readers_of
-from jaxconv.fusion.frames import renaming
 from jaxconv.fusion.graph import is_regular_pass
+from jaxconv.fusion.pieces import in_pieces, with_sums_in_pieces
 from jaxconv.fusion.upsampling import Upsampled
 from jaxconv.fusion.views import IrregularError, is_viewable, shape_of, type_of
 from jaxconv.gpu import Gpu
 from jaxconv.ops.primitives import KINDS
 from jaxconv.problem import Pass
 
-_ROUNDS = 3  # Enough for the padding of a concatenation of which a piece is upsampled.
+_ROUNDS = 5  # Enough for padding, pieces of both of a pass's images, and the upsampling of a piece.
 
 
 class _Rewrite(NamedTuple):
-    """`layer.run` gives the `results` from the `operands`, and the equations of the `skipped` values go."""
+    """`layer.run` gives the `result` from the `operands`, and the equations of the `skipped` values go."""
 
-    layer: Any
+    layer: Upsampled
     operands: Sequence[Any]
-    results: Sequence[Var]
+    result: Var
     skipped: Sequence[Var]
 
 
 def with_inputs(equations: list[JaxprEqn], results: list[Any], gpu: Gpu) -> tuple[list[JaxprEqn], list[Any]]:
     """Returns the new equations and results."""
     for _ in range(_ROUNDS):
-        finder = _Finder(equations, results, gpu)
-        if not (rewrites := {each.outvars[0]: found for each in equations if (found := finder.rewrite(each))}):
+        if not (found := _without_copies(equations, results, gpu) or in_pieces(equations, results, gpu)):
             break
-        written, skipped = Equations(inlines=True), {each for found in rewrites.values() for each in found.skipped}
-        for equation in equations:
-            if found := rewrites.get(equation.outvars[0]) if equation.outvars else None:
-                *moves, call = calling(equation, type(found.layer).run, found.layer, written.read(found.operands))
-                for move in moves:
-                    written.add(move)
-                body = call.params["jaxpr"].jaxpr
-                written.replace(found.results, written.inline(body, call.invars, equation.source_info))
-            elif skipped.isdisjoint(equation.outvars):
-                written.add(equation)
-        results = written.read(results)
-        equations = leading_to(written.list, results)
-    return equations, results
+        equations, results = found
+    return with_sums_in_pieces(equations, results)
+
+
+def _without_copies(equations: list[JaxprEqn], results: list[Any], gpu: Gpu) -> tuple[list[JaxprEqn], list[Any]] | None:
+    finder = _Finder(equations, results, gpu)
+    if not (rewrites := {each.outvars[0]: found for each in equations if (found := finder.rewrite(each))}):
+        return None
+    written, skipped = Equations(inlines=True), {each for found in rewrites.values() for each in found.skipped}
+    for equation in equations:
+        if found := rewrites.get(equation.outvars[0]) if equation.outvars else None:
+            new = inlined(written, equation, Upsampled.run, found.layer, written.read(found.operands))
+            written.replace([found.result], new)
+        elif skipped.isdisjoint(equation.outvars):
+            written.add(equation)
+    results = written.read(results)
+    return leading_to(written.list, results), results
 
 
 class _Finder:
@@ -64,8 +66,7 @@ class _Finder:
         is_result = KINDS[equation.primitive] is Pass.BACKWARD_DATA
         x = (equation.outvars if is_result else equation.invars)[0]
         chain = [*self._chain(Link(x, Copy.of(shape_of(x), equation.params["convolution"])), is_result=is_result)]
-        found = (*self._upsampled(equation, chain), *self._concatenated(equation, chain))
-        return next((each for each in found if each.layer.pays(equation, self.gpu)), None)
+        return next((each for each in self._upsampled(equation, chain) if each.layer.pays(equation, self.gpu)), None)
 
     def _chain(self, link: Link, *, is_result: bool) -> Iterator[Link]:
         """Ever smaller values for the pass's x, for as long as they are copies, or sums that nothing else reads."""
@@ -96,34 +97,10 @@ class _Finder:
                 continue
             if kind is Pass.BACKWARD_DATA:
                 layer = Upsampled(kind, convolution, copy, type_of(value))
-                yield _Rewrite(layer, equation.invars, [value], _values(chain[: index + 1]))
+                yield _Rewrite(layer, equation.invars, value, _values(chain[: index + 1]))
             else:
                 layer = Upsampled(kind, convolution, copy, type_of(equation.outvars[0]))
-                yield _Rewrite(layer, [value, equation.invars[1]], equation.outvars, [])
-
-    def _concatenated(self, equation: JaxprEqn, chain: Sequence[Link]) -> Iterator[_Rewrite]:
-        kind, convolution, (value, copy, *_) = KINDS[equation.primitive], equation.params["convolution"], chain[-1]
-        is_result = kind is Pass.BACKWARD_DATA
-        joint = self._next(value, is_result=is_result)
-        if not joint or joint.primitive is not (lax.split_p if is_result else lax.concatenate_p):
-            return
-        pieces, axis = (joint.outvars, joint.params["axis"]) if is_result else (joint.invars, joint.params["dimension"])
-        if copy.frame.base_shape != chain[0].copy.frame.base_shape or not all(map(is_viewable, pieces)):
-            return
-        with suppress(IrregularError):
-            frames = tuple(copy.channels(axis, shape_of(each)[axis]) for each in pieces)
-            results = joint.outvars if is_result else equation.outvars
-            layer = Concatenated(kind, convolution, frames, tuple(map(type_of, results)))
-            if is_result:
-                yield _Rewrite(layer, equation.invars, results, [*_values(chain), *results])
-            elif self._only_passes_read(value):
-                yield _Rewrite(layer, [*pieces, equation.invars[1]], results, [])
-
-    def _only_passes_read(self, value: Var) -> bool:
-        return all(
-            each and (each.primitive in KINDS or (renaming(each) and self._only_passes_read(each.outvars[0])))
-            for each in self.readers[value]
-        )
+                yield _Rewrite(layer, [value, equation.invars[1]], equation.outvars[0], [])
 
 
 def _values(chain: Sequence[Link]) -> list[Var]:

@@ -137,7 +137,7 @@ def _has_record_type(atom: Any) -> bool:
     return name in ITEMSIZE and has_views(type_of(atom).shape)
 
 
-def _has_pointwise_body(equation: JaxprEqn) -> bool:
+def has_pointwise_equations(jaxpr: Any) -> bool:
     def counts(inner: JaxprEqn) -> bool:
         if inner.primitive.name == "jit":
             return _has_pointwise_body(inner)
@@ -150,6 +150,9 @@ def _has_pointwise_body(equation: JaxprEqn) -> bool:
             return _has_record_type(inner.outvars[0])  # It may be of a literal that the call was given.
         return is_pointwise(inner)
 
+    return not jaxpr.constvars and all(map(counts, jaxpr.eqns))
+
+
+def _has_pointwise_body(equation: JaxprEqn) -> bool:
     (body,) = bodies(equation.params)
-    is_closed = len(body.invars) == len(equation.invars) and not body.constvars
-    return is_closed and all(map(counts, body.eqns))
+    return len(body.invars) == len(equation.invars) and has_pointwise_equations(body)

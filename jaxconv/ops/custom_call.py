@@ -15,8 +15,8 @@ from jaxconv.gpu import Gpu
 from jaxconv.kernels.epilogue import operand_buffer
 from jaxconv.ops.convolution import shaped_like
 from jaxconv.ops.folding import swap_filter
-from jaxconv.plan import Plan
-from jaxconv.problem import Problem
+from jaxconv.plan import Launch, Plan
+from jaxconv.problem import Pass, Problem
 from jaxconv.runtime import attribute, compiler, device, handlers, nvrtc
 
 
@@ -29,13 +29,6 @@ def call_plan(
     *further: jax.Array,
     spent: Sequence[int] = (),
 ) -> list[jax.Array]:
-    """The call gives the first sink's result, the workspace, and the others."""
-    handlers.register()
-    if gpu == device.present_gpu():
-        nvrtc.version()  # If NVRTC is missing, this says so plainly. XLA would wrap the error in its own.
-        # Lowering is serial, so it only starts the compilations. The handler's instantiate stage waits for them.
-        for launch in plan.launches:
-            compiler.submit(launch.source, gpu.architecture)
     leading, shape = first.shape[: -len(problem.axes) - 2], problem.shape(problem.kind.result)
     if problem.is_sweep:  # Its kernel reads no filter, so none is made.
         second = jnp.zeros((*leading, 0), second.dtype)
@@ -43,16 +36,38 @@ def call_plan(
         second = swap_filter(second.reshape(*leading, *plan.swapped_shape), problem.groups)
 
     results = [((*leading, *sink.shape(shape)), sink.dtype or problem.sum_dtype) for sink in problem.finish.sinks]
+    operands, aliases = (first, second, *further), tuple(_aliases(problem, plan, spent))
+    workspace = (*leading, plan.workspace_bytes)
+    return call_launches(plan.launches, problem.kind, gpu, operands, results, workspace=workspace, aliases=aliases)
+
+
+def call_launches(
+    launches: Sequence[Launch],
+    kind: Pass,
+    gpu: Gpu,
+    operands: Sequence[jax.Array],
+    results: Sequence[tuple[tuple[int, ...], str]],
+    *,
+    workspace: tuple[int, ...] = (0,),
+    aliases: tuple[tuple[int, int], ...] = (),
+) -> list[jax.Array]:
+    """The custom call gives the first result, the workspace, and the others. The workspace has the leading axes."""
+    handlers.register()
+    if gpu == device.present_gpu():
+        nvrtc.version()  # If NVRTC is missing, this says so plainly. XLA would wrap the error in its own.
+        # Lowering is serial, so it only starts the compilations. The handler's instantiate stage waits for them.
+        for launch in launches:
+            compiler.submit(launch.source, gpu.architecture)
     # XLA's scheduler counts a tuple's own bytes, and for their sake would put other large results ahead of this one.
-    if len(results) > 1 or leading or plan.workspace_bytes:
-        results.insert(1, ((*leading, plan.workspace_bytes), "uint8"))
+    if len(results) > 1 or workspace != (0,):
+        results = [results[0], (workspace, "uint8"), *results[1:]]
     values = _call.bind(
-        *map(_whole, (first, second, *further)),
-        target=handlers.target_name(problem.kind),
-        plan=attribute.encode(plan.launches, gpu.capability),
+        *map(_whole, operands),
+        target=handlers.target_name(kind),
+        plan=attribute.encode(tuple(launches), gpu.capability),
         results=tuple(results),
-        leading=len(leading),
-        aliases=tuple(_aliases(problem, plan, spent)),
+        leading=len(workspace) - 1,
+        aliases=aliases,
     )
     return [*map(_whole, (values[0], *values[2:]))]
 

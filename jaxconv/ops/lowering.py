@@ -93,7 +93,7 @@ def register_lowering(primitive: Primitive, runner: Runner, platform: str | None
             if any(0 in each.shape for each in shapes):
                 return [jnp.zeros(each.shape, each.dtype) for each in shapes[len(values) :]]
             return runner(
-                kind, convolution, out_dtype, _partitioned_devices(ctx.module_context.axis_context), *operands
+                kind, convolution, out_dtype, partitioned_devices(ctx.module_context.axis_context), *operands
             )
 
         token = _under_way.set(True)
@@ -105,7 +105,7 @@ def register_lowering(primitive: Primitive, runner: Runner, platform: str | None
     mlir.register_lowering(primitive, partial(rule, **fixed), platform=platform)
 
 
-def _partitioned_devices(context: Any) -> int:
+def partitioned_devices(context: Any) -> int:
     """The devices among which XLA will divide this call. Within shard_map, the manual axes have been divided."""
     if hasattr(context, "manual_axes"):
         return prod(size for name, size in context.mesh.shape.items() if name not in context.manual_axes)

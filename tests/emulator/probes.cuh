@@ -108,6 +108,12 @@ JAXCONV_INLINE void probe_wgmma(const Arguments& arguments) {
     ptx::wgmma_fence();
     ptx::wgmma<typename C::In, C::n, C::a_k_major, C::b_k_major>(sums, a, b, false);
     ptx::wgmma<typename C::In, C::n, C::a_k_major, C::b_k_major>(sums, a, b, true);
+    if constexpr (is_same<typename C::In, float> && C::n % 32 == 0) {
+      u32 registers[4];
+      for (int i = 0; i < 4; ++i) registers[i] = probe.input(4 * probe.thread + i), ptx::pin(registers[i]);
+      ptx::wgmma_fence();
+      ptx::wgmma_from_registers<C::n>(sums, registers, b);
+    }
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
 #pragma unroll

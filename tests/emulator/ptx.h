@@ -192,6 +192,7 @@ void claim_registers() {
   emulator::set_registers(count, true);
 }
 inline void pin(float&) {}
+inline void pin(u32&) {}
 template <int pending>
 void wgmma_wait() {
   emulator::wgmma_wait(pending);
@@ -199,6 +200,10 @@ void wgmma_wait() {
 template <class T, int n, bool a_k_major, bool b_k_major>
 void wgmma(float (&d)[n / 2], u64 a, u64 b, bool accumulate) {
   emulator::wgmma(d, n, type_of<T>, a, a_k_major, b, b_k_major, accumulate);
+}
+template <int n>
+void wgmma_from_registers(float (&d)[n / 2], u32 (&a)[4], u64 b) {
+  emulator::wgmma_from_registers(d, n, a, b);
 }
 template <bool transposed>
 void store_matrices(u32 row, const u32 (&matrices)[4]) {

@@ -37,6 +37,8 @@ struct Product {
   u64 a, b;
   bool a_k_major, b_k_major, accumulate;
   u32 group;
+  bool has_registers = false;
+  u32 registers[32][4] = {};  // In the place of a.
 };
 
 struct Warp {

@@ -125,6 +125,7 @@ CASES = {
     "mma_tf32": mma("float32", 4, False),
     "wgmma_n256": wgmma("float16", 256, 128, False, True),
     "wgmma_tf32": wgmma("float32", 16, 128, True, True, 1),
+    "wgmma_tf32_from_registers": wgmma("float32", 96, 32, True, True),
     **{
         f"matrices_{t}": probe("probe_matrices", RANDOM.random(512, np.float32), 512, bytes=2048, transposed=t)
         for t in (False, True)

@@ -24,7 +24,10 @@ void multiply(const Product& product) {
   const int depth = product.type == Type::tf32 ? 8 : 16, first_row = self().index / 32 % 4 * 16;
   float a[16][16], b[16][256];
   for (int k = 0; k < depth; ++k) {
-    for (int m = 0; m < 16; ++m) a[m][k] = element(block, product.a, product.type, product.a_k_major, first_row + m, k);
+    for (int m = 0; m < 16; ++m) {
+      a[m][k] = product.has_registers ? std::bit_cast<float>(product.registers[m % 8 * 4 + k % 4][k / 4 * 2 + m / 8] & ~0x1fffu)
+                                      : element(block, product.a, product.type, product.a_k_major, first_row + m, k);
+    }
     for (int n = 0; n < product.n; ++n) b[k][n] = element(block, product.b, product.type, product.b_k_major, n, k);
   }
   for (int m = 0; m < 16; ++m) {
@@ -54,6 +57,13 @@ void wgmma(float* d, int n, Type type, u64 a, bool a_k_major, u64 b, bool b_k_ma
     products.push_back({{}, n, type, a, b, a_k_major, b_k_major, accumulate, thread.product_groups});
   require(products[index].a == a && products[index].b == b, "the lanes of a warp disagree on a wgmma");
   products[index].d[thread.lane()] = d;
+}
+
+void wgmma_from_registers(float* d, int n, const u32* a, u64 b) {
+  wgmma(d, n, Type::tf32, b, true, b, true, true);
+  Product& product = self().warp().products[self().products - 1 - self().warp().finished_products];
+  product.has_registers = true;
+  std::memcpy(product.registers[self().lane()], a, sizeof product.registers[0]);
 }
 
 void wgmma_commit() { ++self().product_groups; }

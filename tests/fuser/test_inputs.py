@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import jaxconv
-from jaxconv.fusion import concatenation
+from jaxconv.fusion import pieces
 from jaxconv.fusion.bodies import primitives_in
 from jaxconv.ops import borders
 from tests import covering
@@ -76,7 +76,7 @@ def all_passes(layer, x, w):
 @pytest.fixture
 def any_price(monkeypatch):
     """At a test's size, launches outweigh the bytes of any copy."""
-    monkeypatch.setattr(concatenation, "kernel_us", lambda *_: np.inf)
+    monkeypatch.setattr(pieces, "kernel_us", lambda *_: np.inf)
     monkeypatch.setattr(borders, "_COPY_SWEEPS", 1e9)
 
 

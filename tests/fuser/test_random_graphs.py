@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxconv
-from jaxconv.fusion import concatenation, prices
+from jaxconv.fusion import pieces, prices
 from jaxconv.ops import borders
 from tests import covering
 from tests.fuser.graphs import FORMS, Program, form_of
@@ -21,7 +21,7 @@ def results(program, form, wrap=lambda function: function):
 def test_in_float64_a_rewrite_changes_almost_nothing(seed, monkeypatch):
     """At this size launches outweigh bytes, so every other seed takes each rewrite whatever its price."""
     if seed % 2:
-        monkeypatch.setattr(concatenation, "kernel_us", lambda *_: np.inf)
+        monkeypatch.setattr(pieces, "kernel_us", lambda *_: np.inf)
         monkeypatch.setattr(borders, "_COPY_SWEEPS", 1e9)
         if form_of(seed) != "ensemble_outside":  # Strips do not serve a vmap of the filter alone.
             monkeypatch.setattr(borders, "on_copy", borders.by_strips)

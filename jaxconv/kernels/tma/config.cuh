@@ -9,7 +9,7 @@ namespace jaxconv {
 
 template <class C>
 concept TilingConfig = requires {
-  are<bool>(C::swapped, C::flushes);
+  are<bool>(C::swapped, C::flushes, C::transposes);
   are_counts(C::teams, C::warpgroups_down, C::warpgroups_across, C::warpgroup_rows, C::warpgroup_columns);
   are_counts(C::depth, C::cluster_rows, C::cluster_columns, C::operand_stages, C::prologue_warpgroups, C::threads);
 };

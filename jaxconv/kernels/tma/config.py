@@ -7,7 +7,7 @@ from jaxconv.kernels.epilogue import EpilogueConfig, epilogue_config
 from jaxconv.kernels.geometry import GemmConfig, ceil_div
 from jaxconv.kernels.prologue import OperandsConfig, operands_config
 from jaxconv.kernels.source import Config
-from jaxconv.kernels.tma.layout import Layout, PrologueSlabs, Slab, is_dense, is_flat, operand_dtype
+from jaxconv.kernels.tma.layout import Layout, PrologueSlabs, Slab, is_dense, is_flat
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +23,7 @@ class TilingConfig(Config):
     cluster_columns: int
     operand_stages: int
     flushes: bool
+    transposes: bool
     prologue_warpgroups: int
     threads: int
 
@@ -110,7 +111,7 @@ def _pipeline_config(layout: Layout, *, may_be_empty: bool) -> PipelineConfig:
 
     return PipelineConfig.of(
         layout,
-        gemm=gemm.config(operand_dtype(gemm)),
+        gemm=gemm.config(layout.dtype),
         epilogue=epilogue_config(gemm.problem, layout.splits, layout.partials),
         images=operands_config(gemm.problem),
         tiling=TilingConfig.of(

@@ -48,6 +48,12 @@ _PROLOGUE_LOAD = 6  # For each operand that a step loads again.
 _PROLOGUE_BYTE = 0.0078  # Of shared memory.
 _PROLOGUE_SLOWDOWN = 0.1  # The share of its time that wgmma does not hide, as both take issue slots and power.
 
+_TRANSPOSED_BYTE = 0.0078  # Of shared memory, in the TF32 weight gradient.
+_TRANSPOSED_ROUND = 130
+_TRANSPOSED_SLICE = 16
+_TRANSPOSED_STEP = 60
+_TRANSPOSED_RESULT = 0.25  # For each sum, as threads store them.
+
 _MULTICAST_SHARE = 0.54  # Of a shared row's time.
 _SHALLOW_RING = 0.26  # The slowdown with one stage. More stages even out late loads.
 _CLUSTER_SLOWDOWN = 0.024  # Each block waits for the slower one.
@@ -63,6 +69,7 @@ def cost_us(layout: Layout) -> float:
     gemm, warpgroups, problem = layout.gemm, layout.tiling.warpgroups, layout.gemm.problem
     multiply = _step_cycles(layout) * layout.steps / layout.splits
     finish = _FINISH + _store_cycles(layout) + _epilogue_cycles(layout)
+    finish = finish + layout.tiling.transposes * warpgroups.tile_rows * warpgroups.tile_columns * _TRANSPOSED_RESULT
     tile = overlap(6, multiply, (multiply + finish) / 2) if warpgroups.teams > 1 else multiply + finish
     if layout.fetched:  # Stages for more than one tile gain nothing.
         tile = overlap(6, tile, (_REFILL + finish) / warpgroups.teams)
@@ -159,6 +166,13 @@ def _step_cycles(layout: Layout) -> float:
     shared = (wgmmas * (2048 + 32 * n) + layout.loaded_bytes) * _SHARED_BYTE
     splitting = (layout.parts > 1) * layout.parts * layout.loaded_bytes * _SPLIT_BYTE
     stages, prologues = layout.stages + layout.split_stages, 0.0
+    if tiling.transposes:
+        halo = (layout.row_slab.shift_rows != 1) * tiling.depth * (tiling.shifts - 1) + 4 * (tiling.shifts - 1)
+        read = layout.row_slab.panels * 128 * (tiling.depth + halo) + 2 * layout.column_slab.bytes
+        shared = (wgmmas * 32 * n + layout.loaded_bytes + read) * _TRANSPOSED_BYTE
+        splitting = ceil_div(layout.column_slab.panels * tiling.depth, 48) * _TRANSPOSED_ROUND
+        busy = overlap(8, wgmmas * n / 2, shared, loads, splitting, _LOAD_LATENCY / (layout.stages - 1))
+        return busy + tiling.depth / 8 * _TRANSPOSED_SLICE + _TRANSPOSED_STEP
     if gemm.problem.prologues:
         prologues, moved_bytes = _prologue_cycles(layout)
         shared, stages = shared + moved_bytes * _PROLOGUE_BYTE, stages - 0.5

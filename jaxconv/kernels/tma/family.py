@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.epilogue import operand_buffer
@@ -10,6 +11,7 @@ from jaxconv.kernels.family import Family
 from jaxconv.kernels.geometry import Gemm
 from jaxconv.kernels.second_launch import completed, split_counts, split_words
 from jaxconv.kernels.source import kernel_source
+from jaxconv.kernels.tma import transposed
 from jaxconv.kernels.tma.config import convolve_config, weight_config
 from jaxconv.kernels.tma.cost import cost_us
 from jaxconv.kernels.tma.layout import Layout, has_k_major_filter, is_flat, operand_dtype, parts
@@ -31,12 +33,16 @@ def family(
 
     def layouts(problem: Problem, gpu: Gpu) -> Iterator[Layout]:
         check_addressable(gemm := as_gemm(problem), gpu)
+        every = chain(shapes(gemm), transposed.shapes(gemm, has_halo=name == "halo"))
         counts = range(len(problem.prologues), 3) if problem.prologues else [0]
-        staffed = (replace(each, prologue_warpgroups=n) if n else each for each in shapes(gemm) for n in counts)
+        staffed = (replace(each, prologue_warpgroups=n) if n else each for each in every for n in counts)
         return (layout for shape in staffed for layout in _variants(Layout(gemm, gpu, shape)))
 
     def lay_out(problem: Problem, gpu: Gpu, tiling: Tiling) -> Layout:
         check_addressable(gemm := as_gemm(problem), gpu)
+        if tiling.transposes:
+            transposed.check_shape(gemm, tiling, has_halo=name == "halo")
+            return _checked(gemm, gpu, tiling)
         require(tiling.width in (widths := _legal_widths(gemm)), f"width must be one of {widths}")
         depths = list(range(16, 129, 16)) if gemm.is_weight else [tiling.width]
         require(tiling.depth in depths, f"depth must be one of {depths}")
@@ -45,7 +51,7 @@ def family(
 
     def kind(layout: Layout) -> Hashable:
         tiling = layout.tiling
-        return tiling.warpgroups.swapped, tiling.warpgroups.teams, tiling.cluster, tiling.resident, tiling.prologue_warpgroups
+        return tiling.warpgroups.swapped, tiling.warpgroups.teams, tiling.cluster, tiling.resident, tiling.prologue_warpgroups, tiling.transposes
 
     return Family(
         name=name,
@@ -148,6 +154,7 @@ def _describe(layout: Layout) -> str:
         f"{layout.parts} parts": layout.parts > 1,
         f"operand stages {tiling.operand_stages}": tiling.operand_stages > 0,
         "flushes": tiling.flushes,
+        "transposes": tiling.transposes,
         f"prologue warpgroups {tiling.prologue_warpgroups}": tiling.prologue_warpgroups > 0,
     }
     size = f"{warpgroups.tile_rows}x{warpgroups.tile_columns}x{tiling.depth} stages {layout.stages}"

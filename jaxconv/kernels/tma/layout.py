@@ -22,6 +22,7 @@ _MOST_STAGED = 4  # Stores through shared memory. The epilogue's operands get th
 
 # By the numbers of consumers and of warpgroups for prologues, the registers of a thread of each. The producer has 40.
 _PROLOGUE_REGISTERS = {(2, 1): (192, 88), (2, 2): (136, 80), (3, 1): (120, 80)}
+_WGMMA_REGISTERS = 26  # Beside its sums.
 _MOST_KEPT = 32  # Registers for a prologue's operands that do not vary with the pixel, less 8 for each further image.
 
 # The bits of each corner and each tap offset of an im2col map, by the number of spatial axes.
@@ -116,7 +117,8 @@ class Layout:
 
     def __init__(self, gemm: Gemm, gpu: Gpu, tiling: Tiling) -> None:
         self.gemm, self.gpu, self.tiling, self.splits = gemm, gpu, tiling, tiling.splits
-        self.parts, self.itemsize = parts(gemm), ITEMSIZE[operand_dtype(gemm)]
+        self.parts, self.dtype = (1, "float32") if tiling.transposes else (parts(gemm), operand_dtype(gemm))
+        self.itemsize = ITEMSIZE[self.dtype]
         self.raw_scale = ITEMSIZE[gemm.problem.dtype] // self.itemsize
         self.epilogue = first_epilogue(gemm.problem, self.splits)
         self.scatters = not gemm.is_weight and not is_dense(gemm)
@@ -194,7 +196,7 @@ class Layout:
         if not gemm.is_weight and has_k_major_filter(gemm):
             self.column_slab = Slab.of(1, warpgroups.tile_columns, row_bytes, tiling.cluster_rows, True)
         else:
-            width = gcd(warpgroups.columns, 64)
+            width = gcd(warpgroups.columns, 128 // self.itemsize)
             panels = warpgroups.tile_columns // width
             self.column_slab = Slab.of(panels, tiling.depth, width * self.itemsize, tiling.cluster_rows, False)
 
@@ -216,7 +218,9 @@ class Layout:
             return
         self.consumer_registers, self.prologue_registers = _PROLOGUE_REGISTERS[warpgroups.count, count]
         self._lost_sums = MOST_SUMS[warpgroups.count] - (self.consumer_registers - (24 if self.gemm.is_weight else 40))
-        self._has_threads = True
+        # ptxas wants each wgmma to fit in the registers that a thread has at the launch.
+        n = warpgroups.rows if warpgroups.swapped else warpgroups.columns
+        self._has_threads = n // 2 + _WGMMA_REGISTERS <= 65536 // self.tiling.threads // 8 * 8
         for index, (load, slab) in enumerate(zip(self.loads, (self.row_slab, self.column_slab), strict=True)):
             self._has_threads &= not load.record or self.round_rows(index) > 0
             self.further_slabs += [slab] * load.further_images
@@ -258,12 +262,12 @@ class Layout:
         else:
             row_bytes = gcd(warpgroups.columns * itemsize, 128)
             self.subtile_rows, self.subtile_columns = gcd(warpgroups.rows, 8192 // row_bytes), row_bytes // itemsize
-        self.staging_bytes = self.subtile_rows * self.subtile_columns * itemsize
+        self.staging_bytes = self.subtile_rows * self.subtile_columns * itemsize * (not self.tiling.transposes)
         self.subtiles = warpgroups.rows * warpgroups.columns // (self.subtile_rows * self.subtile_columns)
 
     def _suits_tma(self, dtype: str) -> bool:
         itemsize = ITEMSIZE[dtype]
-        return itemsize <= 4 and self.gemm.columns * itemsize % 16 == 0 and self.subtile_columns * itemsize >= 32
+        return self.staging_bytes > 0 and itemsize <= 4 and self.gemm.columns * itemsize % 16 == 0 and self.subtile_columns * itemsize >= 32
 
     def _assign_maps(self) -> None:
         """These list the sinks that leave through shared memory, and the operands that TMA can bring there.
@@ -283,18 +287,19 @@ class Layout:
         own_bytes = table_bytes + self.tiling.operand_stages * (self.fetched_bytes + 16)
         free = self.gpu.shared_bytes - self.resident_bytes - warpgroups.count * own_bytes - _BARRIER_BYTES
         free -= 8 * _MOST_STAGES * bool(self.prologue_registers)
-        self.split_stages = _SPLIT_STAGES * (self.parts > 1)
-        free -= self.split_stages * self.parts * self.plane_bytes
+        self.split_stages = _SPLIT_STAGES * (self.parts > 1 or self.tiling.transposes)
+        free -= self.split_stages * (self.column_slab.bytes if self.tiling.transposes else self.parts * self.plane_bytes)
         stage_bytes = self.raw_scale * self.plane_bytes
         buffer_bytes = warpgroups.count * self.staging_bytes
         self.stages = min(_MOST_STAGES, (free - 2 * buffer_bytes) // stage_bytes)
         free -= self.stages * stage_bytes
-        self.staging_buffers = 2 if self.scatters else min(free // buffer_bytes, max(2, self.subtiles))
+        self.staging_buffers = 2 if self.scatters else min(free // max(1, buffer_bytes), max(2, self.subtiles))
         self.shared_bytes = self.gpu.shared_bytes - (free - self.staging_buffers * buffer_bytes)
         copies = 2 if self.run_steps else 1
         self.is_legal = (
-            self.stages >= (2 if self.split_stages else 3)
+            self.stages >= (2 if self.parts > 1 else 3)
             and self.is_accurate
+            and not (self.run_steps and self.tiling.transposes)
             and self._has_threads
             and warpgroups.fit(copies, self._lost_sums)
             and self.gemm.problem.instances * self.tiles < 2**31

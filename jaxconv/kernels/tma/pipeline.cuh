@@ -5,7 +5,7 @@
 // two blocks of a cluster take neighbouring tiles, and multicast the operand that they have in common.
 //
 // With C::parts above 1, the stages that TMA fills are raw float32, and the consumers read a second ring. See
-// parts.cuh. If an operand has a prologue, further warpgroups apply it between the load and the product. See
+// parts.cuh. With C::transposes they read both rings, as transposed.cuh has it. If an operand has a prologue, further warpgroups apply it between the load and the product. See
 // prologue.cuh.
 //
 // A kernel supplies `Tile`, made from the arguments, the index of a cluster's tile and the block's index in its
@@ -29,6 +29,7 @@
 #include "tma/parts.cuh"
 #include "tma/results.cuh"
 #include "tma/ring.cuh"
+#include "tma/transposed.cuh"
 
 namespace jaxconv {
 
@@ -41,7 +42,7 @@ struct Pipeline {
   static constexpr bool splits_operands = C::parts > 1;
 
   using Loaded = Ring<C::stages, raw_scale<C> * C::plane_bytes, cluster>;
-  using Split = Ring<C::split_stages, C::parts * C::plane_bytes, 1>;
+  using Split = Ring<C::split_stages, C::transposes ? C::column_slab.bytes() : C::parts * C::plane_bytes, 1>;
   using Operands = OperandRing<C>;
   static constexpr u32 resident_offset = Loaded::bytes + Split::bytes, own_offset = resident_offset + C::resident_bytes;
   static constexpr u32 own_bytes = Operands::bytes + Staging<C>::bytes;
@@ -82,7 +83,7 @@ struct Pipeline {
   JAXCONV_INLINE void initialize() const {
 #pragma unroll
     for (int map = 0; map < C::map_count; ++map) ptx::prefetch_map(arguments.maps[map]);
-    loaded.initialize(1, splits_operands ? splitting_warps : team_warps);
+    loaded.initialize(1, splits_operands ? splitting_warps : team_warps + C::transposes * splitting_warps);
     split.initialize(splitting_warps, team_warps);
 #pragma unroll
     for (int consumer = 0; consumer < consumers; ++consumer) operands(consumer).initialize(1, 4);
@@ -127,10 +128,16 @@ struct Pipeline {
     const int lane = ptx::thread_index() % 32;
     for (u32 index = first; index < end; index += stride) {
 #pragma unroll 1
-      for (int steps = Tile(arguments, index, peer).steps; steps > 0; --steps, loaded.advance(), split.advance()) {
+      for (Tile tile(arguments, index, peer); tile.steps > 0; --tile.steps, loaded.advance(), split.advance()) {
         loaded.wait_until_full();
         split.wait_until_empty();
-        split_stage<C, (producer_registers - 24) / 16>(loaded.buffer(), split.buffer(), warp, lane);
+        if constexpr (C::transposes) {
+          transpose_slab<C, 1 + (producer_registers >= 64)>(loaded.buffer() + Tile::x_bytes, split.buffer(), 32 * warp + lane,
+                                                            C::positions - tile.position);
+          tile.advance();
+        } else {
+          split_stage<C, (producer_registers - 24) / 16>(loaded.buffer(), split.buffer(), warp, lane);
+        }
         ptx::sync_warp();
         loaded.release(loaded.empty(), lane);
         if (lane == 0) ptx::barrier_arrive(split.full());
@@ -141,7 +148,7 @@ struct Pipeline {
   // Two prologues have a warpgroup each.
   template <class Tile>
   JAXCONV_INLINE void apply_prologues(int warpgroup) {
-    constexpr int count = C::First::has_prologue + C::Second::has_prologue;
+    constexpr int count = 1 + (C::First::has_prologue && C::Second::has_prologue);
     unroll<2>([&](auto operand) {
       if constexpr (Operand<C, decltype(operand){}>::has_prologue) {
         if (count == 2 && warpgroup != operand) return;
@@ -226,6 +233,26 @@ struct Pipeline {
   }
 
   template <class Tile>
+  JAXCONV_INLINE void consume_transposed(int warp) {
+    TransposedConsumer<C> consumer(warp);
+    for (u32 index = first; index < end; index += stride) {
+      Tile tile(arguments, index, peer);
+      consumer.for_sums([](float& sum, float&) { sum = 0; });
+#pragma unroll 1
+      for (int step = 0; step < tile.steps; ++step, tile.advance(), loaded.advance(), split.advance()) {
+        loaded.wait_until_full();
+        tile.prepare(consumer, loaded.buffer());
+        split.wait_until_full();
+        if (tile.has_rows(consumer)) consumer.multiply(loaded.buffer(), split.buffer());
+        ptx::sync_warp();
+        loaded.release(loaded.empty(), consumer.lane);
+        split.release(split.empty(), consumer.lane);
+      }
+      tile.finish(consumer);
+    }
+  }
+
+  template <class Tile>
   JAXCONV_INLINE void run() {
     const int warp = ptx::warp_uniform(ptx::thread_index() / 32), producer_warp = 4 * consumers;
     if (warp == 0 && ptx::elect_one()) initialize();
@@ -238,14 +265,16 @@ struct Pipeline {
       ptx::release_registers<producer_registers>();
       if (warp == producer_warp) {
         if (ptx::elect_one()) produce<Tile>();
-      } else if constexpr (splits_operands) {
+      } else if constexpr (C::split_stages > 0) {
         split_operands<Tile>(warp - producer_warp - 1);
       } else if constexpr (C::operand_stages > 0) {
         if (warp <= producer_warp + consumers && ptx::elect_one()) fetch_operands<Tile>({warp - producer_warp - 1});
       }
     } else {
       ptx::claim_registers<C::consumer_registers>();
-      if constexpr (splits_operands) {
+      if constexpr (C::transposes) {
+        consume_transposed<Tile>(warp);
+      } else if constexpr (splits_operands) {
         consume<Tile>(split, warp);
       } else {
         consume<Tile>(loaded, warp);

@@ -6,6 +6,9 @@
 #pragma once
 
 #include "common/prologue.cuh"
+#include "common/ptx/cluster.cuh"
+#include "common/ptx/mma.cuh"
+#include "common/ptx/threads.cuh"
 #include "tma/slab.cuh"
 
 namespace jaxconv {

@@ -61,7 +61,7 @@ class Tiling:
     `shifts` taps of the last axis share one load. A `resident` filter stays in shared memory. TMA loads the epilogue's
     full-size operands `operand_stages` subtiles ahead; with 0, threads load them. A block that `flushes` writes partial
     results for its reductions after each tile, and so can take any tile next. `prologue_warpgroups` apply the
-    prologues.
+    prologues. A weight gradient that `transposes` multiplies in TF32, and not in parts.
     """
 
     warpgroups: Warpgroups
@@ -75,6 +75,7 @@ class Tiling:
     operand_stages: int = 0
     flushes: bool = False
     prologue_warpgroups: int = 0
+    transposes: bool = False
 
     @property
     def cluster(self) -> int:

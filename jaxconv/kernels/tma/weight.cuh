@@ -106,7 +106,7 @@ struct WeightTile {
 #pragma unroll 1
       for (u32 plane = stage; plane < stage + C::parts * C::plane_bytes; plane += C::plane_bytes) {
         clear_from<x>(plane, remaining);
-        if constexpr (!C::flat_target) clear_from<y>(plane + x_bytes, remaining);
+        if constexpr (!C::flat_target && !C::transposes) clear_from<y>(plane + x_bytes, remaining);
       }
       ptx::fence_async_proxy();
       consumer.sync_team();
@@ -126,18 +126,39 @@ struct WeightTile {
     consumer.multiply(rows, columns + x_bytes, accumulate);
   }
 
+  JAXCONV_INLINE bool has_rows(const Seat<C>& seat) const {
+    return first_panel + seat.first_row / (width * x.shifts) < C::panels;
+  }
+
+  // Where a row of one of the tile's panels lies in the result.
+  struct Row {
+    bool exists;
+    int tap, channel;
+  };
+  JAXCONV_INLINE Row row_of(int own_panel, int shift, int own_channel) const {
+    u32 panel = first_panel + own_panel;
+    const bool exists = panel < C::panels;
+    const int channel = take_digit(panel, chunks) * width + own_channel, tap = take_digit(panel, shift_sets) * x.shifts + shift;
+    return {exists && tap < last_taps, int(panel) * last_taps + tap, channel};
+  }
+
+  JAXCONV_INLINE void finish(const TransposedConsumer<C>& consumer) const {
+    consumer.store({arguments, instance, split}, column, [&](int panel, int shift, int channel) {
+      const Row row = row_of(panel, shift, channel);
+      const i64 offset = ((i64(row.tap) * C::source_channels + row.channel) * C::groups + group) * C::columns;
+      return Run<i64>{offset, row.exists && row.channel < C::source_channels, 0, true};
+    });
+  }
+
   JAXCONV_INLINE void finish(Results<C>& results) const {
     using Out = typename Results<C>::template Stored<0>;
     const Consumer<C>& consumer = results.consumer;
     const auto store = [&](u32 from, Spot spot) {
-      u32 panel = first_panel + spot.row / (width * x.shifts);
-      if (panel >= C::panels) return;
-      const int channel = take_digit(panel, chunks) * width + spot.row % width;
-      const int tap = take_digit(panel, shift_sets) * x.shifts + spot.row / width % x.shifts;
-      if (tap >= last_taps) return;
+      const Row row = row_of(spot.row / (width * x.shifts), spot.row / width % x.shifts, spot.row % width);
+      if (!row.exists) return;
       ptx::tma_store(
           arguments.maps[Results<C>::template map<0>], from,
-          {column + spot.column, group, channel, int(panel) * last_taps + tap, instance * C::splits + split});
+          {column + spot.column, group, row.channel, row.tap, instance * C::splits + split});
     };
 #pragma unroll
     for (int index = 0; index < Subtiles<C>::count; ++index) {

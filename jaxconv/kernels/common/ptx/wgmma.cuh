@@ -23,8 +23,9 @@ JAXCONV_INLINE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory");
 }
 
-// Keeps the compiler from moving an access to an accumulator across a fence or a wait.
+// Keeps the compiler from moving an access to an accumulator, or to an operand's register, across a fence or a wait.
 JAXCONV_INLINE void pin(float& accumulator) { asm volatile("" : "+f"(accumulator)::"memory"); }
+JAXCONV_INLINE void pin(u32& operand) { asm volatile("" : "+r"(operand)::"memory"); }
 
 // An asm statement cannot take a parameter pack, so these list the operand numbers for each N. Operands 0 to 2 are the
 // descriptors and the flag, 3 is the first accumulator, and the two after the last are the operands' majors.
@@ -82,6 +83,28 @@ JAXCONV_INLINE void wgmma(float (&d)[n / 2], u64 a, u64 b, bool accumulate) {
   JAXCONV_WGMMA(224, 115, 116)
   JAXCONV_WGMMA(240, 123, 124)
   JAXCONV_WGMMA(256, 131, 132)
+}
+
+// Operands 0 to 2 are b and two of a's registers, and the two after the last accumulator are the others.
+#define JAXCONV_FROM_REGISTERS(N, i, j)                                                                          \
+  if constexpr (n == N) {                                                                                        \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k8.f32.tf32.tf32 {%3" JAXCONV_N##N(JAXCONV_NAME)        \
+                 "}, {%1, %2, %" #i ", %" #j "}, %0, 1, 1, 1;"                                                   \
+                 : "+l"(b), "+r"(a[0]), "+r"(a[1]), "+f"(d[0]) JAXCONV_N##N(JAXCONV_BIND) : "r"(a[2]), "r"(a[3])); \
+  }
+
+// d += a * b in TF32, where each warp has its 16 rows of a in registers, as mma.sync takes them.
+template <int n>
+JAXCONV_INLINE void wgmma_from_registers(float (&d)[n / 2], u32 (&a)[4], u64 b) {
+  static_assert(n % 32 == 0 && n <= 256);
+  JAXCONV_FROM_REGISTERS(32, 19, 20)
+  JAXCONV_FROM_REGISTERS(64, 35, 36)
+  JAXCONV_FROM_REGISTERS(96, 51, 52)
+  JAXCONV_FROM_REGISTERS(128, 67, 68)
+  JAXCONV_FROM_REGISTERS(160, 83, 84)
+  JAXCONV_FROM_REGISTERS(192, 99, 100)
+  JAXCONV_FROM_REGISTERS(224, 115, 116)
+  JAXCONV_FROM_REGISTERS(256, 131, 132)
 }
 // clang-format on
 

@@ -1,0 +1,52 @@
+"""A primitive that casts several float32 arrays to 16 bits. XLA would launch a kernel for each.
+
+It stands only inside a group, whose derivatives are those of the casts.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from jaxconv.kernels.casts.launch import casts_launch
+from jaxconv.ops.convolution import Options
+from jaxconv.ops.custom_call import call_launches
+from jaxconv.ops.lowering import partitioned_devices
+from jaxconv.problem import Pass
+from jaxconv.runtime import device, handlers
+
+CASTS = Primitive("jaxconv_casts")
+CASTS.multiple_results = True
+
+
+def one_by_one(*arrays: jax.Array, dtypes: Sequence[np.dtype], options: Options) -> list[jax.Array]:
+    return [each.astype(dtype) for each, dtype in zip(arrays, dtypes, strict=True)]
+
+
+def _together(*arrays: jax.Array, dtypes: Sequence[np.dtype], options: Options) -> list[jax.Array]:
+    pairs = [*zip(arrays, dtypes, strict=True)]
+    launch = casts_launch([(each.size, dtype.name) for each, dtype in pairs])
+    results = [(each.shape, dtype.name) for each, dtype in pairs]
+    return call_launches([launch], Pass.FORWARD, device.target_gpu(options.target), arrays, results)
+
+
+def on_cuda(ctx: mlir.LoweringRuleContext, *values: Any, **parameters: Any) -> Any:
+    """On several devices the arrays may be sharded in any way, which only XLA's own casts follow."""
+    is_ours = handlers.HAS_EXTENSION and partitioned_devices(ctx.module_context.axis_context) == 1
+    return mlir.lower_fun(partial(_together if is_ours else one_by_one, **parameters))(ctx, *values)
+
+
+def _abstract(*operands: ShapedArray, dtypes: Sequence[np.dtype], options: Options) -> list[ShapedArray]:
+    return [each.update(dtype=dtype, weak_type=False) for each, dtype in zip(operands, dtypes, strict=True)]
+
+
+CASTS.def_impl(one_by_one)
+CASTS.def_abstract_eval(_abstract)
+batching.primitive_batchers[CASTS] = lambda arrays, axes, **parameters: (one_by_one(*arrays, **parameters), axes)
+mlir.register_lowering(CASTS, mlir.lower_fun(one_by_one))
+mlir.register_lowering(CASTS, on_cuda, platform="cuda")

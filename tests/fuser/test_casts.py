@@ -1,0 +1,65 @@
+"""The casts of many parameters to 16 bits are one call."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxconv
+from jaxconv.api import options
+from jaxconv.kernels.casts.launch import MOST_CASTS, casts_launch
+from jaxconv.ops.casts import CASTS
+from tests.emulator.test_conformance import awkward_floats
+from tests.fuser.layers import B, W, X, assert_close, conv, fusing
+from tests.harness import Pick, running_on
+from tests.kernels.test_compile import check_compiles
+
+PARAMETERS = [(W * (1 + i / 16), B / (1 + i)) for i in range(10)]
+
+
+def model(parameters, x):
+    for w, b in parameters:
+        x = jnp.tanh(conv(x, w.astype(x.dtype)) + b.astype(x.dtype))
+    return x
+
+
+def calls(function, *arguments):
+    with fusing():
+        text = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+    return sum("jaxconv_casts" in line for line in text.splitlines())
+
+
+def test_the_kernel_rounds_as_xla_does(backend):
+    shapes = [(1,), (7,), (3, 3, 5, 47), (2048,), (2049,), *[(8, 8)] * (MOST_CASTS - 5)]
+    arrays = [np.resize(np.roll(awkward_floats(), i), shape) for i, shape in enumerate(shapes)]
+    dtypes = tuple(jnp.dtype(("bfloat16", "float16")[i % 2]) for i in range(len(arrays)))
+    with running_on(backend, Pick()):
+        got = jax.jit(lambda *given: CASTS.bind(*given, dtypes=dtypes, options=options.current()))(*arrays)
+    with np.errstate(all="ignore"):
+        for result, array, dtype in zip(got, arrays, dtypes, strict=True):
+            np.testing.assert_array_equal(np.float64(result), np.float64(array.astype(dtype)), strict=True)
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_90a"])
+def test_it_compiles(target):
+    launch = casts_launch([(5, "bfloat16"), (4096, "float16"), (9000, "bfloat16")])
+    check_compiles(jaxconv.plan.Plan((launch,)), target)
+
+
+def test_which_casts_are_joined():
+    x = X.astype(jnp.bfloat16)
+    assert calls(jaxconv.accelerate(model), PARAMETERS, x) == 2
+    assert calls(jaxconv.accelerate(model), PARAMETERS[:1], x) == 0
+    assert calls(jaxconv.accelerate(lambda p, x: model(jax.tree.map(jnp.sin, p), x)), PARAMETERS, x) == 0
+    sharded = jax.device_put(x, jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), ("data",)), jax.P("data")))
+    assert calls(jaxconv.accelerate(model), PARAMETERS, sharded) == 0
+
+
+def test_under_grad_and_vmap():
+    def results(function):
+        gradient = jax.grad(lambda p, x: function(p, x).astype("float32").sum())
+        stacked = jax.tree.map(lambda each: np.stack([each, -each]), PARAMETERS[:2])
+        return jax.jit(lambda x: (gradient(PARAMETERS[:2], x), jax.vmap(function, (0, None))(stacked, x)))(np.float16(X))
+
+    with fusing():
+        assert_close(results(jaxconv.accelerate(model)), results(model), 1e-2)
