@@ -181,10 +181,24 @@ class Program:
         return self.convolution(self.with_padding(x), self.chance.choice(["VALID", "SAME"]))
 
     def split(self, x):
-        if x.shape[self.channel_axis] % 2:
+        at, chance = self.channel_axis, self.chance
+        x = chance.choice([lambda x: x, self.convolution, lambda x: self.activation(self.norm(self.convolution(x)))])(x)
+        if (half := x.shape[at] // 2) == 0:
             return x
-        first, second = jnp.split(x, 2, self.channel_axis)
-        return self.convolution(second if self.chance.random() < 0.5 else jnp.tanh(first) * jax.nn.sigmoid(second))
+        sliced = [lax.slice_in_dim(x, *ends, axis=at) for ends in ((0, half), (half, None))]
+        first, second = sliced if chance.random() < 0.4 else jnp.split(x, [half], at)
+        endings = [
+            lambda: second,
+            lambda: jnp.tanh(first) * jax.nn.sigmoid(lax.slice_in_dim(second, 0, half, axis=at)),
+            lambda: jnp.concatenate([self.activation(second), first], at),
+        ]
+        return self.convolution(chance.choice(endings)())
+
+    def between(self, x):
+        """Only passes read the normalised value and the norm's cotangent."""
+        y = self.norm(self.convolution(x))
+        y = self.activation(self.joined(y) if self.chance.random() < 0.3 else y)
+        return self.chance.choice([self.convolution, self.convolution, self.upsampled, self.padded])(y)
 
     def concatenated(self, x):
         x = jnp.concatenate([x, self.other(x), self.other(x)][: self.chance.randint(2, 3)], self.channel_axis)
@@ -211,8 +225,9 @@ OPERATIONS = {
     Program.pooled: 1,
     Program.upsampled: 1,
     Program.padded: 1.5,
-    Program.split: 0.7,
-    Program.concatenated: 1,
+    Program.split: 1.5,
+    Program.between: 2,
+    Program.concatenated: 2,
     Program.nested: 0.7,
 }
 

@@ -1,8 +1,7 @@
-"""Padding, nearest upsampling and concatenation ahead of a layer are not made, in any of its passes."""
+"""Padding and nearest upsampling ahead of a layer are not made, in any of its passes."""
 
 import random
 from functools import partial, reduce
-from itertools import product
 
 import jax
 import jax.numpy as jnp
@@ -146,36 +145,6 @@ def test_padding_after_upsampling_goes_around_the_small_tensor(mode):
     assert sum("taps 4x4 stride 2x2" in row.layer for row in rows) == 3
     assert all(each.bytes < 3 * LARGE[0].size for each in rows.left if "f32" not in each.tensor)
     check(step, X, W, B)
-
-
-def decoder(x, w, b, axis=3):
-    """A U-Net's: the skip is joined to an upsampled tensor, and that is padded."""
-    skip, low = jax.nn.relu(conv(x, w) + b), conv(x, w[..., :1], 2)
-    pieces = [jnp.moveaxis(each, 3, axis) for each in (resized(low, (1, 2, 2, 1)), skip)]
-    joined = jnp.moveaxis(jnp.concatenate(pieces, axis), axis, 3)
-    filters = jnp.concatenate([w[:, :, :1], -w], 2)
-    return conv(jnp.pad(joined, [(0, 0), (1, 1), (1, 1), (0, 0)]), filters, 1, "VALID")
-
-
-@pytest.mark.usefixtures("any_price")
-@pytest.mark.parametrize(("axis", "axes"), covering.every(2, product([1, 3], [None, (0, None, None), (None, 0, None)])))
-def test_the_pieces_of_a_concatenation_are_read_where_they_lie(axis, axes):
-    model, arguments = partial(decoder, axis=axis), [np.round(each) for each in (X, 8 * W, B)]
-    if axes:
-        model = jax.vmap(model, axes)
-        arguments = [a if at is None else np.stack([a, 1 - a]) for a, at in zip(arguments, axes, strict=True)]
-    step = partial(all_passes, lambda x, w: model(x, w, arguments[2]))
-    check(step, *arguments[:2], tolerance=0)
-    if axes != (None, 0, None):
-        assert not [row for row in explained(step, *arguments[:2]) if " 9->8 " in row.layer]
-
-
-def test_a_concatenation_is_kept_where_the_pieces_cost_more():
-    def model(count, x, w, b):
-        return conv(jnp.concatenate([x * i for i in range(count)], -1), jnp.tile(w, (count, 1)))
-
-    assert [len(explained(partial(model, count), *LARGE)) for count in (2, 3, 4)] == [2, 3, 1]
-    assert len(explained(partial(model, 2), X, W, B)) == 1
 
 
 NOT_COPIES = {

@@ -26,6 +26,7 @@ def test_in_float64_a_rewrite_changes_almost_nothing(seed, monkeypatch):
         if form_of(seed) != "ensemble_outside":  # Strips do not serve a vmap of the filter alone.
             monkeypatch.setattr(borders, "on_copy", borders.by_strips)
         monkeypatch.setattr(prices, "_XLA_FACTOR", 1e9)
+        monkeypatch.setattr(prices, "_LEAST_GAIN_US", -np.inf)
     with jax.enable_x64(), fusing():
         program, form = Program(seed), form_of(seed)
         assert_close(results(program, form, jaxconv.accelerate), results(program, form), 1e-10)
@@ -36,6 +37,9 @@ def test_on_the_kernels(backend, seed, monkeypatch):
     """In float32, a graph with a kink can miss float64's result by far, so lax's own error sets the scale."""
     monkeypatch.setattr(borders, "_COPY_SWEEPS", 1e9)
     monkeypatch.setattr(prices, "_CALL_US", -1e9 * (seed % 4 < 3))
+    if seed % 2 == 0:
+        monkeypatch.setattr(prices, "_LEAST_GAIN_US", -np.inf)
+        monkeypatch.setattr(pieces, "kernel_us", lambda *_: np.inf)
     program, form = Program(seed, "float32"), form_of(seed)
     with jax.default_matmul_precision("highest"), jax.default_device(jax.devices("cpu")[0]):
         on_lax = results(program, form)

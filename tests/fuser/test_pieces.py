@@ -1,0 +1,109 @@
+"""Concatenated and split channels are read and written where they lie."""
+
+from functools import partial
+from itertools import product
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxconv
+from jaxconv.fusion import pieces
+from tests import covering
+from tests.fuser.graphs import damped
+from tests.fuser.layers import B, W, X, assert_close, batch_norm, check, conv, explained, fusing, group_norm, training
+from tests.fuser.test_inputs import LARGE, all_passes, resized
+
+
+@pytest.fixture
+def any_price(monkeypatch):
+    """At a test's size, launches outweigh the bytes of any copy."""
+    monkeypatch.setattr(pieces, "kernel_us", lambda *_: np.inf)
+
+
+def decoder(x, w, b, axis=3):
+    """A U-Net's: the skip is joined to an upsampled tensor, and that is padded."""
+    skip, low = jax.nn.relu(conv(x, w) + b), conv(x, w[..., :1], 2)
+    pieces = [jnp.moveaxis(each, 3, axis) for each in (resized(low, (1, 2, 2, 1)), skip)]
+    joined = jnp.moveaxis(jnp.concatenate(pieces, axis), axis, 3)
+    filters = jnp.concatenate([w[:, :, :1], -w], 2)
+    return conv(jnp.pad(joined, [(0, 0), (1, 1), (1, 1), (0, 0)]), filters, 1, "VALID")
+
+
+@pytest.mark.usefixtures("any_price")
+@pytest.mark.parametrize(("axis", "axes"), covering.every(2, product([1, 3], [None, (0, None, None), (None, 0, None)])))
+def test_the_pieces_of_a_concatenation_are_read_where_they_lie(axis, axes):
+    model, arguments = partial(decoder, axis=axis), [np.round(each) for each in (X, 8 * W, B)]
+    if axes:
+        model = jax.vmap(model, axes)
+        arguments = [a if at is None else np.stack([a, 1 - a]) for a, at in zip(arguments, axes, strict=True)]
+    step = partial(all_passes, lambda x, w: model(x, w, arguments[2]))
+    check(step, *arguments[:2], tolerance=0)
+    if axes != (None, 0, None):
+        assert not [row for row in explained(step, *arguments[:2]) if " 9->8 " in row.layer]
+
+
+def test_a_concatenation_is_kept_where_the_pieces_cost_more():
+    def model(count, x, w, b):
+        return conv(jnp.concatenate([x * i for i in range(count)], -1), jnp.tile(w, (count, 1)))
+
+    assert [len(explained(partial(model, count), *LARGE)) for count in (2, 3, 4)] == [2, 3, 1]
+    assert len(explained(partial(model, 2), X, W, B)) == 1
+
+
+def normed_skip(x, w, b, activation=jax.nn.relu):
+    """Of the norm's two groups, one lies across both pieces."""
+    joined, filters = jnp.concatenate([conv(x, w), conv(x, w[..., :4])], -1), jnp.concatenate([w, w[:, :, :4]], 2)
+    return conv(activation(group_norm(joined, jnp.concatenate([b, b[:4]]))), filters) + conv(joined, filters[:1, :1])
+
+
+def gated(x, w, b, split=lambda y: jnp.split(y, 2, -1)):
+    first, second = split(conv(x, jnp.concatenate([w, w[::-1, :, :, :4]], -1)) + jnp.concatenate([b, b[:4]]))
+    return conv(jnp.tanh(first) * jax.nn.sigmoid(second), w[:, :, :6])
+
+
+def split_after_a_norm(x, w, b):
+    y = jax.nn.silu(batch_norm(conv(x, jnp.concatenate([w, w[::-1, :, :, :4]], -1)), jnp.concatenate([b, b[:4]])))
+    first, second = jnp.split(y, [4], -1)
+    return conv(jnp.concatenate([first, second + conv(second, w)], -1), jnp.concatenate([w, w[:, :, :4]], 2))
+
+
+MODELS = {
+    "normed_skip": normed_skip,
+    "gated": gated,
+    "sliced": partial(gated, split=lambda y: (y[..., :6], y[..., 6:])),
+    "split_after_a_norm": split_after_a_norm,
+}
+
+
+@pytest.mark.usefixtures("any_price")
+@pytest.mark.parametrize("name", MODELS)
+def test_the_whole_is_never_made(name):
+    step = training(MODELS[name])
+    check(step, X, W, B)
+    with fusing():
+        assert "[8,6,6,12]" not in str(jax.jit(jaxconv.accelerate(step)).trace(X, W, B).jaxpr)
+
+
+@jax.custom_jvp
+def centred_gradient(x):
+    return x * 2
+
+
+centred_gradient.defjvp(lambda primals, tangents: (centred_gradient(*primals), tangents[0] - tangents[0].mean(-1, keepdims=True)))
+
+
+@pytest.mark.usefixtures("any_price")
+@pytest.mark.parametrize(("activation", "passes"), [(damped, 6), (centred_gradient, 4)])
+def test_a_custom_derivative_is_kept_around_accelerate(activation, passes):
+    model = partial(normed_skip, activation=activation)
+    assert len(explained(model, X, W, B)) == passes
+    with fusing():
+        assert_close(*(jax.jit(training(each))(X, W, B) for each in (jaxconv.accelerate(model), model)))
+
+
+def test_the_sums_of_a_concatenation_that_stays_come_from_its_pieces():
+    rows = explained(normed_skip, X, W, B)
+    assert [row.layer.endswith(("sum", "sums")) for row in rows] == [True, True, False, False]
+    check(training(normed_skip), X, W, B)
