@@ -251,11 +251,18 @@ class Builder:
         return self._node("constant", argument=struct.unpack("<Q", struct.pack("<d", number))[0])
 
     def apply(self, operation: str, *inputs: Input) -> Value:
-        values = (each if isinstance(each, Value) else self.constant(each) for each in inputs)
+        values = [each if isinstance(each, Value) else self.constant(each) for each in inputs]
+        # Rounding keeps the order of values. After a ReLU, it is often the one that a store does anyway.
+        if operation == "maximum" and self._listed[values[1].index] == Node(Operation("constant")):
+            first = self._listed[values[0].index]
+            if first.operation in ("to_bfloat16", "to_float16"):
+                return self.apply(first.operation, self.apply(operation, Value(self, first.inputs[0]), values[1]))
         return self._node(operation, inputs=tuple(value.index for value in values))
 
     def store(self, value: Value, dtype: str) -> Value:
         """Returns the value as it is stored, which is what everything after the store should use."""
+        if (node := self._listed[value.index]).operation == f"to_{dtype}":
+            value = Value(self, node.inputs[0])
         self._sinks.append(Sink(Action.STORE, value.index, dtype))
         return self.apply(f"to_{dtype}", value)
 
@@ -274,6 +281,10 @@ class Builder:
             sinks=tuple(replace(sink, node=place[sink.node]) for sink in self._sinks),
             label=label,
         )
+
+    @property
+    def _listed(self) -> list[Node]:
+        return [*self._nodes]
 
     def _node(self, operation: str, **fields: Any) -> Value:
         return Value(self, self._nodes.setdefault(Node(Operation(operation), **fields), len(self._nodes)))

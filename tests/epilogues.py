@@ -217,7 +217,9 @@ def fused(case, kind, epilogue, dtype, prologues=()):
     precision = (jax.lax.Precision.HIGHEST,) * 2 if case.given.get("precision") else None
 
     def run(*operands):
-        convolution = Convolution(axes, case.group_counts[0], precision, options.current(), epilogue=epilogue, prologues=prologues)
+        convolution = Convolution(
+            axes, case.group_counts[0], precision, options.current(), epilogue=epilogue, prologues=prologues
+        )
         return Fusion(kind, convolution, jnp.dtype(dtype)).bind(*operands)
 
     return run

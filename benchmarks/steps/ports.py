@@ -36,7 +36,9 @@ def cyclegan(parameters: Any, x: Array) -> Array:
 
     def normed(x: Array) -> Array:
         wide = x.astype(jnp.float32)
-        return ((wide - wide.mean((2, 3), keepdims=True)) / jnp.sqrt(wide.var((2, 3), keepdims=True) + 1e-5)).astype(x.dtype)
+        return ((wide - wide.mean((2, 3), keepdims=True)) / jnp.sqrt(wide.var((2, 3), keepdims=True) + 1e-5)).astype(
+            x.dtype
+        )
 
     def reflected(layer: Any, x: Array) -> Array:
         width = layer["weight"].shape[-1] // 2

@@ -1,4 +1,4 @@
-"""Joins the casts of float32 parameters for our calls. Each would be a kernel that takes longer to start than to run."""
+"""Joins the casts of float32 parameters for our calls. Each would be a kernel that is slower to start than to run."""
 
 from collections.abc import Sequence
 from functools import partial

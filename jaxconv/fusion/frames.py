@@ -6,14 +6,18 @@ what was broadcast, and what is left after a sum.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from math import prod
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxconv.fusion.views import Factor, Step, View, is_viewable, shape_of, step_of, type_of
+
+_MOST_ADDITIONS = 16
 
 
 def renaming(equation: JaxprEqn) -> Step | None:
@@ -65,8 +69,17 @@ def gathered(frame: View, axes: Sequence[int], array: jax.Array) -> jax.Array:
     sizes, places = _pieces(frame, axes)
     array = lax.reshape(array, sizes)
     if others := [place for place in range(len(sizes)) if place not in places]:
-        array = lax.reduce_sum(array, others)
+        array = _summed(array, others)
     return lax.reshape(lax.transpose(array, np.argsort(np.argsort(places))), frame.shape)
+
+
+def _summed(array: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """XLA gives any reduction a kernel of its own, but takes a few additions into the work that follows them."""
+    if prod(array.shape[axis] for axis in axes) > _MOST_ADDITIONS:
+        return lax.reduce_sum(array, axes)
+    for axis in reversed(axes):
+        array = reduce(lax.add, jnp.unstack(array, axis=axis))
+    return array
 
 
 def _pieces(frame: View, axes: Sequence[int]) -> tuple[list[int], list[int]]:

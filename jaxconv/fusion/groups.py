@@ -72,8 +72,9 @@ class SweepCall:
     record: SweepRecord | None
 
     def group(self) -> "Grouped":
-        assert (record := self.record)
-        assert (framer := record.outputs[0].framer)
+        assert self.record
+        record, framer = self.record, self.record.outputs[0].framer
+        assert framer
         convolution = replace(record.convolution, spent=record.spent)
         fusion = Fusion(Pass.FORWARD, convolution, record.inputs[0].node.aval.dtype)
         return _grouped(framer, fusion, record.inputs, [*record.replaced], record, [record.epilogue])

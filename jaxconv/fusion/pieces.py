@@ -49,13 +49,15 @@ def in_pieces(equations: list[JaxprEqn], results: list[Any], gpu: Gpu) -> Progra
 
 
 def with_sums_in_pieces(equations: list[JaxprEqn], results: list[Any]) -> Program:
-    """Takes a concatenation's sums from its pieces, where epilogues can have them. XLA then writes it as it reads it."""
+    """Takes a concatenation's sums from its pieces, where epilogues can have them. No kernel then only joins them."""
     parts = (part for region in Regions(equations, results) for part in region.statistics())
     chosen = [part for part in parts if _is_resizable(part)]
     return _rewritten(equations, results, chosen, keeps_wholes=True) if chosen else (equations, results)
 
 
-def _rewritten(equations: list[JaxprEqn], results: list[Any], regions: Sequence[Region], *, keeps_wholes: bool) -> Program:
+def _rewritten(
+    equations: list[JaxprEqn], results: list[Any], regions: Sequence[Region], *, keeps_wholes: bool
+) -> Program:
     written, writers = Equations(inlines=True), defaultdict[Var, list[_Writer]](list)
     for region in regions:
         writer = _Writer(region, written)
@@ -154,7 +156,10 @@ class _Writer:
         if is_copy:
             return operands[0]
         shapes = ((*self.region.shape[:-1], end - start) for start, end in self.pieces)
-        return [call(Resized.run, Resized.of(equation, shape), atoms)[0] for shape, *atoms in zip(shapes, *operands, strict=True)]
+        return [
+            call(Resized.run, Resized.of(equation, shape), atoms)[0]
+            for shape, *atoms in zip(shapes, *operands, strict=True)
+        ]
 
 
 def _divided(settings: tuple[Pass, Convolution, str, Pieces, Any], *arrays: jax.Array) -> list[jax.Array]:
@@ -165,7 +170,9 @@ def _divided(settings: tuple[Pass, Convolution, str, Pieces, Any], *arrays: jax.
         return [typed_like(jnp.concatenate([bind(kind, convolution, out.dtype, *pair) for pair in pairs], axis), out)]
     *images, w = arrays
     filters = (lax.slice_in_dim(w, start, end, axis=w.ndim + axis) for start, end in pieces)
-    results = [bind(kind, convolution, out.dtype, *pair) for pair in zip(images * (count // len(images)), filters, strict=True)]
+    results = [
+        bind(kind, convolution, out.dtype, *pair) for pair in zip(images * (count // len(images)), filters, strict=True)
+    ]
     return results if tensor == kind.result else [typed_like(sum(results[1:], results[0]), out)]
 
 

@@ -62,7 +62,9 @@ class Regions:
                 large = (each for each in maker.invars if type_of(each).size == type_of(value).size)
                 self._free[value] = all(is_viewable(each) and self.is_free(each, depth + 1) for each in large)
             else:
-                self._free[value] = bool(maker and maker.primitive.name == "broadcast_in_dim" and len(maker.invars) == 1)
+                self._free[value] = bool(
+                    maker and maker.primitive.name == "broadcast_in_dim" and len(maker.invars) == 1
+                )
         return self._free[value]
 
 
@@ -121,7 +123,9 @@ class Region:
             part.sums = {each for each in self.sums if makers[each].invars[0] in derived}
             needed = [makers[each].invars[0] for each in part.sums]
             for value in (each for each in needed if each is not whole):
-                needed += [each for each in variables(makers[value].invars) if each in self.frames and each not in needed]
+                needed += [
+                    each for each in variables(makers[value].invars) if each in self.frames and each not in needed
+                ]
             part.frames = {each: self.frames[each] for each in needed}
             if needed and all(each is whole or self._is_repeatable(each) for each in needed):
                 yield part
@@ -143,7 +147,9 @@ class Region:
             return self._pass(equation, value, KINDS[equation.primitive].result)
         if equation.primitive.name in _JOINING:
             return self._joint(equation, value)
-        is_copy = frames.renaming(equation) or (equation.primitive.name == "broadcast_in_dim" and self.program.is_free(value))
+        is_copy = frames.renaming(equation) or (
+            equation.primitive.name == "broadcast_in_dim" and self.program.is_free(value)
+        )
         _expect(is_copy or is_pointwise(equation))
         own = [frames.of_operand(self.frames[value], equation, index) for index in range(len(equation.invars))]
         large = [(each, frame) for each, frame in zip(equation.invars, own, strict=True) if frames.is_full(frame)]
@@ -171,7 +177,9 @@ class Region:
     def _pass(self, equation: JaxprEqn, value: Var, tensor: str) -> bool:
         convolution = equation.params["convolution"]
         is_dense = is_regular_pass(equation) and convolution.groups == 1 and len(convolution.mapped) == self.instances
-        is_image = tensor != "w" and shape_of(value) == self.shape and not self.frames[value].is_copy(range(len(self.shape)))
+        is_image = (
+            tensor != "w" and shape_of(value) == self.shape and not self.frames[value].is_copy(range(len(self.shape)))
+        )
         return is_dense and is_image and self.passes.setdefault(equation.outvars[0], tensor) == tensor
 
     def _joint(self, equation: JaxprEqn, value: Var) -> bool:

@@ -37,7 +37,7 @@ def can_resize(equation: JaxprEqn, checked: frozenset[str] = frozenset()) -> boo
     if equation.primitive.name == _CUSTOM and (name := operation_name(equation)) not in checked:
         try:
             rule = _rule(equation)
-        except Exception:  # noqa: BLE001  It is the user's code, which the program may never mean to run.
+        except Exception:
             return False
         if rule.consts or not has_pointwise_equations(rule.jaxpr):
             return False

@@ -92,9 +92,7 @@ def register_lowering(primitive: Primitive, runner: Runner, platform: str | None
             shapes: list[Any] = [*ctx.avals_in, *ctx.avals_out]
             if any(0 in each.shape for each in shapes):
                 return [jnp.zeros(each.shape, each.dtype) for each in shapes[len(values) :]]
-            return runner(
-                kind, convolution, out_dtype, partitioned_devices(ctx.module_context.axis_context), *operands
-            )
+            return runner(kind, convolution, out_dtype, partitioned_devices(ctx.module_context.axis_context), *operands)
 
         token = _under_way.set(True)
         try:

@@ -5,6 +5,7 @@ result, and its factors are small enough to work out on the host. With small int
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 

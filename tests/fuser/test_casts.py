@@ -59,7 +59,9 @@ def test_under_grad_and_vmap():
     def results(function):
         gradient = jax.grad(lambda p, x: function(p, x).astype("float32").sum())
         stacked = jax.tree.map(lambda each: np.stack([each, -each]), PARAMETERS[:2])
-        return jax.jit(lambda x: (gradient(PARAMETERS[:2], x), jax.vmap(function, (0, None))(stacked, x)))(np.float16(X))
+        return jax.jit(lambda x: (gradient(PARAMETERS[:2], x), jax.vmap(function, (0, None))(stacked, x)))(
+            np.float16(X)
+        )
 
     with fusing():
         assert_close(results(jaxconv.accelerate(model)), results(model), 1e-2)

@@ -91,7 +91,9 @@ def centred_gradient(x):
     return x * 2
 
 
-centred_gradient.defjvp(lambda primals, tangents: (centred_gradient(*primals), tangents[0] - tangents[0].mean(-1, keepdims=True)))
+centred_gradient.defjvp(
+    lambda primals, tangents: (centred_gradient(*primals), tangents[0] - tangents[0].mean(-1, keepdims=True))
+)
 
 
 @pytest.mark.usefixtures("any_price")

@@ -66,7 +66,11 @@ def test_a_value_that_others_read_is_stored():
 def test_transformations_around_accelerate():
     def results(wrap):
         step = wrap(training(model))
-        return training(wrap(model))(X, W, B), jax.vmap(step, (0, None, None))(jnp.stack([X, -X]), W, B), jax.jvp(step, (X, W, B), (X, W, B))
+        return (
+            training(wrap(model))(X, W, B),
+            jax.vmap(step, (0, None, None))(jnp.stack([X, -X]), W, B),
+            jax.jvp(step, (X, W, B), (X, W, B)),
+        )
 
     with fusing():
         assert_close(*(jax.jit(partial(results, wrap))() for wrap in (jaxconv.accelerate, lambda f: f)), 1e-4)

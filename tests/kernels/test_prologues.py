@@ -17,7 +17,17 @@ from tests.layers import LAYERS
 
 NAMES = [
     *("3x3", "wide", "pointwise", "pointwise_strided", "strided", "strided_dilated", "causal_3d", "long_1d"),
-    *("strided_padding", "long_sum", "grouped", "depthwise", "odd_channels", "stem", "odd_rows_tf32", "head", "patches"),
+    *(
+        "strided_padding",
+        "long_sum",
+        "grouped",
+        "depthwise",
+        "odd_channels",
+        "stem",
+        "odd_rows_tf32",
+        "head",
+        "patches",
+    ),
     *("narrow_groups", "depthwise_strided", "depthwise_large", "stencil", "tf32", "exact_f32", "f64"),
 ]
 SEEDED = [(name, kind, 3 * i + j) for i, name in enumerate(NAMES) for j, kind in enumerate(Pass)]
@@ -36,7 +46,10 @@ def random_prologue(seed, tensor, dtype):
 
 def case_of(case, kind, prologues, dtype, epilogue=None, seed=0):
     """The call's operands, and what the oracle makes of them."""
-    tensors, random = dict(zip("xwy", draw(case, dtype, integers=True, seed=seed), strict=True)), np.random.default_rng(seed)
+    tensors, random = (
+        dict(zip("xwy", draw(case, dtype, integers=True, seed=seed), strict=True)),
+        np.random.default_rng(seed),
+    )
 
     def further(record, shape):
         drawn = (random.integers(-1, 2, each.shape(shape)) for each in record.operands)
@@ -78,9 +91,13 @@ def test_the_seeds_reach_each_pass_of_each_family():
         case, dtype = LAYERS[name][0], LAYERS[name][1].get("dtype", "bfloat16")
         with jax.enable_x64(dtype == "float64"):
             prologues = seeded(kind, seed, dtype)
-            (plans,) = offered(fused(case, kind, None, dtype, prologues), case_of(case, kind, prologues, dtype)[0], sms=3).values()
+            (plans,) = offered(
+                fused(case, kind, None, dtype, prologues), case_of(case, kind, prologues, dtype)[0], sms=3
+            ).values()
         found |= {(plan.family, kind) for plan in plans}
-    assert found == {(name, kind) for name, family in planner.FAMILIES.items() if family.takes_prologues for kind in Pass}
+    assert found == {
+        (name, kind) for name, family in planner.FAMILIES.items() if family.takes_prologues for kind in Pass
+    }
 
 
 @pytest.mark.parametrize("name", ["3x3", "grouped", "depthwise_strided"])
@@ -90,15 +107,22 @@ def test_what_a_prologue_makes_of_padding_reaches_no_sum(backend, name, kind):
     builder = Builder()
     builder.store(builder.sum * builder.apply("divide", builder.sum, builder.sum), "bfloat16")
     case, prologues = LAYERS[name][0], tuple(Prologue(each, builder.build()) for each in kind.operands.strip("w"))
-    tensors = {name: np.where(a == 0, a + 1, a) for name, a in zip("xwy", draw(case, "bfloat16", integers=True), strict=True)}
-    inputs, sums = [tensors[each] for each in kind.operands], oracle.passes(case, *tensors.values())[list(Pass).index(kind)]
+    tensors = {
+        name: np.where(a == 0, a + 1, a) for name, a in zip("xwy", draw(case, "bfloat16", integers=True), strict=True)
+    }
+    inputs, sums = (
+        [tensors[each] for each in kind.operands],
+        oracle.passes(case, *tensors.values())[list(Pass).index(kind)],
+    )
     program, runs = every_candidate(backend, fused(case, kind, None, "bfloat16", prologues), inputs)
     for (result,), plans in zip(program(*inputs), runs, strict=True):
         np.testing.assert_array_equal(np.float64(result), np.float64(sums.astype(result.dtype)), describe(plans))
 
 
 @pytest.mark.parametrize("kind", [Pass.FORWARD, Pass.BACKWARD_DATA])
-@pytest.mark.parametrize(("name", "seed"), covering.every(2, [("pointwise", 1), ("3x3", 2), ("depthwise", 3), ("head", 5)]))
+@pytest.mark.parametrize(
+    ("name", "seed"), covering.every(2, [("pointwise", 1), ("3x3", 2), ("depthwise", 3), ("head", 5)])
+)
 def test_a_prologue_with_an_epilogue(backend, name, seed, kind):
     case, epilogue = LAYERS[name][0], random_epilogue(seed, "bfloat16", operands=2)
     inputs, sums = case_of(case, kind, prologues := seeded(kind, seed, "bfloat16"), "bfloat16", epilogue)
@@ -136,8 +160,13 @@ def test_on_lax_and_under_vmap(kind):
     inputs, sums = zip(*(case_of(case, kind, prologues, "bfloat16", seed=seed) for seed in range(2)), strict=True)
     run = fused(case, kind, None, "bfloat16", prologues)
     with jax.default_device(jax.devices("cpu")[0]):
-        (alone,), (mapped,) = jax.jit(run)(*inputs[0]), jax.jit(jax.vmap(run))(*map(np.stack, zip(*inputs, strict=True)))
-    np.testing.assert_array_equal(np.float64([alone, *mapped]), np.float64(np.stack([sums[0], *sums]).astype(jnp.bfloat16)))
+        (alone,), (mapped,) = (
+            jax.jit(run)(*inputs[0]),
+            jax.jit(jax.vmap(run))(*map(np.stack, zip(*inputs, strict=True))),
+        )
+    np.testing.assert_array_equal(
+        np.float64([alone, *mapped]), np.float64(np.stack([sums[0], *sums]).astype(jnp.bfloat16))
+    )
 
 
 def test_a_prologue_has_one_store():

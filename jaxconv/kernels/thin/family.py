@@ -147,6 +147,8 @@ def _convolve_warps(problem: Problem, gpu: Gpu, patch: Patch) -> Iterator[Layout
     for one in _lone_warps(problem, gpu, patch, [1, 2, 4]):
         # With phases, the place of each of a row's stores takes registers too.
         places = (patch.gemm.phases > 1) * 8 * one.warp_across // one.target_vector
+        # The terms of further sums would take the registers of the epilogue's loads, which then wait for each other.
+        places += 4 * one.warp_down * one.warp_across * max(0, len(problem.finish.reductions) - 2)
         if one.warp_down * one.warp_across > _MOST_SUMS or one.registers + places > 264:
             continue
         fewest, most = (round_up(warps, one.shares if problem.finish.reductions else 1) for warps in (4, 8))

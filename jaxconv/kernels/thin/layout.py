@@ -120,7 +120,9 @@ class Layout(Tiling):
         """An estimate. Each column takes a fragment of the filter, and what the epilogue keeps for a channel."""
         column = 1 + channel_values(self.problem.finish) + moments_count(self.problem.finish)
         loading = sum(16 * (1 + each.further_images) + 8 * each.channel_values for each in self.loads if each.record)
-        return 4 * self.warp_down * self.warp_across + 12 * self.warp_down + 2 * self.warp_across * column + loading + 64
+        return (
+            4 * self.warp_down * self.warp_across + 12 * self.warp_down + 2 * self.warp_across * column + loading + 64
+        )
 
     @cached_property
     def loads(self) -> tuple[Load, Load]:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from jaxconv.kernels.gather import index_type
 from jaxconv.kernels.geometry import Gemm, Walk, ceil_div, even_extents, round_up
 from jaxconv.kernels.source import Config, CType
-from jaxconv.problem import ITEMSIZE, Pass
+from jaxconv.problem import ITEMSIZE
 
 
 class Window(NamedTuple):

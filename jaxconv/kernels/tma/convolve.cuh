@@ -28,8 +28,8 @@ struct ConvolveTile {
   static constexpr int last = C::rank - 1, chunks = ceil_div(C::source_channels, C::depth);
   static constexpr bool changes_channels = chunks > 1;
   static constexpr int source_rows = C::warpgroups_down * C::warpgroup_rows + (source.shifts - 1) * source.shift_rows;
-  template <int index, int threads>
-  using Transform = SlabPrologue<C, index, Image::source, C::row_slab, source_rows, 0, threads>;
+  template <int index>
+  using Transform = SlabPrologue<C, index, Image::source, C::row_slab, source_rows, 0>;
 
   const Arguments& arguments;
   int peer, column, group, row, split, instance, steps;

@@ -21,6 +21,7 @@ _START = 330
 _CLUSTER_START = 490
 _NEXT_WAVE = 9300  # A block that takes over an SM starts with an empty pipeline.
 _STEP = 49
+_FETCH_POWER = 1e-09
 _FINISH = 53
 _RESULT_BYTE = 0.033
 _UNBUFFERED_BYTE = 0.043  # More, for results that wait for a staging buffer.
@@ -43,10 +44,10 @@ _PROLOGUE_INSTRUCTION = 1.4  # For each value of a warp that has a scheduler to 
 _PROLOGUE_PARTNER = 0.6  # The share of that which a second warp adds.
 _PROLOGUE_ROUND = 14
 _PROLOGUE_PADDING = 9  # More, for each axis on which it must find the padding.
-_PROLOGUE_STEP = 120
+_PROLOGUE_STEP = 250
 _PROLOGUE_LOAD = 6  # For each operand that a step loads again.
-_PROLOGUE_BYTE = 0.0078  # Of shared memory.
-_PROLOGUE_SLOWDOWN = 0.1  # The share of its time that wgmma does not hide, as both take issue slots and power.
+_PROLOGUE_BYTE = 0.011  # Of shared memory.
+_PROLOGUE_SLOWDOWN = 0.16  # The share of its time that wgmma does not hide, as both take issue slots and power.
 
 _TRANSPOSED_BYTE = 0.0078  # Of shared memory, in the TF32 weight gradient.
 _TRANSPOSED_ROUND = 130
@@ -67,7 +68,7 @@ _NARROW_ROWS = 0.058  # More time in memory, if a tile has only one cache line o
 
 def cost_us(layout: Layout) -> float:
     gemm, warpgroups, problem = layout.gemm, layout.tiling.warpgroups, layout.gemm.problem
-    multiply = _step_cycles(layout) * layout.steps / layout.splits
+    multiply = (_step_cycles(layout) + _FETCH_POWER * _fetched_bytes(layout)) * layout.steps / layout.splits
     finish = _FINISH + _store_cycles(layout) + _epilogue_cycles(layout)
     finish = finish + layout.tiling.transposes * warpgroups.tile_rows * warpgroups.tile_columns * _TRANSPOSED_RESULT
     tile = overlap(6, multiply, (multiply + finish) / 2) if warpgroups.teams > 1 else multiply + finish
@@ -94,6 +95,12 @@ def cost_us(layout: Layout) -> float:
 def _crossing(pitch: int, row_bytes: int) -> float:
     """The share of rows of this length, `pitch` bytes apart, that cross from one cache line into the next."""
     return max(0, min(pitch, row_bytes) - gcd(pitch, 128)) / 128
+
+
+def _fetched_bytes(layout: Layout) -> float:
+    """Those that a block takes from L2 in one step."""
+    slabs = (layout.row_slab, *[layout.column_slab] * layout.column_slabs, *layout.further_slabs)
+    return layout.raw_scale * sum(slab.loaded_bytes / slab.sharers for slab in slabs)
 
 
 def _store_cycles(layout: Layout) -> float:
@@ -132,15 +139,18 @@ def _prologue_cycles(layout: Layout) -> tuple[float, int]:
     gemm, tiling, times, moved = layout.gemm, layout.tiling, [], 0
     for index, (load, slab) in enumerate(zip(layout.loads, (layout.row_slab, layout.column_slab), strict=True)):
         if load.record:
-            rows = (tiling.depth if gemm.is_weight else tiling.warpgroups.tile_rows) + (slab.shifts - 1) * slab.shift_rows
+            rows = (tiling.depth if gemm.is_weight else tiling.warpgroups.tile_rows) + (
+                slab.shifts - 1
+            ) * slab.shift_rows
             padded_axes = len(gemm.walks) * (not (is_dense if index else is_flat)(gemm))
             one = layout.vector(index) * load.instructions * _PROLOGUE_INSTRUCTION + _PROLOGUE_ROUND
             reloads = (not gemm.is_weight and layout.chunks > 1) * load.channel_values * _PROLOGUE_LOAD
             rounds = ceil_div(rows, layout.round_rows(index))
             times.append(rounds * (one + padded_axes * _PROLOGUE_PADDING) + reloads)
             moved += (2 + load.further_images) * slab.panels * rows * slab.row_bytes
-    partner = min(times) * (tiling.prologue_warpgroups > 1) * _PROLOGUE_PARTNER
-    return max(times) + partner + _PROLOGUE_STEP, moved
+    steps = tiling.prologue_warpgroups / len(times)  # Those that are under way at once.
+    partner = (tiling.prologue_warpgroups > 1) * _PROLOGUE_PARTNER * overlap(-8, *times)
+    return (overlap(8, *times) + partner + _PROLOGUE_STEP) / steps, moved
 
 
 def _step_cycles(layout: Layout) -> float:

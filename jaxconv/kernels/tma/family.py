@@ -51,7 +51,14 @@ def family(
 
     def kind(layout: Layout) -> Hashable:
         tiling = layout.tiling
-        return tiling.warpgroups.swapped, tiling.warpgroups.teams, tiling.cluster, tiling.resident, tiling.prologue_warpgroups, tiling.transposes
+        return (
+            tiling.warpgroups.swapped,
+            tiling.warpgroups.teams,
+            tiling.cluster,
+            tiling.resident,
+            tiling.prologue_warpgroups,
+            tiling.transposes,
+        )
 
     return Family(
         name=name,

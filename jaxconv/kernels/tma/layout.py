@@ -233,10 +233,9 @@ class Layout:
         return widest if widest * load.channel_values + 8 * load.further_images <= _MOST_KEPT else widest // 2
 
     def round_rows(self, index: int) -> int:
-        """The rows of its slab that the threads take at a time."""
-        slab, share = (self.row_slab, self.column_slab)[index], len(self.gemm.problem.prologues)
-        lines = self.tiling.prologue_warpgroups // share * self.vector(index) * self.itemsize
-        return lines // slab.panels * 128 // slab.row_bytes
+        """The rows of its slab that a warpgroup takes at a time."""
+        slab = (self.row_slab, self.column_slab)[index]
+        return self.vector(index) * self.itemsize // slab.panels * 128 // slab.row_bytes
 
     @property
     def map_count(self) -> int:
@@ -267,7 +266,12 @@ class Layout:
 
     def _suits_tma(self, dtype: str) -> bool:
         itemsize = ITEMSIZE[dtype]
-        return self.staging_bytes > 0 and itemsize <= 4 and self.gemm.columns * itemsize % 16 == 0 and self.subtile_columns * itemsize >= 32
+        return (
+            self.staging_bytes > 0
+            and itemsize <= 4
+            and self.gemm.columns * itemsize % 16 == 0
+            and self.subtile_columns * itemsize >= 32
+        )
 
     def _assign_maps(self) -> None:
         """These list the sinks that leave through shared memory, and the operands that TMA can bring there.
@@ -288,7 +292,9 @@ class Layout:
         free = self.gpu.shared_bytes - self.resident_bytes - warpgroups.count * own_bytes - _BARRIER_BYTES
         free -= 8 * _MOST_STAGES * bool(self.prologue_registers)
         self.split_stages = _SPLIT_STAGES * (self.parts > 1 or self.tiling.transposes)
-        free -= self.split_stages * (self.column_slab.bytes if self.tiling.transposes else self.parts * self.plane_bytes)
+        free -= self.split_stages * (
+            self.column_slab.bytes if self.tiling.transposes else self.parts * self.plane_bytes
+        )
         stage_bytes = self.raw_scale * self.plane_bytes
         buffer_bytes = warpgroups.count * self.staging_bytes
         self.stages = min(_MOST_STAGES, (free - 2 * buffer_bytes) // stage_bytes)

@@ -12,7 +12,7 @@ from jaxconv.gpu import Gpu
 from jaxconv.kernels.epilogue import operand_buffer, sink_buffer
 from jaxconv.kernels.geometry import Gemm, Walk
 from jaxconv.kernels.prologue import image_buffers
-from jaxconv.kernels.tma.layout import CORNER_BITS, Layout, Slab, has_k_major_filter, is_dense, is_flat, parts
+from jaxconv.kernels.tma.layout import CORNER_BITS, Layout, has_k_major_filter, is_dense, is_flat, parts
 from jaxconv.plan import Buffer, Element, TensorMap, UnservedError
 from jaxconv.problem import ITEMSIZE
 

@@ -13,7 +13,7 @@
 //   steps                       the number of stages that it takes
 //   load(stage, barrier)        starts the loads of the current step, C::loaded_bytes in all
 //   load_resident(to, barrier)  starts the loads of what stays for the block's life, if C::resident_bytes is not 0
-//   Transform<operand, threads> the SlabPrologue of an operand
+//   Transform<operand>          the SlabPrologue of an operand
 //   origin<operand>(panel, i)   where its slab's i-th channel comes from, which `changes_channels` from step to step
 //   prepare(consumer, stage)    may change a stage that has arrived
 //   multiply(consumer, rows' plane, columns' plane, resident, accumulate)
@@ -145,17 +145,18 @@ struct Pipeline {
     }
   }
 
-  // Two prologues have a warpgroup each.
+  // Two warpgroups have a prologue each, or take alternate steps of one.
   template <class Tile>
   JAXCONV_INLINE void apply_prologues(int warpgroup) {
     constexpr int count = 1 + (C::First::has_prologue && C::Second::has_prologue);
     unroll<2>([&](auto operand) {
       if constexpr (Operand<C, decltype(operand){}>::has_prologue) {
         if (count == 2 && warpgroup != operand) return;
-        using Transform = typename Tile::template Transform<decltype(operand){}, 128 * C::prologue_warpgroups / count>;
+        using Transform = typename Tile::template Transform<decltype(operand){}>;
+        int turn = warpgroup;
         for (u32 index = first; index < end; index += stride) {
           Tile tile(arguments, index, peer);
-          Transform{{arguments, tile.instance}}.run(tile, loaded, base + ready_offset);
+          Transform{{arguments, tile.instance}}.template run<C::prologue_warpgroups / count>(tile, loaded, base + ready_offset, turn);
         }
       }
     });

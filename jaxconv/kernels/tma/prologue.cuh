@@ -36,8 +36,8 @@ struct Origin {
   int shift[C::rank];
 };
 
-// `threads` work on the first `rows` rows of a slab that lies at `offset` in a stage.
-template <class C, int index, Image image, Slab slab, int rows, u32 offset, int threads>
+// A warpgroup works on the first `rows` rows of a slab that lies at `offset` in a stage.
+template <class C, int index, Image image, Slab slab, int rows, u32 offset>
 struct SlabPrologue {
   using In = typename C::In;
   using Own = Operand<C, index>;
@@ -45,13 +45,13 @@ struct SlabPrologue {
   static constexpr PrologueSlabs further = C::prologues[index];
   static constexpr int vector = further.vector, bytes = vector * sizeof(In), across = slab.row_bytes / bytes;
   static constexpr int line_threads = 128 / bytes, line_rows = 128 / slab.row_bytes;
-  static constexpr int round_rows = threads / line_threads / slab.panels * line_rows;
+  static constexpr int round_rows = 128 / line_threads / slab.panels * line_rows;
   static constexpr int rounds = ceil_div(rows, round_rows), ahead = 2;
   using Piece = Vector<In, vector>;
   using Pieces = Piece[1 + further.images];
 
   RecordOperands<P> operands;
-  u32 thread = ptx::thread_index() % threads, panel = thread / line_threads % slab.panels;
+  u32 thread = ptx::thread_index() % 128, panel = thread / line_threads % slab.panels;
   u32 first_row = thread / line_threads / slab.panels * line_rows + thread % line_threads / across;
   u32 element = thread % across * vector;
   Vector<float, vector> kept[P::operand_count + 1] = {};
@@ -138,18 +138,22 @@ struct SlabPrologue {
     unroll<rounds % held>([&](auto i) { turn(rounds / held * held, i); });
   }
 
-  // Each warp arrives on a stage's barrier among those from `ready` on, once it is done with that stage.
-  template <class Tile, class Stages>
-  JAXCONV_INLINE void run(Tile& tile, Stages& stages, u32 ready) {
-    keep(tile.template origin<index>(panel, element));
+  // With two `turns`, it takes the steps at which `turn` is 0. Each warp arrives on a stage's barrier among those from
+  // `ready` on at every step, or it could fall a whole ring behind and take a later phase for the one that it awaits.
+  template <int turns, class Tile, class Stages>
+  JAXCONV_INLINE void run(Tile& tile, Stages& stages, u32 ready, int& turn) {
+    if constexpr (!Tile::changes_channels) keep(tile.template origin<index>(panel, element));
 #pragma unroll 1
-    for (int step = 0; step < tile.steps; ++step, stages.advance()) {
-      const Origin<C> origin = tile.template origin<index>(panel, element);
-      stages.wait_until_full();
-      if (first_row < lesser(round_rows, rows) && origin.exists) transform(stages.buffer(), origin);
-      tile.advance();
-      if constexpr (Tile::changes_channels) keep(tile.template origin<index>(panel, element));
-      ptx::fence_async_proxy();
+    for (int step = 0; step < tile.steps; ++step, tile.advance(), stages.advance(), turn ^= turns - 1) {
+      if (turns == 1 || turn == 0) {
+        const Origin<C> origin = tile.template origin<index>(panel, element);
+        if constexpr (Tile::changes_channels) keep(origin);
+        stages.wait_until_full();
+        if (first_row < lesser(round_rows, rows) && origin.exists) transform(stages.buffer(), origin);
+        ptx::fence_async_proxy();
+      } else {
+        stages.wait_until_full();
+      }
       ptx::sync_warp();
       if (thread % 32 == 0) ptx::barrier_arrive(ready + 8 * stages.index);
     }

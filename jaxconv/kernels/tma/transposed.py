@@ -26,7 +26,9 @@ def shapes(gemm: Gemm, *, has_halo: bool) -> Iterator[Tiling]:
 
 def check_shape(gemm: Gemm, tiling: Tiling, *, has_halo: bool) -> None:
     problem, columns = gemm.problem, tiling.warpgroups.columns
-    require(gemm.is_weight and problem.dtype == "float32" and not problem.exact, "only a TF32 weight gradient transposes")
+    require(
+        gemm.is_weight and problem.dtype == "float32" and not problem.exact, "only a TF32 weight gradient transposes"
+    )
     require(tiling.width == _WIDTH and tiling.depth in _DEPTHS, f"width must be {_WIDTH}, and depth one of {_DEPTHS}")
     allowed = [*range(2, min(gemm.walks[-1].taps, _MOST_BLOCKS) + 1)] if has_halo else [1]
     require(tiling.shifts in allowed, f"shifts must be one of {allowed}")
@@ -41,4 +43,8 @@ def _arrangements(shifts: int, columns: int) -> list[Warpgroups]:
         if shifts * pairs <= _MOST_BLOCKS and 2 * down * pairs <= _MOST_PANELS
     )
     # Each block's operand takes registers too, and more than three leave no room for the most sums.
-    return [each for each in found if each.fit(more=8 * max(0, each.rows // 64 - 3) + 8 * (columns > 160 and each.rows > 64))]
+    return [
+        each
+        for each in found
+        if each.fit(more=8 * max(0, each.rows // 64 - 3) + 8 * (columns > 160 and each.rows > 64))
+    ]

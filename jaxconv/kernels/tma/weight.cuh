@@ -28,9 +28,9 @@ struct WeightTile {
   static constexpr int shift_sets = ceil_div(last_taps, x.shifts);
   static constexpr int all_steps = ceil_div(C::positions, C::depth);
   static constexpr bool changes_channels = false;
-  template <int index, int threads>
+  template <int index>
   using Transform = SlabPrologue<C, index, index ? Image::target : Image::source, index ? C::column_slab : C::row_slab,
-                                 C::depth + !index * (x.shifts - 1) * x.shift_rows, index * x_bytes, threads>;
+                                 C::depth + !index * (x.shifts - 1) * x.shift_rows, index * x_bytes>;
 
   const Arguments& arguments;
   int peer, column, first_panel, group, split, instance, steps, turns, position;
