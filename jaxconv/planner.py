@@ -71,8 +71,9 @@ def cheapest(problem: Problem, gpu: Gpu) -> Plan:
     for view in views(problem).values():
         for family in _families(problem):
             with suppress(UnservedError):
-                layout = family.offers(view, gpu)[0]
-                bests.append((family.cost_us(layout), partial(family.plan, view, gpu, family.tiling(layout))))
+                # Keeping no other layout alive spares Python's collector its sweeps.
+                if layout := min(family.layouts(view, gpu), key=family.cost_us, default=None):
+                    bests.append((family.cost_us(layout), partial(family.plan, view, gpu, family.tiling(layout))))
     require(bests, _TOO_LARGE)
     return min(bests, key=itemgetter(0))[1]()
 

@@ -61,7 +61,8 @@ def diffwave_shapes() -> Any:
 
 def diffwave(parameters: Any, audio: Array, time: Array) -> Array:
     """The unconditional base model of Kong et al. (2021), from its embedding of time on."""
-    x, skips = jax.nn.relu(conv(parameters["stem"], audio)), 0.0
+    x = jax.nn.relu(conv(parameters["stem"], audio))
+    skips: Any = 0.0
     for index, block in enumerate(parameters["blocks"]):
         shift = time @ block["time"]["weight"].T + block["time"]["bias"]
         gate, signal = jnp.split(conv(block["gate"], x + shift[..., None], rhs_dilation=[2 ** (index % 10)]), 2, 1)

@@ -61,7 +61,7 @@ def _only_ours_read(value: Var, readers: Readers) -> bool:
 
 def _joined(casts: Sequence[JaxprEqn], options: Options) -> JaxprEqn:
     sources, targets = [each.invars[0] for each in casts], [each.outvars[0] for each in casts]
-    given = {"dtypes": tuple(type_of(each).dtype for each in targets), "options": options}
+    given: dict[str, Any] = {"dtypes": tuple(type_of(each).dtype for each in targets), "options": options}
     with casts[0].ctx.manager:
         fused = jax.make_jaxpr(partial(CASTS.bind, **given))(*map(type_of, sources))
         jaxpr = jax.make_jaxpr(partial(group.bind, fused, partial(one_by_one, **given)))(*map(type_of, sources))

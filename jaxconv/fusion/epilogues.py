@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn
 from jaxconv.fusion.algebra import graph_of
 from jaxconv.fusion.graph import Entry, Node, is_regular_pass, takes_epilogue
 from jaxconv.fusion.groups import PassCall, SweepCall
+from jaxconv.fusion.order import Step, with_shortcuts_first
 from jaxconv.fusion.pooling import gathering
 from jaxconv.fusion.prices import check_pays, sweep_pays
 from jaxconv.fusion.prologues import give_prologues
@@ -34,12 +35,12 @@ def with_epilogues(equations: list[JaxprEqn], results: Sequence[Any], gpu: Gpu) 
     passes = [each for each in steps if isinstance(each, PassCall)]
     give_prologues(storage, outputs, passes, [each for each in steps if isinstance(each, SweepCall)], gpu)
     writer.unwritten.update(each.outputs[0] for call in passes for each in call.prologues.values())
-    for step in steps:
+    for step in with_shortcuts_first(steps, storage):
         if isinstance(step, Entry):
             writer.add(step)
         elif isinstance(step, SweepCall):
             if step.record and sweep_pays(step.record, gpu):
-                writer.add_group(step.record.outputs[0], *step.group())
+                writer.add_group(step.record.outputs[0], *step.group(), step.waits_for)
         elif step.record or step.prologues:
             writer.add_group(step.entry.outputs[0], *step.group())
         else:
@@ -47,7 +48,7 @@ def with_epilogues(equations: list[JaxprEqn], results: Sequence[Any], gpu: Gpu) 
     return writer.finished(outputs)
 
 
-def _steps(storage: Storage, refusals: dict[int, str], gpu: Gpu) -> Iterator[Entry | PassCall | SweepCall]:
+def _steps(storage: Storage, refusals: dict[int, str], gpu: Gpu) -> Iterator[Step]:
     """Decides what each turn stores, and gives all that may be written for it, in order."""
     for turn, own in groupby(sorted(storage.entries, key=attrgetter("turn")), attrgetter("turn")):
         entries = [*own]

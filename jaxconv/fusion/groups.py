@@ -41,6 +41,10 @@ class PassCall:
         return KINDS[self.entry.equation.primitive]
 
     @property
+    def outputs(self) -> Sequence[Node]:
+        return self.record.outputs if self.record else self.entry.outputs
+
+    @property
     def convolution(self) -> Convolution:
         own = self.record.convolution if self.record else self.entry.equation.params["convolution"]
         prologues = (Prologue(self.kind.operands[i], self.prologues[i].epilogue) for i in sorted(self.prologues))
@@ -67,9 +71,10 @@ class PassCall:
 
 @dataclass(eq=False)
 class SweepCall:
-    """It has no record once all its results have become prologues."""
+    """It has no record once all its results have become prologues. It starts after those it `waits_for`."""
 
     record: SweepRecord | None
+    waits_for: Sequence[Node] = ()
 
     def group(self) -> "Grouped":
         assert self.record
@@ -198,6 +203,6 @@ def _as_written(
 
     nodes = sorted({node for node in replaced if node.atom not in given}, key=lambda node: node.index)
     information = jax.api_util.debug_info("jaxconv", _as_written, (), {}).with_unknown_names()
-    jaxpr = Jaxpr((), [*given], [node.atom for node in outputs], [*map(equation, nodes)], debug_info=information)  # type: ignore[arg-type]
+    jaxpr = Jaxpr((), [*given], [node.atom for node in outputs], [*map(equation, nodes)], debug_info=information)
     results = jaxpr_as_fun(ClosedJaxpr(jaxpr, ()))(*(typed_like(each, atom.aval) for atom, each in given.items()))
     return [here(lax.convert_element_type(each, each.dtype)) for each in results]

@@ -18,7 +18,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxconv import planner
 from jaxconv.fusion import frames
 from jaxconv.fusion.calls import inlined, typed_like
-from jaxconv.fusion.flatten import Equations, leading_to
+from jaxconv.fusion.flatten import Equations, leading_to, variables
 from jaxconv.fusion.regions import Region, Regions
 from jaxconv.fusion.resizing import Resized, can_resize
 from jaxconv.fusion.views import View, shape_of, type_of
@@ -108,7 +108,7 @@ class _Writer:
 
     def __init__(self, region: Region, written: Equations) -> None:
         self.region, self.written, self.pieces = region, written, tuple(region.pieces)
-        self.values: dict[Var, list[Any]] = {}
+        self.values: dict[Any, list[Any]] = {}
 
     def stays(self, value: Var, *, keeps_wholes: bool) -> bool:
         """Whether others may still read the value itself."""
@@ -126,13 +126,13 @@ class _Writer:
             settings = kind, equation.params["convolution"], tensor, self.pieces, type_of(result)
             new = call(_divided, settings, [a for each in equation.invars for a in self.values.get(each, [each])])
         elif result in region.sums:
-            left = frames.summed(region.frames[equation.invars[0]], equation.params["axes"])
+            left = frames.summed(region.frames[variables(equation.invars)[0]], equation.params["axes"])
             new = call(_summed, (left, region.instances, type_of(result)), self.values[equation.invars[0]])
         elif parts := region.joints.get(result):
             places = [self.pieces.index((part.start, part.end)) for part in parts]
             if result in region.frames:
-                settings = (*zip(places, (part.frame for part in parts), strict=True),), self.pieces
-                new = call(_entered, settings, [part.value for part in parts])
+                given = tuple(zip(places, (part.frame for part in parts), strict=True))
+                new = call(_entered, (given, self.pieces), [part.value for part in parts])
             else:
                 atoms = [self.values[equation.invars[0]][place] for place in places]
                 new = call(_left, tuple((part.frame, type_of(part.value)) for part in parts), atoms)

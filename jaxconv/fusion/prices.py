@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from math import inf
+from math import inf, prod
 
 import jax
 
@@ -14,17 +14,19 @@ from jaxconv.fusion.groups import PassCall
 from jaxconv.fusion.records import Record
 from jaxconv.fusion.sweeps import SweepRecord, sweep_filter
 from jaxconv.gpu import Gpu
-from jaxconv.kernels.cost import LAUNCH_US, kernel_us
+from jaxconv.kernels.cost import CYCLES_PER_US, LAUNCH_US, kernel_us
+from jaxconv.kernels.prologue import load_of
 from jaxconv.ops import borders
 from jaxconv.ops.primitives import KINDS
 from jaxconv.plan import UnservedError, require
-from jaxconv.problem import Pass
+from jaxconv.problem import Pass, Problem
 
 _XLA_FACTOR = 1.2  # On an H100, XLA's kernels between our passes take 1.1 to 1.4 times as long as their bytes.
 _XLA_INSTRUCTIONS = 2  # For each of an epilogue's. XLA also rounds 16-bit values after every operation.
 _CALL_US = 3
-_PROLOGUE_SHARE = 0.9  # Of a sweep's time, whose estimate is more certain than a pass's.
+_PROLOGUE_MARGIN = 1.04  # A pass's price is less certain than a sweep's.
 _LEAST_GAIN_US = 4
+_REPEAT_CYCLES = 2  # For each instruction of a warp.
 
 
 def check_pays(result: Node, record: Record, stores: Sequence[Node], gpu: Gpu, *, spares_kernel: bool) -> None:
@@ -67,13 +69,30 @@ def check_prologue_pays(
     changed: Mapping[PassCall, PassCall], sweep: SweepRecord, rest: SweepRecord | None, gpu: Gpu
 ) -> None:
     """Raises UnservedError unless the passes slow down by less than the sweep takes beyond its `rest`."""
-    saved_us = (min(_sweep_us(sweep, gpu)) - (min(_sweep_us(rest, gpu)) if rest else 0)) * _PROLOGUE_SHARE
-    require(saved_us > _LEAST_GAIN_US, "it is too small to gain from one")
-    for old, new in changed.items():
-        if not old.convolution.options.strict:
-            planner.check_worthwhile(old.problem, gpu)
-        saved_us += planner.cheapest(old.problem, gpu).cost_us - planner.cheapest(new.problem, gpu).cost_us
-        require(saved_us > _LEAST_GAIN_US, "it would slow the passes by more than it saves")
+    saved_us = min(_sweep_us(sweep, gpu)) - (min(_sweep_us(rest, gpu)) if rest else 0) - _LEAST_GAIN_US
+    pairs = [(old.problem, new.problem) for old, new in changed.items()]
+    # Planning takes long, so each pass starts with the least that it could add.
+    added = [_repeats_us(new, gpu) - _repeats_us(old, gpu) for old, new in pairs]
+    require(sum(added) < saved_us, "it is too small, or the passes load each value too often")
+    for call, (old, _) in zip(changed, pairs, strict=True):
+        if not call.convolution.options.strict:
+            planner.check_worthwhile(old, gpu)
+    olds = [planner.cheapest(old, gpu).cost_us for old, _ in pairs]
+    news = [
+        max(us + more, kernel_us(0, new.least_bytes)) for us, more, (_, new) in zip(olds, added, pairs, strict=True)
+    ]
+    for index in range(len(pairs) + 1):
+        require(sum(news) * _PROLOGUE_MARGIN - sum(olds) < saved_us, "it would slow the passes by more than it saves")
+        news[index : index + 1] = [planner.cheapest(new, gpu).cost_us for _, new in pairs[index : index + 1]]
+
+
+def _repeats_us(problem: Problem, gpu: Gpu) -> float:
+    """Wide layers load the source again for each tap of an outer axis, and that work of a prologue is never hidden."""
+    if min(problem.channels, problem.features) <= 32:
+        return 0
+    loads = prod(axis.taps / axis.stride ** (problem.kind is not Pass.BACKWARD_DATA) for axis in problem.axes[:-1])
+    values = problem.instances * problem.elements(problem.kind.operands[0]) * max(0, loads - 1)
+    return _REPEAT_CYCLES * values * load_of(problem, 0).instructions / (128 * gpu.sms) / CYCLES_PER_US
 
 
 def _sweep_us(record: SweepRecord, gpu: Gpu) -> tuple[float, float]:

@@ -44,7 +44,7 @@ class Regions:
         self._free: dict[Var, bool] = {}
 
     def __iter__(self) -> Iterator["Region"]:
-        wholes = [each.outvars[0] for each in self.equations if each.primitive.name in _JOINING]
+        wholes: list[Any] = [each.outvars[0] for each in self.equations if each.primitive.name in _JOINING]
         wholes += [each.invars[0] for each in self.equations if each.primitive.name in _SPLITTING]
         sizes, seen = {type_of(each).size for each in wholes if is_viewable(each)}, set[Var]()
         for equation in filter(is_regular_pass, self.equations):
@@ -121,7 +121,7 @@ class Region:
             part = copy(self)
             part.passes, part.joints = {}, {whole: self.joints[whole]}
             part.sums = {each for each in self.sums if makers[each].invars[0] in derived}
-            needed = [makers[each].invars[0] for each in part.sums]
+            needed: list[Any] = [makers[each].invars[0] for each in part.sums]
             for value in (each for each in needed if each is not whole):
                 needed += [
                     each for each in variables(makers[value].invars) if each in self.frames and each not in needed

@@ -69,7 +69,7 @@ def _applied(equation: JaxprEqn, shape: tuple[int, ...], arrays: Sequence[Any]) 
         return _evaluated(body, shape, primals)[0]
 
     function.__name__ = operation_name(equation)
-    custom = jax.custom_jvp(function)
+    custom: Any = jax.custom_jvp(function)
     custom.defjvp(lambda primals, tangents: tuple(_evaluated(_rule(equation).jaxpr, shape, [*primals, *tangents])))
     return [custom(*arrays)]
 

@@ -39,6 +39,7 @@ class Storage:
         self.sinks: dict[int, list[Node]] = defaultdict(list)
         self.stored: set[Node] = set()
         self.exposed: set[Node] = set()
+        self.whole_readers: dict[Node, list[Entry | None]] = defaultdict(list)  # Those that need it in memory.
         self._once = computed_once(self.entries)
         self.readers: dict[Node, list[Node]] = defaultdict(list)  # Those that can compute the value for themselves.
         for node in nodes:
@@ -49,7 +50,6 @@ class Storage:
         for entry in self.entries:
             self._note_reads(entry)
         self._store([*results, *(node for node in nodes if node.ends_chain)])
-        self._read_whole = frozenset(self.stored)
 
     def is_computed(self, node: Node) -> bool:
         """Whether a reader of the value computes it for itself."""
@@ -69,13 +69,17 @@ class Storage:
 
     def is_spent(self, node: Node, outputs: Sequence[Node]) -> bool:
         """Whether it was stored only for the call that has these outputs. Its site must have been decided."""
+        return node in self.movable and node not in self.whole_readers and self.is_last_use(node, outputs)
+
+    def is_last_use(self, node: Node, outputs: Sequence[Node]) -> bool:
+        """Whether all pointwise work and sums on it are done once the call with these outputs is."""
         readers = [*self.readers[node]]
         for reader in readers:
             if self.is_computed(reader) and site_of(reader) <= site_of(outputs[0]):
                 readers += [each for each in self.readers[reader] if each not in readers]
             elif reader not in outputs and not (reader.is_owned and reader.turn == node.turn):
                 return False
-        return node in self.movable and node not in self._read_whole
+        return True
 
     def stores(self, site: int) -> list[Node]:
         """What the site would store. The earlier ones must have been decided."""
@@ -101,24 +105,24 @@ class Storage:
         if node and node in self.movable and node.role is Role.POINTWISE:
             read = node.sources
             if _may_compare_with_itself(node):
-                self._store(node.inputs, exposes=True)
+                self._store(node.inputs, entry)
         else:
             is_sum = node and (node.role is Role.SUM or node.name in _SUMS)
             read = [each.base for each in entry.inputs] if is_sum else []
         for each in read:
             self.readers[each].append(node)  # type: ignore[arg-type]
-        self._store(
-            (each for each in entry.inputs if each.base not in read), exposes=entry.equation.primitive not in KINDS
-        )
+        self._store((each for each in entry.inputs if each.base not in read), entry)
 
-    def _store(self, nodes: Iterable[Node], *, exposes: bool = False) -> None:
+    def _store(self, nodes: Iterable[Node], reader: Entry | None = None) -> None:
         """XLA widens a value as it reads it, so the narrow one is enough."""
         for node in (each.base for each in nodes):
             while node in self.movable and node.equation and is_widening(node.equation) and not node.ends_chain:
                 node = node.inputs[0].base
             if node in self.movable:
                 self.stored.add(node)
-                self.exposed.update([node] * exposes)
+                self.whole_readers[node].append(reader)
+                if reader and reader.equation.primitive not in KINDS:
+                    self.exposed.add(node)
 
 
 def _live(entries: Sequence[Entry], results: Sequence[Node]) -> list[Entry]:

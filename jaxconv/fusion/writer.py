@@ -37,7 +37,7 @@ class Writer:
         if node and node.base in storage.movable:
             if node in storage.stored and node not in self.unwritten:
                 atom = self._computed(node, site, note=self._note(node))
-                self._atoms[node] = self._behind_barrier(node, atom) if storage.is_pinned(node) else atom
+                self._atoms[node] = self._behind_barrier(node, atom)[0] if storage.is_pinned(node) else atom
             return
         equation = entry.equation.replace(invars=[self._read(each, site) for each in entry.inputs])
         if node and node in storage.readers.get(entry.inputs[0].base if entry.inputs else node, ()):
@@ -45,11 +45,17 @@ class Writer:
         self._written.append((self._index, equation))
         self._atoms.update((each, each.atom) for each in entry.outputs)
 
-    def add_group(self, place: Node, jaxpr: Any, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
+    def add_group(
+        self, place: Node, jaxpr: Any, inputs: Sequence[Node], outputs: Sequence[Node], waits_for: Sequence[Node] = ()
+    ) -> None:
         """It stands where the equation of `place` did."""
         assert place.equation
         self._index = place.index
-        equations, results = renamed(jaxpr, [self._read(each, 2 * each.turn + 1) for each in inputs], place.equation)
+        atoms = [self._read(each, 2 * each.turn + 1) for each in inputs]
+        if waits_for:
+            atoms[0], *done = self._behind_barrier(place, atoms[0], *map(self._atoms.__getitem__, waits_for))
+            self._atoms.update(zip(waits_for, done, strict=True))
+        equations, results = renamed(jaxpr, atoms, place.equation)
         self._written += [(self._index, each) for each in equations]
         self._atoms.update(zip(outputs, results, strict=True))
 
@@ -86,7 +92,7 @@ class Writer:
                 self._copies[key] = self._computed(node, site, None if is_first else node)
             elif is_at_hand and node.role is not Role.RENAMING:
                 last = self._hidden.get(node) or self._atoms.get(node, node.atom)
-                self._copies[key] = self._hidden[node] = self._behind_barrier(node if node.equation else copy, last)
+                self._copies[key] = self._hidden[node] = self._behind_barrier(node if node.equation else copy, last)[0]
             else:
                 self._copies[key] = self._computed(node, site, copy)
         return self._copies[key]
@@ -98,12 +104,12 @@ class Writer:
         self._written.append((self._index, _noted(equation, note)))
         return equation.outvars[0]
 
-    def _behind_barrier(self, place: Any, atom: Any) -> Var:
+    def _behind_barrier(self, place: Any, *atoms: Any) -> list[Var]:
         """It stands on the mesh of the node `place`."""
         changes = {"primitive": lax.optimization_barrier_p, "params": {}, "effects": no_effects}
-        equation = place.equation.replace(invars=[atom], outvars=[Var(atom.aval)], **changes)
+        equation = place.equation.replace(invars=[*atoms], outvars=[Var(each.aval) for each in atoms], **changes)
         self._written.append((self._index, equation))
-        return equation.outvars[0]
+        return equation.outvars
 
     def _note(self, node: Node) -> str:
         is_framed = any(each.framer and each.framer.turn == node.turn for each in node.inputs)

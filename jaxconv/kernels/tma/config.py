@@ -114,6 +114,8 @@ def _pipeline_config(layout: Layout, *, may_be_empty: bool) -> PipelineConfig:
         gemm=gemm.config(layout.dtype),
         epilogue=epilogue_config(gemm.problem, layout.splits, layout.partials),
         images=operands_config(gemm.problem),
+        consumer_registers=layout.registers[0],
+        prologue_registers=layout.registers[1],
         tiling=TilingConfig.of(
             layout.tiling,
             swapped=warpgroups.swapped,

@@ -175,7 +175,7 @@ def _step_cycles(layout: Layout) -> float:
     loads = loads + column_slabs * box_rows(layout.column_slab) * row_cycles(layout.column_slab, inner)
     shared = (wgmmas * (2048 + 32 * n) + layout.loaded_bytes) * _SHARED_BYTE
     splitting = (layout.parts > 1) * layout.parts * layout.loaded_bytes * _SPLIT_BYTE
-    stages, prologues = layout.stages + layout.split_stages, 0.0
+    stages, prologues = float(layout.stages + layout.split_stages), 0.0
     if tiling.transposes:
         halo = (layout.row_slab.shift_rows != 1) * tiling.depth * (tiling.shifts - 1) + 4 * (tiling.shifts - 1)
         read = layout.row_slab.panels * 128 * (tiling.depth + halo) + 2 * layout.column_slab.bytes

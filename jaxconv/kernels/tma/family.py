@@ -36,7 +36,8 @@ def family(
         every = chain(shapes(gemm), transposed.shapes(gemm, has_halo=name == "halo"))
         counts = range(len(problem.prologues), 3) if problem.prologues else [0]
         staffed = (replace(each, prologue_warpgroups=n) if n else each for each in every for n in counts)
-        return (layout for shape in staffed for layout in _variants(Layout(gemm, gpu, shape)))
+        roomy = (each for each in staffed if each.spare_registers(gemm.is_weight) >= 0)
+        return (layout for shape in roomy for layout in _variants(Layout(gemm, gpu, shape)))
 
     def lay_out(problem: Problem, gpu: Gpu, tiling: Tiling) -> Layout:
         check_addressable(gemm := as_gemm(problem), gpu)

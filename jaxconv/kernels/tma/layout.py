@@ -9,8 +9,8 @@ from jaxconv.epilogue import Action, Varies
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.epilogue import first_epilogue, moments_count, stored_bytes
 from jaxconv.kernels.geometry import Gemm, ceil_div, round_up
-from jaxconv.kernels.prologue import load_of
-from jaxconv.kernels.tma.tiling import MOST_SUMS, Tiling
+from jaxconv.kernels.prologue import Load, load_of
+from jaxconv.kernels.tma.tiling import PROLOGUE_REGISTERS, Tiling
 from jaxconv.kernels.truncation import longest_run, partial_run
 from jaxconv.plan import MAX_MAPS
 from jaxconv.problem import ITEMSIZE, Pass
@@ -20,9 +20,6 @@ _SPLIT_STAGES = 2
 _BARRIER_BYTES = 16 * (_MOST_STAGES + _SPLIT_STAGES) + 8
 _MOST_STAGED = 4  # Stores through shared memory. The epilogue's operands get the rest of the tensor maps.
 
-# By the numbers of consumers and of warpgroups for prologues, the registers of a thread of each. The producer has 40.
-_PROLOGUE_REGISTERS = {(2, 1): (192, 88), (2, 2): (136, 80), (3, 1): (120, 80)}
-_WGMMA_REGISTERS = 26  # Beside its sums.
 _MOST_KEPT = 32  # Registers for a prologue's operands that do not vary with the pixel, less 8 for each further image.
 
 # The bits of each corner and each tap offset of an im2col map, by the number of spatial axes.
@@ -208,24 +205,25 @@ class Layout:
         self.resident_bytes = tiling.resident * gemm.problem.taps * self.chunks * self.column_slab.bytes
 
     def _add_prologues(self) -> None:
-        """`_lost_sums` are the registers for sums that a consumer gives up to the prologues' warpgroups."""
-        problem, warpgroups, count = self.gemm.problem, self.tiling.warpgroups, self.tiling.prologue_warpgroups
-        many_sums = warpgroups.sums * (1 + bool(self.run_steps)) > 160
-        self.consumer_registers = 152 if warpgroups.count == 3 else 216 + many_sums * (16 if self.parts == 1 else 8)
-        self.loads, self.further_slabs = (load_of(problem, 0), load_of(problem, 1)), []
-        self.prologue_registers, self._lost_sums, self._has_threads = 0, 0, not count and not problem.prologues
-        if not problem.prologues or (warpgroups.count, count) not in _PROLOGUE_REGISTERS:
-            return
-        self.consumer_registers, self.prologue_registers = _PROLOGUE_REGISTERS[warpgroups.count, count]
-        self._lost_sums = MOST_SUMS[warpgroups.count] - (self.consumer_registers - (24 if self.gemm.is_weight else 40))
-        # ptxas wants each wgmma to fit in the registers that a thread has at the launch.
-        n = warpgroups.rows if warpgroups.swapped else warpgroups.columns
-        self._has_threads = n // 2 + _WGMMA_REGISTERS <= 65536 // self.tiling.threads // 8 * 8
-        for index, (load, slab) in enumerate(zip(self.loads, (self.row_slab, self.column_slab), strict=True)):
-            self._has_threads &= not load.record or self.round_rows(index) > 0
-            self.further_slabs += [slab] * load.further_images
-        self.plane_bytes += sum(slab.bytes for slab in self.further_slabs)
-        self.loaded_bytes += sum(slab.loaded_bytes for slab in self.further_slabs)
+        problem, slabs = self.gemm.problem, (self.row_slab, self.column_slab)
+        self.loads, self.further_slabs, self._has_threads = (Load(), Load()), [], True
+        if problem.prologues:
+            self.loads = load_of(problem, 0), load_of(problem, 1)
+            self._has_threads = all(self.round_rows(index) for index in (0, 1) if self.loads[index].record)
+            self.further_slabs = [
+                slab for each, slab in zip(self.loads, slabs, strict=True) for _ in range(each.further_images)
+            ]
+            self.plane_bytes += sum(slab.bytes for slab in self.further_slabs)
+            self.loaded_bytes += sum(slab.loaded_bytes for slab in self.further_slabs)
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """Those of a consumer's thread, and of one that applies a prologue."""
+        warpgroups = self.tiling.warpgroups
+        if self.tiling.prologue_warpgroups:
+            return PROLOGUE_REGISTERS[warpgroups.count, self.tiling.prologue_warpgroups]
+        has_many_sums = warpgroups.sums * (1 + bool(self.run_steps)) > 160
+        return 152 if warpgroups.count == 3 else 216 + has_many_sums * (16 if self.parts == 1 else 8), 0
 
     def vector(self, index: int) -> int:
         """The channels that a thread takes of an operand that has a prologue."""
@@ -290,7 +288,7 @@ class Layout:
         table_bytes = self.scatters * round_up(4 * warpgroups.rows, 1024)
         own_bytes = table_bytes + self.tiling.operand_stages * (self.fetched_bytes + 16)
         free = self.gpu.shared_bytes - self.resident_bytes - warpgroups.count * own_bytes - _BARRIER_BYTES
-        free -= 8 * _MOST_STAGES * bool(self.prologue_registers)
+        free -= 8 * _MOST_STAGES * bool(self.tiling.prologue_warpgroups)
         self.split_stages = _SPLIT_STAGES * (self.parts > 1 or self.tiling.transposes)
         free -= self.split_stages * (
             self.column_slab.bytes if self.tiling.transposes else self.parts * self.plane_bytes
@@ -301,16 +299,16 @@ class Layout:
         free -= self.stages * stage_bytes
         self.staging_buffers = 2 if self.scatters else min(free // max(1, buffer_bytes), max(2, self.subtiles))
         self.shared_bytes = self.gpu.shared_bytes - (free - self.staging_buffers * buffer_bytes)
-        copies = 2 if self.run_steps else 1
+        spare = self.tiling.spare_registers(self.gemm.is_weight) - bool(self.run_steps) * warpgroups.sums
         self.is_legal = (
             self.stages >= (2 if self.parts > 1 else 3)
             and self.is_accurate
             and not (self.run_steps and self.tiling.transposes)
             and self._has_threads
-            and warpgroups.fit(copies, self._lost_sums)
+            and spare >= 0
             and self.gemm.problem.instances * self.tiles < 2**31
         )
-        self.fits = self.is_legal and warpgroups.fit(copies, self._lost_sums + self._epilogue_registers())
+        self.fits = self.is_legal and spare >= self._epilogue_registers()
 
     def _epilogue_registers(self) -> int:
         """Loads under way, what is kept for each of a thread's channels, and the values of any further moments."""

@@ -7,6 +7,9 @@ from jaxconv.kernels.geometry import ceil_div, round_up
 
 # Accumulators a thread, by the number of consumer warpgroups. More would spill.
 MOST_SUMS = {2: 192, 3: 96}
+# By the numbers of consumers and of warpgroups for prologues, the registers of a thread of each. The producer has 40.
+PROLOGUE_REGISTERS = {(2, 1): (192, 88), (2, 2): (136, 80), (3, 1): (120, 80)}
+_WGMMA_REGISTERS = 26  # Beside its sums.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,9 +43,9 @@ class Warpgroups:
         """Those of one thread."""
         return self.rows * self.columns // 128
 
-    def fit(self, copies: int = 1, more: int = 0) -> bool:
-        """Whether the registers hold so many copies of the sums, and `more` for each thread."""
-        return copies * self.sums + more <= MOST_SUMS[self.count]
+    def fit(self, more: int = 0) -> bool:
+        """Whether the registers hold the sums, and `more` for each thread."""
+        return self.sums + more <= MOST_SUMS[self.count]
 
     @property
     def is_legal(self) -> bool:
@@ -84,6 +87,18 @@ class Tiling:
     @property
     def threads(self) -> int:
         return 128 * (self.warpgroups.count + 1 + self.prologue_warpgroups)
+
+    def spare_registers(self, is_weight: bool) -> int:
+        """Those of a consumer's thread, beyond its sums and what its loop takes. Below 0 the tiling is illegal."""
+        warpgroups = self.warpgroups
+        if not self.prologue_warpgroups:
+            return MOST_SUMS[warpgroups.count] - warpgroups.sums
+        # ptxas wants each wgmma to fit in the registers that a thread has at the launch.
+        n = warpgroups.rows if warpgroups.swapped else warpgroups.columns
+        if n // 2 + _WGMMA_REGISTERS > 65536 // self.threads // 8 * 8:
+            return -1
+        own, _ = PROLOGUE_REGISTERS.get((warpgroups.count, self.prologue_warpgroups), (0, 0))
+        return own - (24 if is_weight else 40) - warpgroups.sums
 
 
 def tight_extents(total: int, multiple: int, most: int, count: int = 2) -> list[int]:
