@@ -61,15 +61,13 @@ def check_pays(result: Node, record: Record, stores: Sequence[Node], gpu: Gpu, *
 
 def sweep_pays(record: SweepRecord, gpu: Gpu) -> bool:
     """A call of ours costs the host more than a kernel in XLA's CUDA graph, so it must gain some microseconds."""
-    ours_us, xla_us = _sweep_us(record, gpu)
+    ours_us, xla_us = sweep_us(record, gpu)
     return ours_us + _CALL_US < xla_us
 
 
-def check_prologue_pays(
-    changed: Mapping[PassCall, PassCall], sweep: SweepRecord, rest: SweepRecord | None, gpu: Gpu
-) -> None:
-    """Raises UnservedError unless the passes slow down by less than the sweep takes beyond its `rest`."""
-    saved_us = min(_sweep_us(sweep, gpu)) - (min(_sweep_us(rest, gpu)) if rest else 0) - _LEAST_GAIN_US
+def check_prologue_pays(changed: Mapping[PassCall, PassCall], saved_us: float, gpu: Gpu) -> None:
+    """Raises UnservedError unless the passes slow down by less than is saved elsewhere."""
+    saved_us -= _LEAST_GAIN_US
     pairs = [(old.problem, new.problem) for old, new in changed.items()]
     # Planning takes long, so each pass starts with the least that it could add.
     added = [_repeats_us(new, gpu) - _repeats_us(old, gpu) for old, new in pairs]
@@ -95,7 +93,7 @@ def _repeats_us(problem: Problem, gpu: Gpu) -> float:
     return _REPEAT_CYCLES * values * load_of(problem, 0).instructions / (128 * gpu.sms) / CYCLES_PER_US
 
 
-def _sweep_us(record: SweepRecord, gpu: Gpu) -> tuple[float, float]:
+def sweep_us(record: SweepRecord, gpu: Gpu) -> tuple[float, float]:
     """Our time, and XLA's."""
     source, convolution = record.inputs[0], record.convolution
     x = jax.ShapeDtypeStruct(source.frame.base_shape, source.node.aval.dtype)

@@ -1,13 +1,19 @@
-"""Gives a sweep's work to the passes that read its result, as their prologue, so that the result is never stored."""
+"""Lets the passes that alone read a value compute it, as their prologue, so that it is never stored.
+
+The value is a sweep's result, or one that an epilogue stores beside those from which it follows.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
+from jaxconv import planner
 from jaxconv.fusion.graph import Node, Role
 from jaxconv.fusion.groups import PassCall, SweepCall
-from jaxconv.fusion.prices import check_prologue_pays
+from jaxconv.fusion.prices import check_prologue_pays, sweep_us
+from jaxconv.fusion.records import Record
 from jaxconv.fusion.storage import Storage
 from jaxconv.fusion.sweeps import SweepRecord
 from jaxconv.gpu import Gpu
@@ -19,21 +25,44 @@ def give_prologues(
 ) -> None:
     """It changes the calls. Large values go first, since a weight gradient may have room for one prologue only."""
     uses = _uses_by_passes(storage, outputs, passes)
-    offers = [(node, sweep) for sweep in sweeps if sweep.record for node in sweep.record.outputs if node in uses]
-    for node, sweep in sorted(offers, key=lambda offer: -offer[0].size):
-        assert sweep.record
+    makers: list[PassCall | SweepCall] = [*sweeps, *(each for each in passes if _stores_several(each))]
+    offers = [(node, maker) for maker in makers if maker.record for node in maker.record.outputs if node in uses]
+    for node, maker in sorted(offers, key=lambda offer: -offer[0].size):
         with suppress(UnservedError):
-            others = [each for each in sweep.record.outputs if each is not node]
-            prologue = SweepRecord(storage, [node]) if others else sweep.record
-            rest = SweepRecord(storage, others) if others else None
+            prologue = SweepRecord(storage, [node])
+            rest, saved_us = _without(node, maker, prologue, storage, gpu)
             changed: dict[PassCall, PassCall] = {}
             for call, index in uses[node]:
                 _check_operand(call, index, prologue)
                 changed[call] = replace(call, prologues=changed.get(call, call).prologues | {index: prologue})
-            check_prologue_pays(changed, sweep.record, rest, gpu)
-            sweep.record = rest
+            check_prologue_pays(changed, saved_us, gpu)
+            maker.record = rest
             for call, new in changed.items():
                 call.prologues = new.prologues
+
+
+def _without(
+    node: Node, maker: PassCall | SweepCall, prologue: SweepRecord, storage: Storage, gpu: Gpu
+) -> tuple[Any, float]:
+    """The record of the call that stores the value, if it does so no longer, and the time which that saves."""
+    assert maker.record
+    others = [each for each in maker.record.outputs if each is not node]
+    if isinstance(maker, SweepCall):
+        rest = SweepRecord(storage, others) if others else None
+        return rest, min(sweep_us(maker.record, gpu)) - (min(sweep_us(rest, gpu)) if rest else 0)
+    (result,), bases = maker.entry.outputs, [leaf.node.base for leaf in prologue.inputs]
+    require(
+        all(each in others or each.turn < result.turn for each in bases), "it needs what the epilogue does not store"
+    )
+    stores, sums = ([each for each in others if (each.role is Role.SUM) == is_sum] for is_sum in (False, True))
+    record = None if others == [result] else Record(storage, result, stores, sums)
+    before, after = (planner.cheapest(each.problem, gpu).cost_us for each in (maker, replace(maker, record=record)))
+    return record, before - after
+
+
+def _stores_several(call: PassCall) -> bool:
+    """The price of a pass with a padding mode is not that of its problem."""
+    return bool(call.record and len(call.record.epilogue.stores) > 1 and not call.convolution.fills)
 
 
 def _uses_by_passes(

@@ -26,13 +26,15 @@ class OperandsConfig(Config):
 class Load(NamedTuple):
     """What a prologue adds to the loads of one operand.
 
-    It takes `instructions` for each value, if a thread keeps `channel_values` for each of its channels.
+    It takes `instructions` for each value, if a thread keeps `channel_values` for each of its channels. It loads
+    `by_pixel` operands anew for each pixel.
     """
 
     record: Epilogue | None = None
     instructions: float = 0
     channel_values: int = 0
     further_images: int = 0
+    by_pixel: int = 0
 
     @property
     def unshared(self) -> float:
@@ -48,7 +50,7 @@ def load_of(problem: Problem, index: int) -> Load:
     by_pixel = len(record.varying(Varies.PIXEL)) + by_example * (problem.batch > 1)
     conversions = (ITEMSIZE[problem.dtype] == 2) * (1.5 + images) * _CONVERSION
     instructions = record.instructions + conversions + _SELECTION + by_pixel * _BY_PIXEL
-    return Load(record, instructions, len(record.varying(Varies.CHANNEL)) + by_example, images)
+    return Load(record, instructions, len(record.varying(Varies.CHANNEL)) + by_example, images, by_pixel)
 
 
 def image_buffers(problem: Problem, index: int) -> list[int]:

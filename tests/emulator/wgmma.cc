@@ -25,8 +25,9 @@ void multiply(const Product& product) {
   float a[16][16], b[16][256];
   for (int k = 0; k < depth; ++k) {
     for (int m = 0; m < 16; ++m) {
-      a[m][k] = product.has_registers ? std::bit_cast<float>(product.registers[m % 8 * 4 + k % 4][k / 4 * 2 + m / 8] & ~0x1fffu)
-                                      : element(block, product.a, product.type, product.a_k_major, first_row + m, k);
+      a[m][k] = product.has_registers
+                    ? std::bit_cast<float>(product.registers[m % 8 * 4 + k % 4][k / 4 * 2 + m / 8] & ~0x1fffu)
+                    : element(block, product.a, product.type, product.a_k_major, first_row + m, k);
     }
     for (int n = 0; n < product.n; ++n) b[k][n] = element(block, product.b, product.type, product.b_k_major, n, k);
   }

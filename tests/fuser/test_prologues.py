@@ -74,3 +74,17 @@ def test_transformations_around_accelerate():
 
     with fusing():
         assert_close(*(jax.jit(partial(results, wrap))() for wrap in (jaxconv.accelerate, lambda f: f)), 1e-4)
+
+
+def residual_block(x, w, b):
+    """The epilogue of the first pass would store both a value and its activation."""
+    y = conv(x, w) + b.astype(x.dtype)
+    return conv(jax.nn.leaky_relu(y), w) + y
+
+
+def test_an_epilogue_stores_only_what_an_activation_follows_from(request):
+    shapes = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(64, 128, 128, 64), (1, 3, 64, 64), (64,)])
+    assert prologues(explained(residual_block, *shapes)) == [("forward", "x")]
+    request.getfixturevalue("any_price")
+    check(residual_block, X, W, B)
+    check(training(residual_block), X, W, B)

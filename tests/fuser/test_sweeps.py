@@ -56,3 +56,18 @@ def test_a_step_on_the_kernels_works_in_place(backend, norm):
     assert any("jaxconv_sweep" in line and "operand_alias" in line for line in lowered.as_text().splitlines())
     with jax.default_device(cpu):
         assert_close(got, step(X, W, B))
+
+
+def test_a_shortcut_goes_first_so_that_the_sweep_can_overwrite_its_operand(backend):
+    def model(x, w, b):
+        y = conv(x, w)
+        return conv(jax.nn.silu(group_norm(y, b)), w[..., :4]) + conv(y, w[:1, :1, :, :4])
+
+    with jax.default_matmul_precision("highest"), running_on(backend, Pick(sms=2)):
+        lowered = jax.jit(jaxconv.accelerate(model)).lower(X, W, B)
+        got = lowered.compile()(X, W, B)
+    assert any("jaxconv_sweep" in line and "operand_alias" in line for line in lowered.as_text().splitlines())
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_close(got, model(X, W, B))
+        with jaxconv.options(target="sm_90a"):
+            assert_close(*(jax.jit(training(each))(X, W, B) for each in (jaxconv.accelerate(model), model)))

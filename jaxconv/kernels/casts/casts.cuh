@@ -28,7 +28,8 @@ JAXCONV_INLINE void casts(const Arguments& arguments) {
     if (block >= cast.blocks) return;
     constexpr int source = cast.source, target = cast.target;
     const auto move = [&](int at, auto count) {
-      const auto loaded = ptx::load_global<Vector<float, decltype(count){}>>(arguments.buffer<const float>(source) + at);
+      const auto loaded =
+          ptx::load_global<Vector<float, decltype(count){}>>(arguments.buffer<const float>(source) + at);
       ptx::store_global(arguments.buffer<To>(target) + at, convert_all<To, decltype(count){}>(loaded.at));
     };
     const int first = (block * C::threads + ptx::thread_index()) * C::vector;

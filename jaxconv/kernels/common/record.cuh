@@ -63,9 +63,8 @@ struct RecordOperands {
   using Loaded = Named<C::operands[k].type>;
 
   template <int k>
-  static constexpr bool by_pixel =
-      C::operands[k].varies == Varies::all || C::operands[k].varies == Varies::pixel ||
-      (C::operands[k].varies == Varies::example_channel && C::examples > 1);
+  static constexpr bool by_pixel = C::operands[k].varies == Varies::all || C::operands[k].varies == Varies::pixel ||
+                                   (C::operands[k].varies == Varies::example_channel && C::examples > 1);
 
   const Arguments& arguments;
   i64 instance;

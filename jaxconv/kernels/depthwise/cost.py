@@ -19,7 +19,9 @@ _TURN = 47
 _TAP_LOAD = 4
 _TAP_SUM = 21
 _EPILOGUE = 0.83
-_PROLOGUE = 1.0
+_PROLOGUE = 0.79
+_IMAGE = 5  # More, for each further image that a prologue reads.
+_BY_PIXEL = 11
 
 _ISSUE_CYCLES = 0.89
 _LONE_WARP_CYCLES = 0.95
@@ -43,7 +45,8 @@ def cost_us(layout: Layout) -> float:
     checked = 1 - prod(1 - each.streamed.checked / max(1, len(each.streamed.touched)) for each in layout.slides)
     turn = layout.products * layout.features + streamed / layout.pieces[1] * (_LOAD + _CHECK * checked) + _TURN
     turn = turn + (streamed + held / 2) * (itemsize == 2) * _WIDENING + taps * (turns > 1) * _TAP_LOAD
-    turn = turn + (streamed * load_of(problem, 0).instructions + held * load_of(problem, 1).instructions) * _PROLOGUE
+    for count, load in ((streamed, load_of(problem, 0)), (held, load_of(problem, 1))) if problem.prologues else ():
+        turn = turn + count * (load.instructions * _PROLOGUE + load.further_images * _IMAGE + load.by_pixel * _BY_PIXEL)
     # A chunk that sees only padding is skipped.
     kept = prod(min(1, (each.streamed.extent + each.chunk) / each.taps) for each in layout.slides)
     epilogue = held * instructions(problem) * _EPILOGUE

@@ -21,7 +21,6 @@ _START = 330
 _CLUSTER_START = 490
 _NEXT_WAVE = 9300  # A block that takes over an SM starts with an empty pipeline.
 _STEP = 49
-_FETCH_POWER = 1e-09
 _FINISH = 53
 _RESULT_BYTE = 0.033
 _UNBUFFERED_BYTE = 0.043  # More, for results that wait for a staging buffer.
@@ -40,20 +39,23 @@ _FETCH_LATENCY = 1400
 _REFILL = 920  # From the release of an operand's stage until it is full again, when memory is busy.
 _FLUSH = 63
 
-_PROLOGUE_INSTRUCTION = 1.4  # For each value of a warp that has a scheduler to itself.
-_PROLOGUE_PARTNER = 0.6  # The share of that which a second warp adds.
-_PROLOGUE_ROUND = 14
-_PROLOGUE_PADDING = 9  # More, for each axis on which it must find the padding.
-_PROLOGUE_STEP = 250
-_PROLOGUE_LOAD = 6  # For each operand that a step loads again.
-_PROLOGUE_BYTE = 0.011  # Of shared memory.
-_PROLOGUE_SLOWDOWN = 0.16  # The share of its time that wgmma does not hide, as both take issue slots and power.
+_PROLOGUE_INSTRUCTION = 1.2  # For each value of a warp that has a scheduler to itself.
+_PROLOGUE_PARTNER = 0.46  # The share of that which a second warp adds.
+_PROLOGUE_BY_PIXEL = 33  # More in a round, for each operand that it loads for the pixel or its example.
+_PROLOGUE_ROUND = 13
+_PROLOGUE_START = 1300
+_PROLOGUE_PADDING = 11  # More, for each axis on which it must find the padding.
+_PROLOGUE_STEP = 190
+_PROLOGUE_LOAD = 6.5  # For each operand that a step loads again.
+_PROLOGUE_BYTE = 0.0066  # Of shared memory.
+_PROLOGUE_SLOWDOWN = 0.35  # The share of its time that wgmma does not hide, as both take issue slots and power.
 
 _TRANSPOSED_BYTE = 0.0078  # Of shared memory, in the TF32 weight gradient.
 _TRANSPOSED_ROUND = 130
-_TRANSPOSED_SLICE = 16
-_TRANSPOSED_STEP = 60
-_TRANSPOSED_RESULT = 0.25  # For each sum, as threads store them.
+_TRANSPOSED_SLICE = 18
+_TRANSPOSED_WAIT = 68  # More, if the sums leave no registers for the next slice.
+_TRANSPOSED_STEP = 52
+_TRANSPOSED_RESULT = 0.37  # For each sum, as threads store them.
 
 _MULTICAST_SHARE = 0.54  # Of a shared row's time.
 _SHALLOW_RING = 0.26  # The slowdown with one stage. More stages even out late loads.
@@ -68,7 +70,7 @@ _NARROW_ROWS = 0.058  # More time in memory, if a tile has only one cache line o
 
 def cost_us(layout: Layout) -> float:
     gemm, warpgroups, problem = layout.gemm, layout.tiling.warpgroups, layout.gemm.problem
-    multiply = (_step_cycles(layout) + _FETCH_POWER * _fetched_bytes(layout)) * layout.steps / layout.splits
+    multiply = _step_cycles(layout) * layout.steps / layout.splits
     finish = _FINISH + _store_cycles(layout) + _epilogue_cycles(layout)
     finish = finish + layout.tiling.transposes * warpgroups.tile_rows * warpgroups.tile_columns * _TRANSPOSED_RESULT
     tile = overlap(6, multiply, (multiply + finish) / 2) if warpgroups.teams > 1 else multiply + finish
@@ -83,7 +85,7 @@ def cost_us(layout: Layout) -> float:
     cycles = rounds * tile + uneven + finish * (warpgroups.teams > 1) + layout.resident_bytes * _RESIDENT_BYTE
     busy = problem.instances * layout.tiles / (layout.slots * rounds)
     cycles = cycles * (1 + _CLUSTER_SLOWDOWN * (layout.tiling.cluster > 1)) * busy**_IDLE_GAIN
-    cycles = cycles + _START + _CLUSTER_START * (layout.tiling.cluster > 1)
+    cycles = cycles + _START + _CLUSTER_START * (layout.tiling.cluster > 1) + _PROLOGUE_START * bool(problem.prologues)
     cycles = cycles + layout.keeps_filter * (waves - 1) * _NEXT_WAVE
     lines = warpgroups.tile_columns * ITEMSIZE[problem.out_dtype] / 128
     narrow = (warpgroups.tile_columns < gemm.columns) * _NARROW_ROWS / lines
@@ -95,12 +97,6 @@ def cost_us(layout: Layout) -> float:
 def _crossing(pitch: int, row_bytes: int) -> float:
     """The share of rows of this length, `pitch` bytes apart, that cross from one cache line into the next."""
     return max(0, min(pitch, row_bytes) - gcd(pitch, 128)) / 128
-
-
-def _fetched_bytes(layout: Layout) -> float:
-    """Those that a block takes from L2 in one step."""
-    slabs = (layout.row_slab, *[layout.column_slab] * layout.column_slabs, *layout.further_slabs)
-    return layout.raw_scale * sum(slab.loaded_bytes / slab.sharers for slab in slabs)
 
 
 def _store_cycles(layout: Layout) -> float:
@@ -144,6 +140,7 @@ def _prologue_cycles(layout: Layout) -> tuple[float, int]:
             ) * slab.shift_rows
             padded_axes = len(gemm.walks) * (not (is_dense if index else is_flat)(gemm))
             one = layout.vector(index) * load.instructions * _PROLOGUE_INSTRUCTION + _PROLOGUE_ROUND
+            one = one + load.by_pixel * _PROLOGUE_BY_PIXEL
             reloads = (not gemm.is_weight and layout.chunks > 1) * load.channel_values * _PROLOGUE_LOAD
             rounds = ceil_div(rows, layout.round_rows(index))
             times.append(rounds * (one + padded_axes * _PROLOGUE_PADDING) + reloads)
@@ -182,7 +179,8 @@ def _step_cycles(layout: Layout) -> float:
         shared = (wgmmas * 32 * n + layout.loaded_bytes + read) * _TRANSPOSED_BYTE
         splitting = ceil_div(layout.column_slab.panels * tiling.depth, 48) * _TRANSPOSED_ROUND
         busy = overlap(8, wgmmas * n / 2, shared, loads, splitting, _LOAD_LATENCY / (layout.stages - 1))
-        return busy + tiling.depth / 8 * _TRANSPOSED_SLICE + _TRANSPOSED_STEP
+        waits = _TRANSPOSED_SLICE + (warpgroups.sums > 160) * _TRANSPOSED_WAIT
+        return busy + tiling.depth / 8 * waits + _TRANSPOSED_STEP
     if gemm.problem.prologues:
         prologues, moved_bytes = _prologue_cycles(layout)
         shared, stages = shared + moved_bytes * _PROLOGUE_BYTE, stages - 0.5

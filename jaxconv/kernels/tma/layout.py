@@ -223,7 +223,9 @@ class Layout:
         if self.tiling.prologue_warpgroups:
             return PROLOGUE_REGISTERS[warpgroups.count, self.tiling.prologue_warpgroups]
         has_many_sums = warpgroups.sums * (1 + bool(self.run_steps)) > 160
-        return 152 if warpgroups.count == 3 else 216 + has_many_sums * (16 if self.parts == 1 else 8), 0
+        if warpgroups.count == 3:
+            return 152, 0
+        return 216 + has_many_sums * (16 if self.parts == 1 else 8), 0
 
     def vector(self, index: int) -> int:
         """The channels that a thread takes of an operand that has a prologue."""

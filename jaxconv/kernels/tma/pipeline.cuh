@@ -5,8 +5,8 @@
 // two blocks of a cluster take neighbouring tiles, and multicast the operand that they have in common.
 //
 // With C::parts above 1, the stages that TMA fills are raw float32, and the consumers read a second ring. See
-// parts.cuh. With C::transposes they read both rings, as transposed.cuh has it. If an operand has a prologue, further warpgroups apply it between the load and the product. See
-// prologue.cuh.
+// parts.cuh. With C::transposes they read both rings, as transposed.cuh has it. If an operand has a prologue, further
+// warpgroups apply it between the load and the product. See prologue.cuh.
 //
 // A kernel supplies `Tile`, made from the arguments, the index of a cluster's tile and the block's index in its
 // cluster:
@@ -132,8 +132,8 @@ struct Pipeline {
         loaded.wait_until_full();
         split.wait_until_empty();
         if constexpr (C::transposes) {
-          transpose_slab<C, 1 + (producer_registers >= 64)>(loaded.buffer() + Tile::x_bytes, split.buffer(), 32 * warp + lane,
-                                                            C::positions - tile.position);
+          transpose_slab<C, 1 + (producer_registers >= 64)>(loaded.buffer() + Tile::x_bytes, split.buffer(),
+                                                            32 * warp + lane, C::positions - tile.position);
           tile.advance();
         } else {
           split_stage<C, (producer_registers - 24) / 16>(loaded.buffer(), split.buffer(), warp, lane);
@@ -156,7 +156,8 @@ struct Pipeline {
         int turn = warpgroup;
         for (u32 index = first; index < end; index += stride) {
           Tile tile(arguments, index, peer);
-          Transform{{arguments, tile.instance}}.template run<C::prologue_warpgroups / count>(tile, loaded, base + ready_offset, turn);
+          Transform{{arguments, tile.instance}}.template run<C::prologue_warpgroups / count>(tile, loaded,
+                                                                                             base + ready_offset, turn);
         }
       }
     });

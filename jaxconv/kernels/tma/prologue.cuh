@@ -70,7 +70,8 @@ struct SlabPrologue {
   JAXCONV_INLINE u32 place(int round) const {
     constexpr u32 step = round_rows * slab.row_bytes;
     const u32 first = panel * Constant<slab.panel_bytes()>() + first_row * slab.row_bytes + element * sizeof(In);
-    return round_rows % 8 ? swizzled(first + round * step, slab.row_bytes) : swizzled(first, slab.row_bytes) + round * step;
+    return round_rows % 8 ? swizzled(first + round * step, slab.row_bytes)
+                          : swizzled(first, slab.row_bytes) + round * step;
   }
 
   JAXCONV_INLINE auto run_at(const Origin<C>& origin, u32 row) const {
@@ -80,7 +81,8 @@ struct SlabPrologue {
       unroll_down<C::rank>([&](auto a) {
         constexpr Walk walk = C::walks[a];
         constexpr u32 extent = image == Image::source ? walk.source : walk.target;
-        const u32 at = take_digit(position, walk.positions) * (image == Image::source ? walk.step : 1) + origin.shift[a];
+        const u32 at =
+            take_digit(position, walk.positions) * (image == Image::source ? walk.step : 1) + origin.shift[a];
         inside &= at < extent, pixel += at * pitch, pitch *= extent;
       });
     }

@@ -5,7 +5,8 @@
 // a panel.
 //
 // The order of the depth is free, so each lane of a quad takes a quarter of a step's positions in a row. Its taps along
-// the last axis then share their loads. A quarter is 2 more than a multiple of 4, which keeps the quad off its own banks.
+// the last axis can then share their loads. A quarter is 2 more than a multiple of 4, which keeps the quad off its own
+// banks.
 //
 // A transposed stage is [slices of 8 positions][columns][32 bytes]. Of each 32 columns, the (c + 8 * i)-th is feature
 // 4 * c + i, so that neither the transposition nor the final stores need more than whole vectors.
@@ -29,7 +30,8 @@ JAXCONV_INLINE void transpose_slab(u32 from, u32 to, u32 thread, int remaining) 
 #pragma unroll
     for (u32 i = 0; i < 4 * batch; ++i) {
       const u32 item = lesser(first + i / 4 * units, items - 1), row = item % quarter + i % 4 * quarter;
-      rows[i / 4][i % 4] = ptx::load_shared<Vector<u32, 4>>(from + swizzled((item / quarter * y.rows + row) * 128 + 16 * chunk, 128));
+      rows[i / 4][i % 4] =
+          ptx::load_shared<Vector<u32, 4>>(from + swizzled((item / quarter * y.rows + row) * 128 + 16 * chunk, 128));
       if (!C::flat_target && C::positions % C::depth != 0 && int(row) >= remaining) rows[i / 4][i % 4] = {};
     }
 #pragma unroll
@@ -49,13 +51,13 @@ struct TransposedConsumer : Consumer<C> {
   using Base = Consumer<C>;
   static constexpr Slab x = C::row_slab, y{1, C::warpgroup_columns, 32, 0, 1, 1, 0, true};
   static constexpr int quarter = C::depth / 4, sets = Base::blocks / x.shifts;
-  static constexpr bool slides = x.shift_rows == 1;
-  // Two batches of wgmmas are under way at a time, each with its own registers of x.
+  // With enough registers two slices are under way at a time, and neighbouring taps share their loads.
   static constexpr bool overlaps = Base::blocks * (Base::n / 2 + 8) + 32 <= C::consumer_registers;
-  static constexpr int batch = overlaps ? Base::blocks : 1;
+  static constexpr bool slides = overlaps && x.shift_rows == 1;
   using Pair = Vector<u32, 2>;
 
-  u32 first_panel = this->first_row / (32 * x.shifts) + this->warp / 2, channel = this->warp % 2 * 16 + this->lane / 4 * 2;
+  u32 first_panel = this->first_row / (32 * x.shifts) + this->warp / 2,
+      channel = this->warp % 2 * 16 + this->lane / 4 * 2;
 
   using Base::Base;
 
@@ -69,27 +71,25 @@ struct TransposedConsumer : Consumer<C> {
     const u64 columns = y.descriptor(transposed);
     Pair window[sets][quarter + x.shifts];
 #pragma unroll
-    for (int first = 0; first < quarter / 2 * Base::blocks; first += batch) {
-      const int slice = first / Base::blocks;
-      u32 a[batch][4];
+    for (int slice = 0; slice < quarter / 2; ++slice) {
+      u32 a[Base::blocks][4];
 #pragma unroll
-      for (int i = 0; i < 2 * batch; ++i) {
-        const int block = (first + i / 2) % Base::blocks, set = block / x.shifts, shift = block % x.shifts;
-        const int place = 2 * slice + i % 2 + shift * x.shift_rows;
+      for (int i = 0; i < 2 * Base::blocks; ++i) {
+        const int set = i / 2 / x.shifts, shift = i / 2 % x.shifts, place = 2 * slice + i % 2 + shift * x.shift_rows;
         const bool is_first_use = (shift == 0 || i % 2) && (slice == 0 || shift + i % 2 >= x.shifts - 1);
         Pair& pair = window[set][slides ? place : 0];
         if (!slides || is_first_use) pair = load(set, place);
         a[i / 2][i % 2 * 2] = pair.at[0], a[i / 2][i % 2 * 2 + 1] = pair.at[1];
       }
 #pragma unroll
-      for (int i = 0; i < 4 * batch; ++i) ptx::pin(a[i / 4][i % 4]);
-      first ? ptx::wgmma_fence() : this->fence();
+      for (int i = 0; i < 4 * Base::blocks; ++i) ptx::pin(a[i / 4][i % 4]);
+      slice ? ptx::wgmma_fence() : this->fence();
 #pragma unroll
-      for (int i = 0; i < batch; ++i) {
-        ptx::wgmma_from_registers<Base::n>(this->sums[(first + i) % Base::blocks], a[i], columns + slice * Constant<y.panel_bytes()>() / 16);
+      for (int i = 0; i < Base::blocks; ++i) {
+        ptx::wgmma_from_registers<Base::n>(this->sums[i], a[i], columns + slice * Constant<y.panel_bytes()>() / 16);
       }
       ptx::wgmma_commit();
-      ptx::wgmma_wait<overlaps || !slides>();
+      ptx::wgmma_wait<overlaps>();
     }
     this->wait();
   }
@@ -97,9 +97,11 @@ struct TransposedConsumer : Consumer<C> {
   // row_at(panel, shift, channel) is the start of a row of the result, as a Run.
   template <class RowAt>
   JAXCONV_INLINE void store(const Epilogue<C>& epilogue, int column, RowAt&& row_at) const {
+    // Worked out ahead of the products, the stores' places would take registers from them.
+    const u32 panel = ptx::settled(first_panel), own_channel = ptx::settled(channel);
 #pragma unroll
     for (int i = 0; i < 2 * Base::blocks; ++i) {
-      const Run<i64> row = row_at(first_panel + i / 2 / x.shifts * 2, i / 2 % x.shifts, channel + i % 2);
+      const Run<i64> row = row_at(panel + i / 2 / x.shifts * 2, i / 2 % x.shifts, own_channel + i % 2);
       if (!row.exists) continue;
 #pragma unroll
       for (int j = 0; j < Base::n / 16; ++j) {

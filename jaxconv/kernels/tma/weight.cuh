@@ -138,7 +138,8 @@ struct WeightTile {
   JAXCONV_INLINE Row row_of(int own_panel, int shift, int own_channel) const {
     u32 panel = first_panel + own_panel;
     const bool exists = panel < C::panels;
-    const int channel = take_digit(panel, chunks) * width + own_channel, tap = take_digit(panel, shift_sets) * x.shifts + shift;
+    const int channel = take_digit(panel, chunks) * width + own_channel,
+              tap = take_digit(panel, shift_sets) * x.shifts + shift;
     return {exists && tap < last_taps, int(panel) * last_taps + tap, channel};
   }
 
@@ -156,9 +157,8 @@ struct WeightTile {
     const auto store = [&](u32 from, Spot spot) {
       const Row row = row_of(spot.row / (width * x.shifts), spot.row / width % x.shifts, spot.row % width);
       if (!row.exists) return;
-      ptx::tma_store(
-          arguments.maps[Results<C>::template map<0>], from,
-          {column + spot.column, group, row.channel, row.tap, instance * C::splits + split});
+      ptx::tma_store(arguments.maps[Results<C>::template map<0>], from,
+                     {column + spot.column, group, row.channel, row.tap, instance * C::splits + split});
     };
 #pragma unroll
     for (int index = 0; index < Subtiles<C>::count; ++index) {

@@ -14,8 +14,8 @@
 
 #include "common/epilogue.cuh"
 #include "common/geometry.cuh"
-#include "common/ptx/memory.cuh"
 #include "common/prologue.cuh"
+#include "common/ptx/memory.cuh"
 #include "common/ptx/mma.cuh"
 #include "common/ptx/threads.cuh"
 #include "common/reductions.cuh"
@@ -198,9 +198,8 @@ struct Toeplitz {
                   target_elements = i64(rows) * columns * C::groups;
     if constexpr (!weight) {
       load_planes<1, C::kernel_rows, C::kernel_pitch>(kernels, 0, [](int i, int j) {
-            return pixel_in(tap_rows, tap_columns, backward ? tap_rows - 1 - i : i,
-                            backward ? tap_columns + 7 - j : j - 8);
-          });
+        return pixel_in(tap_rows, tap_columns, backward ? tap_rows - 1 - i : i, backward ? tap_columns + 7 - j : j - 8);
+      });
     }
 #pragma unroll 1
     for (u32 tile = block; tile < C::tiles; tile += C::tile_blocks) {
