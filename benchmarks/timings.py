@@ -102,13 +102,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     named = layers | jobs.problems() | {f"steps/{name}": make for name, make in STEPS.items()}
     chosen = results.chosen(parser, arguments.patterns, named).values()
     passes = [each.problem(kind) for each in chosen if isinstance(each, Workload) for kind in Pass]
-    of_steps = {each: None for make in chosen if callable(make) for each in estimate.problems(make()) if each.epilogue}
+    of_steps = {
+        each: None
+        for make in chosen
+        if callable(make)
+        for each in estimate.problems(make())
+        if each.epilogue or each.prologues
+    }
     fused = [*(each for each in chosen if isinstance(each, Problem)), *of_steps]
     samples = []
     for name in arguments.family or FITTED:
         samples += [sampled(name, each, arguments.tilings) for each in closest(name, passes, arguments.passes)]
         if name in ("im2col", "halo"):  # An epilogue multiplies their tilings.
             samples += [sampled(name, each, 2 * arguments.tilings) for each in fused]
+        elif planner.FAMILIES[name].takes_prologues:
+            samples += [sampled(name, each, arguments.tilings) for each in fused if each.prologues]
     if not (samples := [each for each in samples if each.timings]):
         parser.error(f"--family must serve some of these layers, got {arguments.family}")
     old = read(arguments.file) if arguments.file.exists() else []

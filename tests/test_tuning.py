@@ -14,9 +14,12 @@ import jaxconv
 from jaxconv import planner
 from jaxconv.api import autotune
 from jaxconv.gpu import H100
+from jaxconv.problem import Pass
 from jaxconv.runtime import timing
 from tests import harness
+from tests.epilogues import fused
 from tests.harness import Expectation, Pick, abstract_inputs, draw, layer, passes, running_on
+from tests.kernels.test_prologues import case_of, with_every_operand
 
 STORED = Path(__file__).with_name("tuning_v1.json")
 CASE = layer(64, (28, 28), 128, 128, (3, 3))
@@ -164,3 +167,18 @@ def test_other_bad_input(tmp_path):
         jaxconv.Tuning.load(path)
     with pytest.raises(TypeError, match=r"tuning must come from .*Tuning\.load, got 'tuning\.json'"):
         jaxconv.options(tuning="tuning.json")
+
+
+@pytest.mark.emulated
+@pytest.mark.usefixtures("pretended_gpu")
+def test_a_pass_with_a_prologue_is_tuned_and_stored(tmp_path):
+    prologues = (with_every_operand("x"),)
+    run, (inputs, _) = (
+        fused(SMALL, Pass.FORWARD, None, "bfloat16", prologues),
+        case_of(SMALL, Pass.FORWARD, prologues, "bfloat16"),
+    )
+    with jaxconv.options(strict=True):
+        jaxconv.autotune(run, *inputs).save(tmp_path / "tuning.json")
+    with jaxconv.options(tuning=(loaded := jaxconv.Tuning.load(tmp_path / "tuning.json"))):
+        ((row,), (choice,)) = jaxconv.explain(run, *inputs), loaded._choices
+    assert (choice.problem.prologues, choice.family, choice.tile) == (prologues, row.family, row.tile)

@@ -78,11 +78,11 @@ def _is_resizable(region: Region) -> bool:
 
 
 def _pays(region: Region, gpu: Gpu) -> bool:
-    """A joint costs XLA a copy. With a sum in the region, it costs only a write beside the work that waits for that."""
+    """A joint costs XLA a copy. In a norm it costs at most a write, beside the work that waits for the norm's sums."""
     pieces, makers = region.pieces, region.program.makers
     if len(pieces) > _MOST_PIECES:
         return False
-    moves = {each: (each in region.frames) if region.sums else 2 for each in region.joints}
+    moves = {each: (each in region.frames) if region.has_statistics else 2 for each in region.joints}
     parts = ((type_of(part.value), moves[each]) for each, parts in region.joints.items() for part in parts)
     saved_us = kernel_us(0, sum(count * each.size * each.dtype.itemsize for each, count in parts))
     saved_us -= (len(pieces) - 1) * len(region.sums) * LAUNCH_US

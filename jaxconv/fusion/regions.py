@@ -7,7 +7,9 @@ leaves it but through passes, broadcasts, sums over pixels, and *joints*: concat
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate, pairwise
+from math import prod
 from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Literal, Var
@@ -17,6 +19,7 @@ from jaxconv.fusion.constants import Constants
 from jaxconv.fusion.flatten import placement, readers_of, variables
 from jaxconv.fusion.graph import is_regular_pass
 from jaxconv.fusion.pointwise import is_pointwise
+from jaxconv.fusion.statistics import fed_back
 from jaxconv.fusion.views import Factor, IrregularError, View, is_viewable, shape_of, type_of
 from jaxconv.ops.primitives import KINDS
 from jaxconv.problem import FLOATS
@@ -53,6 +56,10 @@ class Regions:
                     region = Region(self, equation, image)
                     seen.update(region.frames)
                     yield from [region] * bool(region.joints)
+
+    @cached_property
+    def reach(self) -> dict[Var, int]:
+        return fed_back(self.equations)
 
     def is_free(self, value: Any, depth: int = 0) -> bool:
         """Whether it follows from broadcasts alone. Its pieces are then made afresh, and it may have any readers."""
@@ -107,6 +114,10 @@ class Region:
     def is_closed(self) -> bool:
         parts = ((part.start, part.end) for parts in self.joints.values() for part in parts)
         return not self._is_open and len(self.pieces) > 1 and set(parts) <= set(self.pieces)
+
+    @property
+    def has_statistics(self) -> bool:
+        return any(self.program.reach.get(each, 0) >= prod(self.shape) for each in self.sums)
 
     def statistics(self) -> Iterator["Region"]:
         """For each concatenation, the part of the region that only takes sums of it. The whole is made all the same."""

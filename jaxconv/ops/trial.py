@@ -80,14 +80,14 @@ def checker(problem: Problem) -> Callable[[Callable[..., list[jax.Array]]], bool
 def _checker_by_parts(problem: Problem) -> Callable[[Callable[..., list[jax.Array]]], bool]:
     """A prologue's result is no outer product. So XLA computes it, for the planner's choice of the bare pass."""
     bare, shapes = replace(problem, prologues=()), operand_shapes(problem)
-    operands = jax.jit(lambda: [_counting(like, 5 + 2 * (index % 2)) for index, like in enumerate(shapes)])()
+    operands = jax.jit(lambda: [_counting(like, 5 + 2 * (index % 2), first=1) for index, like in enumerate(shapes)])()
     prepared = jax.jit(jax.vmap(partial(after_prologues, problem.kind, problem.prologues)))(*operands)
     wanted = lowered(bare, planner.cheapest(bare, device.target_gpu(None)), Options()).compile()(*prepared)
     return lambda program: bool(_agree(program(*operands), wanted))
 
 
-def _counting(like: jax.ShapeDtypeStruct, period: int) -> jax.Array:
-    return (jnp.arange(like.size, dtype="uint32") % period).astype(like.dtype).reshape(like.shape)
+def _counting(like: jax.ShapeDtypeStruct, period: int, first: int = 0) -> jax.Array:
+    return (jnp.arange(like.size, dtype="uint32") % period + first).astype(like.dtype).reshape(like.shape)
 
 
 def _pass_along(axis: Axis, kind: Pass, first: np.ndarray, second: np.ndarray) -> np.ndarray:

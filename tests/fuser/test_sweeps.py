@@ -61,7 +61,7 @@ def test_a_step_on_the_kernels_works_in_place(backend, norm):
 def test_a_shortcut_goes_first_so_that_the_sweep_can_overwrite_its_operand(backend):
     def model(x, w, b):
         y = conv(x, w)
-        return conv(jax.nn.silu(group_norm(y, b)), w[..., :4]) + conv(y, w[:1, :1, :, :4])
+        return conv(conv(jax.nn.silu(group_norm(y, b)), w), w[..., :4]) + conv(y, w[:1, :1, :, :4])
 
     with jax.default_matmul_precision("highest"), running_on(backend, Pick(sms=2)):
         lowered = jax.jit(jaxconv.accelerate(model)).lower(X, W, B)

@@ -18,6 +18,7 @@ from jaxconv.runtime import compiler, nvrtc
 from tests import covering
 from tests.epilogues import drawn, fused, random_epilogue
 from tests.harness import offered
+from tests.kernels.test_prologues import case_of, with_every_operand
 from tests.layers import showcase
 
 WORKLOADS = {each.name: each for each in workloads.read()}
@@ -76,6 +77,21 @@ def test_each_family_compiles_with_a_random_epilogue(family):
     inputs, _ = drawn(case, Pass.FORWARD, epilogue, "bfloat16")
     (plans,) = offered(fused(case, Pass.FORWARD, epilogue, "bfloat16"), inputs, family=family, sms=1).values()
     check_compiles(plans[0], "sm_90a", 512)
+
+
+@pytest.mark.parametrize("kind", [Pass.FORWARD, Pass.BACKWARD_WEIGHT])
+@pytest.mark.parametrize("family", [name for name, each in FAMILIES.items() if each.takes_prologues])
+def test_each_family_compiles_with_prologues(family, kind):
+    case, prologues = showcase(family), tuple(map(with_every_operand, kind.operands.strip("w")))
+    inputs, _ = case_of(case, kind, prologues, "bfloat16")
+    (plans,) = offered(fused(case, kind, None, "bfloat16", prologues), inputs, family=family, sms=1).values()
+    check_compiles(plans[0], "sm_90a", 512)
+
+
+def test_the_tf32_weight_gradient_compiles():
+    plan = cheapest(WORKLOADS["pde_unet_tf32"].problem(Pass.BACKWARD_WEIGHT), H100)
+    assert plan.tiling.transposes
+    check_compiles(plan, "sm_90a")
 
 
 @pytest.mark.parametrize("name", ["resnet50_7_expand", "convnext_56_k7"])

@@ -11,9 +11,10 @@ from jaxconv.problem import Pass
 from tests.epilogues import check_epilogue
 from tests.fusion import EVERYTHING, check_fusion
 from tests.harness import check_layer
+from tests.kernels.test_prologues import check_prologues, with_every_operand
 from tests.layers import LAYERS, showcase
 
-MORE = ["strided", "instances", "exact_f32", "odd_channels"]
+MORE = ["strided", "instances", "tf32", "exact_f32", "odd_channels"]
 
 
 @pytest.mark.gpu
@@ -34,4 +35,6 @@ if __name__ == "__main__":
     if sys.argv[1] in FAMILIES:
         check_fusion("gpu", case, EVERYTHING, **settings)
         check_epilogue("gpu", case, Pass.BACKWARD_DATA, masked_gradient("bfloat16"), **settings)
+        for kind in (Pass.FORWARD, Pass.BACKWARD_WEIGHT) * FAMILIES[sys.argv[1]].takes_prologues:
+            check_prologues("gpu", case, kind, tuple(map(with_every_operand, kind.operands.strip("w"))), **settings)
     print(len(check_layer("gpu", case, **settings)), "plans ran")

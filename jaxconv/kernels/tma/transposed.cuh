@@ -51,9 +51,10 @@ struct TransposedConsumer : Consumer<C> {
   using Base = Consumer<C>;
   static constexpr Slab x = C::row_slab, y{1, C::warpgroup_columns, 32, 0, 1, 1, 0, true};
   static constexpr int quarter = C::depth / 4, sets = Base::blocks / x.shifts;
-  // With enough registers two slices are under way at a time, and neighbouring taps share their loads.
-  static constexpr bool overlaps = Base::blocks * (Base::n / 2 + 8) + 32 <= C::consumer_registers;
-  static constexpr bool slides = overlaps && x.shift_rows == 1;
+  // With enough registers neighbouring taps share their loads, and with more two slices are under way at a time. If
+  // ptxas runs short of them, it makes each wgmma wait for the last.
+  static constexpr int spare_registers = C::consumer_registers - Base::blocks * (Base::n / 2 + 8);
+  static constexpr bool slides = spare_registers >= 32 && x.shift_rows == 1, overlaps = spare_registers >= 48;
   using Pair = Vector<u32, 2>;
 
   u32 first_panel = this->first_row / (32 * x.shifts) + this->warp / 2,
