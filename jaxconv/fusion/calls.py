@@ -9,6 +9,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxconv.fusion.flatten import Equations
+from jaxconv.ops import group
 
 
 def calling(place: JaxprEqn, function: Callable[..., Any], settings: Hashable, atoms: Sequence[Any]) -> list[JaxprEqn]:
@@ -29,6 +30,13 @@ def inlined(
 def _traced(place: JaxprEqn, function: Callable[..., Any], settings: Hashable, atoms: Sequence[Any]) -> Any:
     with place.ctx.manager, jax.disable_jit(False):
         return _calling.trace(function, settings, *(atom.aval for atom in atoms)).jaxpr.jaxpr
+
+
+def separately(place: JaxprEqn, fused: group.Function, written: group.Function, atoms: Sequence[Any]) -> JaxprEqn:
+    """An equation of `group.bind_separate`."""
+    with place.ctx.manager:
+        jaxpr = jax.make_jaxpr(partial(group.bind_separate, fused, written))(*(atom.aval for atom in atoms))
+    return renamed(jaxpr.jaxpr, atoms, place)[0][0]
 
 
 def renamed(jaxpr: Any, atoms: Sequence[Any], place: JaxprEqn) -> tuple[list[JaxprEqn], list[Any]]:

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxconv.fusion.calls import renamed
+from jaxconv.fusion.calls import separately
 from jaxconv.fusion.flatten import Readers, placement, readers_of
 from jaxconv.fusion.frames import renaming
 from jaxconv.fusion.views import is_viewable, type_of
@@ -62,8 +61,5 @@ def _only_ours_read(value: Var, readers: Readers) -> bool:
 def _joined(casts: Sequence[JaxprEqn], options: Options) -> JaxprEqn:
     sources, targets = [each.invars[0] for each in casts], [each.outvars[0] for each in casts]
     given: dict[str, Any] = {"dtypes": tuple(type_of(each).dtype for each in targets), "options": options}
-    with casts[0].ctx.manager:
-        fused = jax.make_jaxpr(partial(CASTS.bind, **given))(*map(type_of, sources))
-        jaxpr = jax.make_jaxpr(partial(group.bind, fused, partial(one_by_one, **given)))(*map(type_of, sources))
-    ((call,), _) = renamed(jaxpr.jaxpr, sources, casts[0])
+    call = separately(casts[0], partial(CASTS.bind, **given), partial(one_by_one, **given), sources)
     return call.replace(outvars=targets)

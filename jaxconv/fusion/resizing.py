@@ -33,7 +33,12 @@ class Resized:
 
 
 def can_resize(equation: JaxprEqn, checked: frozenset[str] = frozenset()) -> bool:
-    """A custom derivative's rule must be pointwise too, and so must those of the calls in it."""
+    """A custom derivative's rule must be pointwise too, and so must those of the calls in it.
+
+    It is traced with a tangent for every operand, so it must not ask which of them are zero.
+    """
+    if equation.params.get("symbolic_zeros") and len(equation.invars) > 1:
+        return False
     if equation.primitive.name == _CUSTOM and (name := operation_name(equation)) not in checked:
         try:
             rule = _rule(equation)

@@ -6,7 +6,7 @@ from typing import Any
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var, no_effects
 
-from jaxconv.fusion.calls import renamed
+from jaxconv.fusion.calls import renamed, separately
 from jaxconv.fusion.flatten import leading_to, variables
 from jaxconv.fusion.graph import Entry, Node, Role
 from jaxconv.fusion.storage import Storage
@@ -37,7 +37,7 @@ class Writer:
         if node and node.base in storage.movable:
             if node in storage.stored and node not in self.unwritten:
                 atom = self._computed(node, site, note=self._note(node))
-                self._atoms[node] = self._behind_barrier(node, atom)[0] if storage.is_pinned(node) else atom
+                self._atoms[node] = self._behind_barrier(node, atom) if storage.is_pinned(node) else atom
             return
         equation = entry.equation.replace(invars=[self._read(each, site) for each in entry.inputs])
         if node and node in storage.readers.get(entry.inputs[0].base if entry.inputs else node, ()):
@@ -53,7 +53,11 @@ class Writer:
         self._index = place.index
         atoms = [self._read(each, 2 * each.turn + 1) for each in inputs]
         if waits_for:
-            atoms[0], *done = self._behind_barrier(place, atoms[0], *map(self._atoms.__getitem__, waits_for))
+            # JAX cannot transpose a barrier for only some of its operands, so derivatives leave this one out.
+            both = [atoms[0], *map(self._atoms.__getitem__, waits_for)]
+            barrier = separately(place.equation, lax.optimization_barrier_p.bind, lambda *arrays: arrays, both)
+            self._written.append((self._index, barrier))
+            atoms[0], *done = barrier.outvars
             self._atoms.update(zip(waits_for, done, strict=True))
         equations, results = renamed(jaxpr, atoms, place.equation)
         self._written += [(self._index, each) for each in equations]
@@ -92,7 +96,7 @@ class Writer:
                 self._copies[key] = self._computed(node, site, None if is_first else node)
             elif is_at_hand and node.role is not Role.RENAMING:
                 last = self._hidden.get(node) or self._atoms.get(node, node.atom)
-                self._copies[key] = self._hidden[node] = self._behind_barrier(node if node.equation else copy, last)[0]
+                self._copies[key] = self._hidden[node] = self._behind_barrier(node if node.equation else copy, last)
             else:
                 self._copies[key] = self._computed(node, site, copy)
         return self._copies[key]
@@ -104,12 +108,12 @@ class Writer:
         self._written.append((self._index, _noted(equation, note)))
         return equation.outvars[0]
 
-    def _behind_barrier(self, place: Any, *atoms: Any) -> list[Var]:
+    def _behind_barrier(self, place: Any, atom: Any) -> Var:
         """It stands on the mesh of the node `place`."""
         changes = {"primitive": lax.optimization_barrier_p, "params": {}, "effects": no_effects}
-        equation = place.equation.replace(invars=[*atoms], outvars=[Var(each.aval) for each in atoms], **changes)
+        equation = place.equation.replace(invars=[atom], outvars=[Var(atom.aval)], **changes)
         self._written.append((self._index, equation))
-        return equation.outvars
+        return equation.outvars[0]
 
     def _note(self, node: Node) -> str:
         is_framed = any(each.framer and each.framer.turn == node.turn for each in node.inputs)

@@ -48,22 +48,29 @@ class BoundSink:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EpilogueConfig(Config):
-    """common/epilogue.cuh describes the members."""
+class RecordConfig(Config):
+    """common/record.cuh describes the members."""
 
     Sum: CType
     Expression: Epilogue
     operands: tuple[BoundOperand, ...]
     operand_count: int
-    sinks: tuple[BoundSink, ...]
-    sink_count: int
-    is_plain: bool
-    splits: int
     siblings: int
     examples: int
     result_elements: int
     channels: int
-    merges_pixels: bool
+    merges_pixels: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpilogueConfig(Config):
+    """common/epilogue.cuh describes the members."""
+
+    record: RecordConfig
+    sinks: tuple[BoundSink, ...]
+    sink_count: int
+    is_plain: bool
+    splits: int
     partials: int
     partials_bytes: int
     split_bytes: int
@@ -107,20 +114,23 @@ def epilogue_config(problem: Problem, splits: int = 1, partials: int = 0, *, add
         )
         for index, sink in enumerate(epilogue.sinks)
     ]
-    return EpilogueConfig(
+    record = RecordConfig(
         Sum=CType[problem.sum_dtype],
         Expression=epilogue,
         operands=(*operands, UNUSED),
         operand_count=len(operands),
-        sinks=tuple(sinks),
-        sink_count=len(sinks),
-        is_plain=epilogue.is_plain,
-        splits=splits,
         siblings=problem.siblings,
         examples=problem.batch,
         result_elements=problem.elements(problem.kind.result),
         channels=result_channels(problem),
         merges_pixels=problem.merged_pixels > 1,
+    )
+    return EpilogueConfig(
+        record=record,
+        sinks=tuple(sinks),
+        sink_count=len(sinks),
+        is_plain=epilogue.is_plain,
+        splits=splits,
         partials=partials * problem.merged_pixels * bool(epilogue.reductions),
         partials_bytes=sum(sizes),
         split_bytes=split_bytes(problem, added_splits),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxconv.epilogue import Epilogue, Varies
-from jaxconv.kernels.epilogue import UNUSED, BoundOperand, operand_buffer
+from jaxconv.kernels.epilogue import UNUSED, BoundOperand, RecordConfig, operand_buffer
 from jaxconv.kernels.source import Config, CType
 from jaxconv.problem import ITEMSIZE, Problem
 
@@ -17,7 +17,7 @@ _BY_PIXEL = 1.6  # To find and load an operand that varies with the pixel or wit
 
 @dataclass(frozen=True, kw_only=True)
 class OperandsConfig(Config):
-    """Each is an inner struct, with the members of common/prologue.cuh's OperandConfig."""
+    """Each is an inner struct, which common/prologue.cuh describes."""
 
     First: dict[str, object]
     Second: dict[str, object]
@@ -72,18 +72,16 @@ def operands_config(problem: Problem) -> OperandsConfig:
 
 
 def _members(problem: Problem, tensor: str) -> dict[str, object]:
-    record = problem.prologue(tensor)
-    members: dict[str, object] = {"has_prologue": bool(record), "result_elements": problem.elements(tensor)}
-    if not record:
-        return members
-    operands = _bound(problem, tensor)
-    return members | {
-        "Sum": CType["float64" if problem.dtype == "float64" else "float32"],
-        "Expression": record,
-        "operands": (*operands, UNUSED),
-        "operand_count": len(operands),
-        "merges_pixels": False,
-        "siblings": problem.siblings,
-        "examples": problem.batch,
-        "channels": problem.shape(tensor)[-1],
-    }
+    if not (record := problem.prologue(tensor)):
+        return {"has_prologue": False, "result_elements": problem.elements(tensor)}
+    config = RecordConfig(
+        Sum=CType["float64" if problem.dtype == "float64" else "float32"],
+        Expression=record,
+        operands=(*_bound(problem, tensor), UNUSED),
+        operand_count=len(record.operands),
+        siblings=problem.siblings,
+        examples=problem.batch,
+        result_elements=problem.elements(tensor),
+        channels=problem.shape(tensor)[-1],
+    )
+    return {"has_prologue": True, **config.members()}

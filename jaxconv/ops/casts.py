@@ -1,6 +1,6 @@
 """A primitive that casts several float32 arrays to 16 bits. XLA would launch a kernel for each.
 
-It stands only inside a group, whose derivatives are those of the casts.
+It stands only inside a group, whose derivatives and `vmap` are those of the casts.
 """
 
 from collections.abc import Sequence
@@ -11,13 +11,13 @@ import jax
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import mlir
 
 from jaxconv.kernels.casts.launch import casts_launch
 from jaxconv.ops.convolution import Options
 from jaxconv.ops.custom_call import call_launches
 from jaxconv.ops.lowering import partitioned_devices
-from jaxconv.problem import Pass
+from jaxconv.problem import MAX_EXTENT, Pass
 from jaxconv.runtime import device, handlers
 
 CASTS = Primitive("jaxconv_casts")
@@ -29,6 +29,8 @@ def one_by_one(*arrays: jax.Array, dtypes: Sequence[np.dtype], options: Options)
 
 
 def _together(*arrays: jax.Array, dtypes: Sequence[np.dtype], options: Options) -> list[jax.Array]:
+    if not all(isinstance(each.size, int) and 0 < each.size <= MAX_EXTENT for each in arrays):  # After a vmap.
+        return one_by_one(*arrays, dtypes=dtypes, options=options)
     pairs = [*zip(arrays, dtypes, strict=True)]
     launch = casts_launch([(each.size, dtype.name) for each, dtype in pairs])
     results = [(each.shape, dtype.name) for each, dtype in pairs]
@@ -47,6 +49,5 @@ def _abstract(*operands: ShapedArray, dtypes: Sequence[np.dtype], options: Optio
 
 CASTS.def_impl(one_by_one)
 CASTS.def_abstract_eval(_abstract)
-batching.primitive_batchers[CASTS] = lambda arrays, axes, **parameters: (one_by_one(*arrays, **parameters), axes)
 mlir.register_lowering(CASTS, mlir.lower_fun(one_by_one))
 mlir.register_lowering(CASTS, on_cuda, platform="cuda")

@@ -20,6 +20,7 @@ Function = Callable[..., Sequence[jax.Array]]
 @dataclass(frozen=True, eq=False)
 class _Written:
     function: Function
+    separate: Function | None = None
 
     def __repr__(self) -> str:
         return "..."
@@ -28,6 +29,12 @@ class _Written:
 def bind(fused: Any, written: Function, *operands: Any) -> list[jax.Array]:
     """`fused` is a closed jaxpr. Both give the same results."""
     return GROUP.bind(*operands, jaxpr=fused, written=_Written(written))
+
+
+def bind_separate(fused: Function, written: Function, *operands: Any) -> list[jax.Array]:
+    """For functions of arrays of any shapes, whose results each follow element by element from their own operand."""
+    jaxpr = jax.make_jaxpr(fused)(*map(jax.typeof, operands))
+    return GROUP.bind(*operands, jaxpr=jaxpr, written=_Written(written, fused))
 
 
 def _run(*operands: jax.Array, jaxpr: Any, written: _Written) -> list[jax.Array]:
@@ -50,6 +57,8 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, written
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, jaxpr: Any, written: _Written) -> tuple[Any, Any]:
+    if written.separate:
+        return bind_separate(written.separate, written.function, *operands), axes
     fused = jax.make_jaxpr(jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes)))(*operands)
     return bind(fused, jax.vmap(written.function, tuple(axes)), *operands), [0] * len(jaxpr.out_avals)
 

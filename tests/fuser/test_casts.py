@@ -65,3 +65,13 @@ def test_under_grad_and_vmap():
 
     with fusing():
         assert_close(results(jaxconv.accelerate(model)), results(model), 1e-2)
+
+
+def test_a_vmap_of_one_parameter_leaves_the_others_unmapped():
+    def with_head(head, backbone, x):
+        return (features := model(backbone, x)), model([head], features)
+
+    heads, x = jax.tree.map(lambda each: np.stack([each, -each]), PARAMETERS[0]), np.float16(X)
+    with fusing():
+        mapped = (jax.vmap(f, (0, None, None), (None, 0)) for f in (jaxconv.accelerate(with_head), with_head))
+        assert_close(*(jax.jit(each)(heads, PARAMETERS[:2], x) for each in mapped), 1e-2)

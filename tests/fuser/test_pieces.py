@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.custom_derivatives import SymbolicZero
 
 import jaxconv
 from jaxconv.fusion import pieces
@@ -109,3 +110,22 @@ def test_the_sums_of_a_concatenation_that_stays_come_from_its_pieces():
     rows = explained(normed_skip, X, W, B)
     assert [row.layer.endswith(("sum", "sums")) for row in rows] == [True, True, False, False]
     check(training(normed_skip), X, W, B)
+
+
+@pytest.mark.usefixtures("any_price")
+def test_a_rule_that_skips_zero_tangents_goes_on_skipping_them():
+    @jax.custom_jvp
+    def power(x, a):
+        return x**a
+
+    @partial(power.defjvp, symbolic_zeros=True)
+    def _(primals, tangents):
+        (x, a), (dx, da) = primals, tangents
+        change = a * x ** (a - 1) * dx
+        return power(x, a), change if isinstance(da, SymbolicZero) else change + jnp.log(x) * x**a * da
+
+    def model(x):
+        return conv(power(jnp.concatenate([x, -x], -1), 2.0), jnp.concatenate([W, W], 2))
+
+    with fusing():
+        assert_close(*(jax.jit(partial(jax.jvp, each))((X,), (X,)) for each in (jaxconv.accelerate(model), model)))

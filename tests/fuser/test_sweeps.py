@@ -11,7 +11,20 @@ from jax import lax
 import jaxconv
 from jaxconv.fusion import prices
 from tests import covering
-from tests.fuser.layers import B, W, X, assert_close, batch_norm, block, check, conv, explained, group_norm, training
+from tests.fuser.layers import (
+    B,
+    W,
+    X,
+    assert_close,
+    batch_norm,
+    block,
+    check,
+    conv,
+    explained,
+    fusing,
+    group_norm,
+    training,
+)
 from tests.harness import Pick, running_on
 
 
@@ -71,3 +84,15 @@ def test_a_shortcut_goes_first_so_that_the_sweep_can_overwrite_its_operand(backe
         assert_close(got, model(X, W, B))
         with jaxconv.options(target="sm_90a"):
             assert_close(*(jax.jit(training(each))(X, W, B) for each in (jaxconv.accelerate(model), model)))
+
+
+def test_a_shortcut_that_goes_first_can_be_transposed():
+    def model(shortcut):
+        y = conv(X, W)
+        return jnp.tanh(group_norm(y, B)), conv(y, shortcut)
+
+    def transposed(function):
+        return jax.linear_transpose(lambda w: function(w)[1], W[..., :4])(X[..., :4])
+
+    with fusing():
+        assert_close(*(jax.jit(partial(transposed, each))() for each in (jaxconv.accelerate(model), model)))

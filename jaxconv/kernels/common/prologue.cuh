@@ -7,12 +7,12 @@
 
 namespace jaxconv {
 
-// An instance of the operand has P::result_elements values. Without a prologue, only that is known.
-template <class P>
-concept OperandConfig = requires { are_counts(P::result_elements); } && (!P::has_prologue || RecordConfig<P>);
-
+// Each says whether it `has_prologue`. If so it is a RecordConfig, and else it has only the `result_elements` of one.
 template <class C>
-concept OperandsConfig = OperandConfig<typename C::First> && OperandConfig<typename C::Second>;
+concept OperandsConfig = requires {
+  typename C::First;
+  typename C::Second;
+};
 
 template <class C, int index>
 constexpr auto operand_config() {
@@ -28,6 +28,7 @@ struct Operand {
   using In = typename C::In;
   using P = decltype(operand_config<C, index>());
   static constexpr bool has_prologue = P::has_prologue;
+  static_assert(!has_prologue || RecordConfig<P>);
 
   const Arguments& arguments;
   i64 instance;

@@ -23,6 +23,7 @@ namespace jaxconv {
 // A group has C::multiplier features. One access to each tensor takes a piece of so many elements.
 template <class C>
 concept DepthwiseConfig = EpilogueConfig<C> && OperandsConfig<C> && requires {
+  typename C::In;
   are<Pass>(C::kind);
   are<const Slide*>(C::slides);
   are_counts(C::rank, C::batch, C::groups, C::multiplier, C::vector, C::chunks, C::chunk_taps);
