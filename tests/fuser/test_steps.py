@@ -20,19 +20,19 @@ from tests.fuser.layers import batch_norm, block, conv, explained, fusing, train
 
 # The shapes of the inputs, and the gigabytes that the operations left to XLA touch at the real size.
 CASES = {
-    "resnet50": ([(8, 64, 64, 3)], 13.1),
+    "resnet50": ([(8, 64, 64, 3)], 1.8),
     "resnet50_inference": ([(2, 64, 64, 3)], 0.47),
-    "efficientnet_b0": ([(8, 64, 64, 3)], 9.8),
+    "efficientnet_b0": ([(8, 64, 64, 3)], 0.7),
     "convnext_t": ([(2, 64, 64, 3)], 30.4),
-    "unet3d": ([(2, 16, 16, 16, 1)], 2.9),
-    "private_wide_resnet": ([(4, 16, 16, 3)], 6.7),
-    "vae_decoder": ([(1, 4, 4, 16)], 4.0),
-    "diffusion_unet": ([(2, 16, 16, 3), (2, 128)], 7.9),
-    "vocoder": ([(2, 4, 80)], 0.03),
-    "periodic_equinox": ([(2, 2, 16, 16)], 36.8),
-    "cyclegan": ([(2, 3, 32, 32)], 99),
-    "diffwave": ([(2, 1, 64), (2, 512)], 99),
-    "esrgan": ([(1, 3, 8, 8)], 99),
+    "unet3d": ([(2, 16, 16, 16, 1)], 0.12),
+    "private_wide_resnet": ([(4, 16, 16, 3)], 5.9),
+    "vae_decoder": ([(1, 4, 4, 16)], 0.27),
+    "diffusion_unet": ([(2, 16, 16, 3), (2, 128)], 3.7),
+    "vocoder": ([(2, 4, 80)], 0.02),
+    "periodic_equinox": ([(2, 2, 16, 16)], 0.01),
+    "cyclegan": ([(2, 3, 32, 32)], 12.5),
+    "diffwave": ([(2, 1, 64), (2, 512)], 0.07),
+    "esrgan": ([(1, 3, 8, 8)], 0.15),
 }
 
 
