@@ -107,18 +107,15 @@ def _jvp(operands: Any, tangents: Any, **parameters: Any) -> tuple[Any, Any]:
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], **parameters: Any) -> tuple[list[jax.Array], list[int]]:
-    """The new axis joins the batch or the instances. Where that would copy the source, the epilogue is left to XLA.
-
-    Prologues always are, as they were priced for the pass without this axis.
-    """
+    """The new axis joins the batch or the instances. Where that would copy an image, the records are left to XLA."""
     fusion = Fusion(**parameters)
-    if axes[0] is None or fusion.convolution.prologues:
+    if None in axes[: len(fusion.kind.operands.strip("w"))]:
         results = jax.vmap(fusion.compose, tuple(axes))(*operands)
         return results, [0] * len(results)
     is_shared = [False, True, *(axis is None for axis in fusion.convolution.operand_axes(BATCH))]
-    joins_batch = all(sink.has_examples for sink in fusion.epilogue.sinks) and all(
-        axis is None for axis, shared in zip(axes, is_shared, strict=True) if shared
-    )
+    is_shared += [True] * (len(operands) - len(is_shared))
+    may_join = all(sink.has_examples for sink in fusion.epilogue.sinks) and not fusion.convolution.prologues
+    joins_batch = may_join and all(axis is None for axis, shared in zip(axes, is_shared, strict=True) if shared)
     moved = [
         each if joins_batch and shared else batching.bdim_at_front(each, axis, operands[0].shape[axes[0]])
         for each, axis, shared in zip(operands, axes, is_shared, strict=True)

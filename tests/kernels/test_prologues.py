@@ -169,6 +169,19 @@ def test_on_lax_and_under_vmap(kind):
     )
 
 
+@pytest.mark.parametrize("kind", covering.every(2, Pass))
+def test_the_elements_of_a_vmap_are_instances(backend, kind):
+    case, prologues = layer(2, (9, 7), 64, 32, (3, 3)), tuple(map(with_every_operand, kind.operands.strip("w")))
+    inputs, sums = zip(*(case_of(case, kind, prologues, "bfloat16", seed=seed) for seed in range(3)), strict=True)
+    stacked, run = [*map(np.stack, zip(*inputs, strict=True))], jax.vmap(fused(case, kind, None, "bfloat16", prologues))
+    program, runs = every_candidate(backend, run, stacked, among=covering.one_of_each_family)
+    for (result,), plans in zip(program(*stacked), runs, strict=True):
+        assert [(problem.instances, problem.prologues) for problem in plans] == [(3, prologues)]
+        np.testing.assert_array_equal(
+            np.float64(result), np.float64(np.stack(sums).astype(result.dtype)), describe(plans)
+        )
+
+
 def test_a_prologue_has_one_store():
     builder = Builder()
     builder.reduce(Action.SUM, builder.sum)
