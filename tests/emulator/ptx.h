@@ -191,6 +191,7 @@ template <int count>
 void claim_registers() {
   emulator::set_registers(count, true);
 }
+constexpr bool wgmma_needs_defined_sums = false;
 inline void pin(float&) {}
 inline void pin(u32&) {}
 template <int pending>

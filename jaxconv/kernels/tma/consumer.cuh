@@ -51,7 +51,10 @@ struct Consumer : Seat<C> {
 
   // A tile's first wgmma overwrites the sums, so they need zeros only if it may have none.
   JAXCONV_INLINE void begin() {
-    if constexpr (promotes || C::may_be_empty) for_sums([](float& sum, float& total) { (promotes ? total : sum) = 0; });
+    if constexpr (promotes) for_sums([](float&, float& total) { total = 0; });
+    if constexpr (ptx::wgmma_needs_defined_sums || (C::may_be_empty && !promotes)) {
+      for_sums([](float& sum, float&) { sum = 0; });
+    }
   }
   JAXCONV_INLINE void fence() {
     for_sums([](float& sum, float&) { ptx::pin(sum); });

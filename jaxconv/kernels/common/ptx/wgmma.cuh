@@ -27,6 +27,9 @@ JAXCONV_INLINE void wgmma_wait() {
 JAXCONV_INLINE void pin(float& accumulator) { asm volatile("" : "+f"(accumulator)::"memory"); }
 JAXCONV_INLINE void pin(u32& operand) { asm volatile("" : "+r"(operand)::"memory"); }
 
+// CUDA 12's ptxas runs wgmmas one at a time if their accumulators start undefined, even where the first ignores them.
+constexpr bool wgmma_needs_defined_sums = __CUDACC_VER_MAJOR__ < 13;
+
 // An asm statement cannot take a parameter pack, so these list the operand numbers for each N. Operands 0 to 2 are the
 // descriptors and the flag, 3 is the first accumulator, and the two after the last are the operands' majors.
 // clang-format off
