@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -167,7 +168,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--candidates", action="store_true", help="time every candidate plan, not only the cheapest")
     parser.add_argument("--family", choices=planner.FAMILIES, help="use only this family's kernels")
     parser.add_argument("--limits", choices=TARGETS, help="plan within the instructions and memory of this GPU")
-    parser.add_argument("--held-out", action="store_true", help="run held_out.csv: layers that nothing was tuned on")
+    files = parser.add_mutually_exclusive_group()
+    files.add_argument("--held-out", action="store_true", help="run held_out.csv: layers that nothing was tuned on")
+    files.add_argument("--csv", type=Path, help="run the layers of this file, such as benchmarks/cliffs.csv")
     parser.add_argument("--repeats", type=int, default=9, help="calls of each contender (default 9)")
     arguments = parser.parse_args(argv)
     if arguments.repeats < 1:
@@ -175,15 +178,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     if arguments.torch and not importlib.util.find_spec("torch"):
         parser.error("--torch needs PyTorch, which is not installed")
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.6")  # The rest is for PyTorch.
-    named = {each.label: each for each in workloads.read("held_out" if arguments.held_out else "workloads")}
-    chosen = results.chosen(parser, arguments.patterns, named).values()
+    if arguments.csv and not arguments.csv.is_file():
+        parser.error(f"--csv must name a file, got {arguments.csv}")
+    name = "held_out" if arguments.held_out else "workloads"
+    layers = workloads.from_file(arguments.csv) if arguments.csv else workloads.read(name)
+    chosen = results.chosen(parser, arguments.patterns, {each.label: each for each in layers}).values()
+    if any(each.dtype == "float64" for each in chosen):
+        jax.config.update("jax_enable_x64", True)
 
     choice = Choice(arguments.candidates, arguments.family, arguments.limits)
     trials = [
-        lower(each, kind, choice, with_lax=not arguments.no_lax) for each in tqdm(chosen, "planning") for kind in Pass
+        lower(each, kind, choice, with_lax=not arguments.no_lax)
+        for each in tqdm(chosen, "planning")
+        for kind in each.passes
     ]
     run(trials, arguments.repeats)
-    section = "held_out" if arguments.held_out else arguments.limits or "layers"
+    section = arguments.csv.stem if arguments.csv else name if arguments.held_out else arguments.limits or "layers"
     results.write(arguments.json, section, rows := [*map(record, trials)])
     if arguments.torch:
         time_torch([trial for trial in trials if not trial.workload.mapped], arguments.repeats)

@@ -1,4 +1,7 @@
-"""Reads workloads.csv, the suite, and held_out.csv, layers of published models that no kernel or cost was tuned on.
+"""Reads files of layers.
+
+workloads.csv is the suite, held_out.csv has layers of published models that no kernel or cost was tuned on, and
+cliffs.csv has layers of awkward kinds.
 
 `tf32` is float32 at default precision, and `f32` at the highest. `2:0/1:1` gives low:high padding for each axis. Layout
 `last` is NHWC with HWIO, and `first` is NCHW with OIHW. `both:16` maps every pass over 16 inputs and 16 filters.
@@ -19,7 +22,7 @@ from jaxconv.api.autotune import served_problems
 from jaxconv.problem import Pass, Problem
 from tests.oracle import Layer
 
-_DTYPES = {"bf16": "bfloat16", "f16": "float16", "tf32": "float32", "f32": "float32"}
+_DTYPES = {"bf16": "bfloat16", "f16": "float16", "tf32": "float32", "f32": "float32", "f64": "float64", "i8": "int8"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,10 @@ class Workload:
     @property
     def label(self) -> str:
         return f"{self.family}/{self.name}"
+
+    @property
+    def passes(self) -> list[Pass]:
+        return [Pass.FORWARD] if self.dtype == "int8" else list(Pass)
 
     def own_shape(self, tensor: str) -> tuple[int, ...]:
         return {"x": self.layer.lhs_shape, "w": self.layer.rhs_shape, "y": self.layer.out_shape}[tensor]
@@ -68,10 +75,14 @@ class Workload:
 
 
 def read(name: str = "workloads") -> list[Workload]:
-    return [_workload(row) for row in csv.DictReader(Path(__file__).with_name(f"{name}.csv").read_text().splitlines())]
+    return from_file(Path(__file__).with_name(f"{name}.csv"))
 
 
-def _workload(row: dict[str, str]) -> Workload:
+def from_file(path: Path) -> list[Workload]:
+    return [*map(from_row, csv.DictReader(path.read_text().splitlines()))]
+
+
+def from_row(row: dict[str, str]) -> Workload:
     sizes = [int(size) for size in row["size"].split("x")]
     rank, (batch, channels, features, groups) = (
         len(sizes),

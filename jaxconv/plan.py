@@ -65,10 +65,19 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Rewrite:
+    """One of the ways in jaxconv/rewrites/, by its name, and that way's free choice."""
+
+    way: str
+    number: int
+
+
+@dataclass(frozen=True)
 class Plan:
     """`workspace_bytes` is for one instance. `tile` describes the family's `tiling` to people.
 
-    A plan `by_example` runs each example as an instance, so that no tile spans two of them.
+    A plan `by_example` runs each example as an instance, so that no tile spans two of them. With `rewrites`, the
+    launches are those of another problem, and the cost includes XLA's copies to it and back.
 
     With `swapped_shape`, the kernels want w viewed in that shape and then its last two axes swapped. It may differ from
     the shape in the caller's problem, because the planner can merge an axis with the channels.
@@ -82,6 +91,7 @@ class Plan:
     cost_us: float = 0.0
     tiling: Hashable = None
     by_example: bool = False
+    rewrites: tuple[Rewrite, ...] = ()
 
 
 class UnservedError(Exception):

@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import product
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from jaxconv.epilogue import Varies
-from jaxconv.gpu import OLDEST_CAPABILITY, Gpu
+from jaxconv.gpu import OLDEST_CAPABILITY, Gpu, floor_us
 from jaxconv.kernels.cost import kernel_us
 from jaxconv.kernels.depthwise import family as depthwise
 from jaxconv.kernels.family import Family
@@ -19,34 +19,49 @@ from jaxconv.kernels.sweep import family as sweep
 from jaxconv.kernels.thin import family as thin
 from jaxconv.kernels.tma import halo, im2col
 from jaxconv.kernels.toeplitz import family as toeplitz
-from jaxconv.plan import MAX_BUFFERS, Plan, UnservedError, require
-from jaxconv.problem import FLOATS, ITEMSIZE, MAX_EXTENT, Axis, Pass, Problem
+from jaxconv.plan import MAX_BUFFERS, Plan, Rewrite, UnservedError, require
+from jaxconv.problem import FLOATS, MAX_EXTENT, RECORD_TYPES, Axis, Pass, Problem
+from jaxconv.rewrites.route import Route, routes
 
 FAMILIES: dict[str, Family[Any]] = {
     module.FAMILY.name: module.FAMILY for module in (im2col, halo, thin, depthwise, toeplitz, mma, simt)
 }
 _TOO_LARGE = "the epilogue does not fit in the GPU's shared memory"
+_FROM_INT8 = ("int8", "int32", "bfloat16", "float16", "float32")
+_NEAR, _OFFERED = 1.5, 3
+_cost_us = attrgetter("cost_us")
 
 
 def candidates(problem: Problem, gpu: Gpu) -> list[Plan]:
-    """Every family's plans, cheapest first."""
-    check_served(problem, gpu)
-    plans: list[Plan] = []
-    for view in views(problem).values():
-        for family in _families(problem):
-            with suppress(UnservedError):
-                plans.extend(family.candidates(view, gpu))
-    require(plans, _TOO_LARGE)
-    return sorted(plans, key=lambda plan: plan.cost_us)
+    """Every family's plans, and the best for each rewrite that comes near them, cheapest first."""
+    best, plans = cheapest(problem, gpu), []
+    for view, family in product(views(problem).values(), _families(problem)):
+        with suppress(UnservedError):
+            plans.extend(family.candidates(view, gpu))
+    near = [route for route in routes(problem)[1:] if _least_us(route) <= _NEAR * best.cost_us]
+    rewritten = sorted((plan for route in near if (plan := cheapest_on(route, gpu))), key=_cost_us)
+    return sorted(
+        [*plans, *(plan for plan in rewritten[:_OFFERED] if plan.cost_us <= _NEAR * best.cost_us)], key=_cost_us
+    )
 
 
-def built(problem: Problem, gpu: Gpu, family: str, tiling: Hashable, *, by_example: bool = False) -> Plan:
+def built(
+    problem: Problem,
+    gpu: Gpu,
+    family: str,
+    tiling: Hashable,
+    *,
+    by_example: bool = False,
+    rewrites: tuple[Rewrite, ...] = (),
+) -> Plan:
     """The plan with this tiling, whatever it costs. Raises UnservedError unless that is legal."""
     check_served(problem, gpu)
-    view = views(problem).get(by_example)
+    route = Route(problem, rewrites)
+    check_served(route.inner, gpu)
+    view = views(route.inner).get(by_example)
     if view is None:
         raise UnservedError(f"by_example must be {str(not by_example).lower()} for this pass")
-    return FAMILIES[family].plan(view, gpu, tiling)
+    return route.completed(FAMILIES[family].plan(view, gpu, tiling))
 
 
 def views(problem: Problem) -> dict[bool, Problem]:
@@ -67,40 +82,60 @@ def views(problem: Problem) -> dict[bool, Problem]:
 def cheapest(problem: Problem, gpu: Gpu) -> Plan:
     """The first of the candidates. The others are only priced, as a step has hundreds of passes to plan."""
     check_served(problem, gpu)
+    direct, *others = routes(problem)
+    best = cheapest_on(direct, gpu)
+    for route in sorted(others, key=_least_us):
+        if best is None or _least_us(route) < best.cost_us:
+            best = min(filter(None, (best, cheapest_on(route, gpu))), key=_cost_us, default=None)
+    if best is None:
+        raise UnservedError(_TOO_LARGE)
+    return best
+
+
+@lru_cache(maxsize=1024)
+def cheapest_on(route: Route, gpu: Gpu) -> Plan | None:
     bests = []
-    for view in views(problem).values():
-        for family in _families(problem):
-            with suppress(UnservedError):
-                # Keeping no other layout alive spares Python's collector its sweeps.
-                if layout := min(family.layouts(view, gpu), key=family.cost_us, default=None):
-                    bests.append((family.cost_us(layout), partial(family.plan, view, gpu, family.tiling(layout))))
-    require(bests, _TOO_LARGE)
-    return min(bests, key=itemgetter(0))[1]()
+    for view, family in product(views(route.inner).values(), _families(route.inner)):
+        with suppress(UnservedError):
+            check_served(route.inner, gpu)
+            # Keeping no other layout alive spares Python's collector its sweeps.
+            if layout := min(family.layouts(view, gpu), key=family.cost_us, default=None):
+                bests.append((family.cost_us(layout), partial(family.plan, view, gpu, family.tiling(layout))))
+    return route.completed(min(bests, key=itemgetter(0))[1]()) if bests else None
 
 
 @lru_cache(maxsize=1024)
 def takes_at_most(problem: Problem, gpu: Gpu, time_us: float) -> bool:
     """Whether the cheapest plan does. Most answers need no layout or only a few, where `cheapest` prices hundreds."""
     check_served(problem, gpu)
-    if time_us >= kernel_us(0, problem.least_bytes):
-        for view, family in product(views(problem).values(), _families(problem)):
+    for route in (each for each in routes(problem) if _least_us(each) <= time_us):
+        for view, family in product(views(route.inner).values(), _families(problem)):
             with suppress(UnservedError):
-                if any(family.cost_us(layout) <= time_us for layout in family.layouts(view, gpu)):
+                check_served(route.inner, gpu)
+                if any(route.cost_us(family.cost_us(layout)) <= time_us for layout in family.layouts(view, gpu)):
                     return True
     return False
+
+
+def _least_us(route: Route) -> float:
+    """A rewrite is meant to fill tensor cores, so its products count too."""
+    inner = route.inner
+    return route.cost_us(
+        max(kernel_us(0, inner.least_bytes), floor_us(replace(inner, exact=False)) * bool(route.rewrites))
+    )
 
 
 def check_worthwhile(problem: Problem, gpu: Gpu) -> None:
     """Raises UnservedError where lax is known to be faster."""
     is_plain = problem.instances == problem.groups == 1 and len(problem.axes) <= 2
     is_wide = min(problem.channels, problem.features) >= 128 and all(axis.stride == 1 for axis in problem.axes)
-    if 100 <= gpu.capability < 120 and is_plain and is_wide and problem.dtype != "float64":
+    if 100 <= gpu.capability < 120 and is_plain and is_wide and problem.dtype not in ("float64", "int8"):
         raise UnservedError(f"cuDNN runs wide dense layers on {gpu.architecture}'s newer tensor cores, and we do not")
 
 
 def _families(problem: Problem) -> Iterable[Family[Any]]:
     families = [sweep.FAMILY] if problem.is_sweep else FAMILIES.values()
-    return [each for each in families if each.takes_prologues or not problem.prologues]
+    return [each for each in families if each.takes(problem)]
 
 
 def _with_windows_merged(problem: Problem) -> Problem:
@@ -109,18 +144,28 @@ def _with_windows_merged(problem: Problem) -> Problem:
     tiles = last.taps == last.stride and last.dilation == 1 and last.low == 0 and last.size == last.out * last.taps
     if problem.groups > 1 or not tiles or problem.prologue("x") or problem.channels * last.taps > MAX_EXTENT:
         return problem
-    pixels = last.taps if problem.kind is Pass.BACKWARD_DATA else 1
+    pixels = problem.merged_pixels * (last.taps if problem.kind is Pass.BACKWARD_DATA else 1)
     return replace(
         problem, channels=problem.channels * last.taps, axes=(*outer, Axis(last.out, 1)), merged_pixels=pixels
     )
 
 
+def _check_types(problem: Problem, gpu: Gpu) -> None:
+    require(problem.dtype in (*FLOATS, "int8"), f"the kernels take {', '.join(FLOATS)} and int8, not {problem.dtype}")
+    results = _FROM_INT8 if problem.dtype == "int8" else FLOATS
+    require(problem.out_dtype in results, f"the kernels give {', '.join(results)}, not {problem.out_dtype}")
+    if problem.dtype == "int8":
+        require(gpu.capability >= 80, f"int8 needs sm_80 or newer, not {gpu.architecture}")
+        is_plain = problem.kind is not Pass.BACKWARD_WEIGHT and not problem.epilogue
+        require(is_plain, "int8 has no weight gradient and no epilogue")
+    stored = problem.epilogue.dtypes if problem.epilogue else ()
+    for dtype in (*stored, *(operand.dtype for _, operand in problem.further)):
+        require(dtype in RECORD_TYPES, f"an epilogue takes {', '.join(RECORD_TYPES)}, not {dtype}")
+
+
 def check_served(problem: Problem, gpu: Gpu) -> None:
-    for dtype in (problem.dtype, problem.out_dtype):
-        require(dtype in FLOATS, f"the kernels take {', '.join(FLOATS)}, not {dtype}")
+    _check_types(problem, gpu)
     require(not problem.epilogue or problem.kind is not Pass.BACKWARD_WEIGHT, "the weight gradient takes no epilogue")
-    for dtype in (*problem.finish.dtypes, *(operand.dtype for _, operand in problem.further)):
-        require(dtype in ITEMSIZE, f"an epilogue takes {', '.join(ITEMSIZE)}, not {dtype}")
     count, most = len(problem.further) + len(problem.finish.sinks), MAX_BUFFERS - 3
     require(count <= most, f"an epilogue takes up to {most} operands and sinks, not {count}")
     for each in problem.prologues:

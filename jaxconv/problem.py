@@ -15,7 +15,8 @@ from math import prod
 from jaxconv.epilogue import Epilogue, Operand, Prologue, Varies, plain
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
-ITEMSIZE = {"bool": 1, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
+RECORD_TYPES = ("bool", *FLOATS)
+ITEMSIZE = {"bool": 1, "int8": 1, "bfloat16": 2, "float16": 2, "int32": 4, "float32": 4, "float64": 8}
 MAX_EXTENT = 2**30  # Positions along one axis are 32-bit in the kernels.
 
 
@@ -115,6 +116,8 @@ class Problem:
 
     @cached_property
     def sum_dtype(self) -> str:
+        if self.out_dtype in ("int8", "int32"):
+            return "int32"
         return "float64" if "float64" in (self.dtype, self.out_dtype) else "float32"
 
     def shape(self, tensor: str) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from tabulate import tabulate
 
 from jaxconv import planner, records, tuning_v1
 from jaxconv.gpu import Gpu
-from jaxconv.plan import Plan, UnservedError
+from jaxconv.plan import Plan, Rewrite, UnservedError
 from jaxconv.problem import Problem
 
 VERSION = 2
@@ -28,6 +28,7 @@ class Choice:
     family: str
     tiling: Any = None
     by_example: bool = False
+    rewrites: tuple[Rewrite, ...] = ()
     tile: str = ""
     us: float
     planner_us: float | None
@@ -35,11 +36,8 @@ class Choice:
     @staticmethod
     def of(problem: Problem, plan: Plan | None, us: float, planner_us: float | None) -> "Choice":
         choice = Choice(problem=problem, family=LAX, us=us, planner_us=planner_us)
-        return (
-            replace(choice, family=plan.family, tiling=plan.tiling, by_example=plan.by_example, tile=plan.tile)
-            if plan
-            else choice
-        )
+        kept = ("family", "tiling", "by_example", "rewrites", "tile")
+        return replace(choice, **{name: getattr(plan, name) for name in kept}) if plan else choice
 
 
 @dataclass(frozen=True, repr=False)
@@ -132,6 +130,8 @@ def _built(choice: Choice, gpu: Gpu) -> Plan:
     if choice.tiling is None:
         raise UnservedError("no longer exists")
     try:
-        return planner.built(choice.problem, gpu, choice.family, choice.tiling, by_example=choice.by_example)
+        return planner.built(
+            choice.problem, gpu, choice.family, choice.tiling, by_example=choice.by_example, rewrites=choice.rewrites
+        )
     except UnservedError as reason:
         raise UnservedError(f"cannot be built ({reason})") from None

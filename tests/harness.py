@@ -20,6 +20,7 @@ from jaxconv.ops import casts, lowering, primitives
 from jaxconv.ops.fused import FUSED
 from jaxconv.plan import Buffer, Launch
 from jaxconv.problem import Pass
+from jaxconv.rewrites.route import Route, routes
 from tests import covering, emulator, oracle
 
 CHANNELS_LAST = {1: ("NWC", "WIO", "NWC"), 2: ("NHWC", "HWIO", "NHWC"), 3: ("NDHWC", "DHWIO", "NDHWC")}
@@ -47,23 +48,26 @@ class Pick:
 
     With `sms` it plans for a GPU that small, so that pipelines wrap around in small problems. With `target` it plans as
     for that architecture, though the plan still runs on Hopper. With `family`, a pass that it does not serve fails.
-    `among(problem, plans)` narrows the candidates.
+    With `rewritten`, the candidates are the best of each rewrite. `among(problem, plans)` narrows the candidates.
     """
 
     index: int = 0
     sms: int | None = None
     family: str | None = None
     target: str = "sm_90a"
+    rewritten: bool = False
     among: object = None
     offered: dict = field(default_factory=dict)
 
     def __call__(self, problem, gpu):
         gpu = replace(gpu if self.target == "sm_90a" else TARGETS[self.target], sms=self.sms or gpu.sms)
-        plans = [plan for plan in candidates(problem, gpu) if self.family in (None, plan.family)]
+        plans = [planner.cheapest_on(each, gpu) for each in routes(problem)[1:]] if self.rewritten else []
+        plans = [plan for plan in plans or candidates(problem, gpu) if self.family in (None, plan.family)]
         assert plans, f"{self.family} does not serve {problem.kind} {problem.summary}"
         self.offered[problem] = plans = self.among(problem, plans) if self.among else plans
         plan = plans[min(self.index, len(plans) - 1)]
-        further = [sink_buffer(problem, index) for index in range(1, len(problem.finish.sinks))]
+        inner = Route(problem, plan.rewrites).inner
+        further = [sink_buffer(inner, index) for index in range(1, len(inner.finish.sinks))]
         return replace(plan, launches=(poison_launch(gpu.sms * 8 if gpu.sms > 8 else 1, further), *plan.launches))
 
 

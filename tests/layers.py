@@ -49,6 +49,23 @@ LAYERS = {
     "exact_f32": (layer(2, (14, 13), 132, 132, (2, 1), precision="highest"), {"dtype": "float32"}),
     "exact_instances": (layer(2, (9, 8), 64, 36, (3, 3), precision="highest"), {"dtype": "float32", "maps": BOTH}),
     "f64": (layer(2, (5, 6, 7), 6, 20, (2, 3, 2), window_strides=(1, 2, 2)), {"dtype": "float64"}),
+    "f64_odd": (layer(3, (9, 8), 35, 67, (2, 2)), {"dtype": "float64", "maps": BOTH}),
+}
+
+# Each with a way in jaxconv/rewrites/ that suits it.
+REWRITTEN = {
+    "one_frame": ("trim", layer(3, (1, 9, 7), 16, 24, (3, 3, 2)), {}),
+    "far_taps": ("trim", layer(2, (5, 6), 8, 16, (3, 5), rhs_dilation=(6, 3)), {"maps": BOTH}),
+    "text": ("span", layer(3, (20, 12), 1, 16, (5, 12), padding="VALID"), {"dtype": "float32"}),
+    "electrodes": ("span", layer(2, (6, 30), 4, 8, (6, 3), groups=2, padding=[(0, 0), (1, 1)]), {}),
+    "small_image": ("span", layer(9, (3, 2), 8, 8, (5, 4)), {"maps": BOTH}),
+    "stft": ("blocks", layer(2, (410,), 1, 18, (40,), window_strides=(16,), precision="highest"), {"dtype": "float32"}),
+    "fir": ("blocks", layer(1, (333,), 1, 1, (37,)), {"dtype": "float16"}),
+    "aligned_fir": ("blocks", layer(2, (3, 64), 2, 4, (2, 11)), {}),
+    "grouped_fir": ("blocks", layer(2, (90,), 6, 12, (13,), groups=3, window_strides=(2,), padding=[(3, 7)]), {}),
+    "odd_head": ("pad", layer(2, (9, 7), 32, 21, (3, 3)), {}),
+    "odd_groups": ("pad", layer(2, (9, 7), 26, 38, (2, 3), groups=2, window_strides=(2, 1)), {"maps": BOTH}),
+    "joined": ("join", layer(2, (8, 7), 48, 96, (3, 2), groups=4), {}),
 }
 
 

@@ -35,11 +35,11 @@ def problem(kind, batch, size, channels, features, taps=3, stride=1, groups=1, d
         ({"size": 20, "channels": 512, "features": 768, "stride": 2}, "im2col"),
         ({"size": 20, "channels": 512, "features": 768, "taps": 1}, "im2col"),
         ({"size": 100, "channels": 32, "features": 32}, "halo"),
-        ({"size": 20, "channels": 100, "features": 250}, "mma"),
+        ({"size": 20, "channels": 100, "features": 250}, "halo"),
         ({"size": 100, "channels": 3, "features": 40, "taps": 5}, "thin"),
         ({"size": 30, "channels": 8, "features": 8, "groups": 24}, "thin"),
         ({"size": 30, "channels": 1, "features": 1, "groups": 200}, "depthwise"),
-        ({"size": 20, "channels": 64, "features": 64, "dtype": "float64"}, "simt"),
+        ({"size": 20, "channels": 64, "features": 64, "dtype": "float64"}, "mma"),
     ],
 )
 def test_each_family_gets_the_layers_that_it_is_for(kind, sizes, family):

@@ -12,7 +12,7 @@ from jaxconv.epilogue import Builder, Input, Value
 from jaxconv.fusion.bodies import bodies
 from jaxconv.fusion.flatten import placement
 from jaxconv.fusion.views import has_views, type_of
-from jaxconv.problem import ITEMSIZE
+from jaxconv.problem import RECORD_TYPES
 
 Translation = Callable[..., Input]  # From the builder, the equation and its inputs.
 
@@ -103,7 +103,7 @@ def is_widening(equation: JaxprEqn) -> bool:
     if equation.primitive.name != "convert_element_type":
         return False
     old, new = (type_of(atom).dtype for atom in (*equation.invars, *equation.outvars))
-    return old == new or (old.name in ITEMSIZE and old.itemsize < new.itemsize)
+    return old == new or (old.name in RECORD_TYPES and old.itemsize < new.itemsize)
 
 
 def operation_name(equation: JaxprEqn) -> str:
@@ -133,8 +133,8 @@ def _has_record_type(atom: Any) -> bool:
     """A record holds a constant as a float64."""
     name = str(getattr(atom.aval, "dtype", None))
     if isinstance(atom, Literal):
-        return type_of(atom).shape == () and (name in ITEMSIZE or ("int" in name and abs(int(atom.val)) < 2**24))
-    return name in ITEMSIZE and has_views(type_of(atom).shape)
+        return type_of(atom).shape == () and (name in RECORD_TYPES or ("int" in name and abs(int(atom.val)) < 2**24))
+    return name in RECORD_TYPES and has_views(type_of(atom).shape)
 
 
 def has_pointwise_equations(jaxpr: Any) -> bool:

@@ -25,7 +25,7 @@ from jaxconv.ops.call import Call
 from jaxconv.ops.convolution import INSTANCES, Convolution, Options
 from jaxconv.ops.fills import Fill
 from jaxconv.plan import UnservedError
-from jaxconv.problem import ITEMSIZE, Axis, Pass, Problem
+from jaxconv.problem import FLOATS, Axis, Pass, Problem
 
 LHS, RHS, OUT = TENSORS = range(3)
 # The tensors with which each shares its two axes that are not spatial, in the order of its dimension numbers.
@@ -171,7 +171,7 @@ class Found(NamedTuple):
 def cheapest(call: Call, tensors: Sequence[Seen], dtype: np.dtype, gpu: Gpu | None, *, is_gradient: bool) -> Found:
     """The reading that undoes most of what JAX's transformations did, unless another is priced far lower on `gpu`."""
     first, *others = sorted((_found(each, tensors) for each in _readings(call, tensors, is_gradient)), key=_plainness)
-    if gpu is None or dtype.name not in ITEMSIZE:
+    if gpu is None or dtype.name not in FLOATS:
         return first
 
     def price_us(found: Found, pass_us: Callable[[Problem], float]) -> float:

@@ -16,7 +16,7 @@ from jaxconv.fusion.storage import Storage
 from jaxconv.fusion.views import IrregularError, View
 from jaxconv.ops.convolution import Convolution
 from jaxconv.plan import require
-from jaxconv.problem import ITEMSIZE
+from jaxconv.problem import RECORD_TYPES
 
 _UNNAMED = ("convert_element_type", "copy", "name", "pvary", "stop_gradient")
 _MOST_NAMES = 5
@@ -128,7 +128,7 @@ class Record:
 
     def _leaf(self, node: Node, frame: View) -> Value:
         dtype, rank, varies = node.aval.dtype.name, len(frame.base_shape) - self._instances, self._varies(frame)
-        require(dtype in ITEMSIZE, f"an epilogue takes no {dtype}")
+        require(dtype in RECORD_TYPES, f"an epilogue takes no {dtype}")
         axes = (*range(self._instances), *(self._instances + axis for axis in varies.axes(rank)))
         self.leaves.append(Leaf(node, frame, axes))
         return self._builder.operand(dtype, varies)

@@ -32,13 +32,17 @@ class Family(Generic[L]):
     kind: Callable[[L], Hashable]
     offered: int = 2
     takes_prologues: bool = False
+    takes_int8: bool = False
+
+    def takes(self, problem: Problem) -> bool:
+        return (self.takes_prologues or not problem.prologues) and (self.takes_int8 or problem.dtype != "int8")
 
     def tiling(self, layout: L) -> Any:
         source = getattr(layout, "tiling", layout)
         return self.tiling_type(**{field.name: getattr(source, field.name) for field in fields(self.tiling_type)})
 
     def plan(self, problem: Problem, gpu: Gpu, tiling: Hashable) -> Plan:
-        require(self.takes_prologues or not problem.prologues, "it takes no prologue")
+        require(self.takes(problem), "it takes no prologue" if problem.prologues else "it takes no int8")
         layout = self.lay_out(problem, gpu, tiling)
         plan, is_by_example = self.build(layout), problem.siblings > 1
         tile = self.describe(layout) + " by example" * is_by_example

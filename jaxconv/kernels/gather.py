@@ -51,7 +51,8 @@ class GemmTile(NamedTuple):
         """The elements in one load of each operand: as many as its channels and the tile allow."""
         gemm, most = self.gemm, 16 // ITEMSIZE[self.gemm.problem.dtype]
         first = gcd(gemm.source_channels, self.rows if gemm.is_weight else self.depth, most)
-        return first, first if gemm.problem.kind is Pass.BACKWARD_DATA else gcd(gemm.columns, self.columns, most)
+        along_depth = gemm.problem.kind is Pass.BACKWARD_DATA or gemm.problem.dtype == "int8"
+        return first, first if along_depth else gcd(gemm.columns, self.columns, most)
 
     @property
     def loads(self) -> float:

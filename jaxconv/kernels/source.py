@@ -28,6 +28,7 @@ class CType(Enum):
     float16 = "f16"
     float32 = "f32"
     float64 = "f64"
+    int8 = "i8"
     int32 = "i32"
     int64 = "i64"
 

@@ -30,7 +30,7 @@ def partial_run(problem: Problem, operand_bits: int) -> float:
 
 
 def _allowed(problem: Problem, terms: float, operand_bits: int) -> float:
-    if problem.out_dtype != "float32" or problem.rounded_later:
+    if problem.out_dtype != "float32" or problem.rounded_later or problem.dtype == "int8":
         return inf
     # Rounded operands err to both sides, so even at 11 bits they leave half of their allowance.
     spare = _TF32_ALLOWANCE * max(0.5, 1 - 2.0 ** (11 - operand_bits)) if problem.dtype == "float32" else 0

@@ -1,6 +1,7 @@
 """Runs a plan as one custom call, which XLA may partition along its leading axes."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain, count
 from typing import Any
 
@@ -14,9 +15,11 @@ from jax.interpreters import mlir
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.epilogue import operand_buffer
 from jaxconv.ops.convolution import shaped_like
+from jaxconv.ops.epilogue import evaluate
 from jaxconv.ops.folding import swap_filter
 from jaxconv.plan import Launch, Plan
 from jaxconv.problem import Pass, Problem
+from jaxconv.rewrites.route import Route, for_instances
 from jaxconv.runtime import attribute, compiler, device, handlers, nvrtc
 
 
@@ -32,13 +35,17 @@ def call_plan(
     leading, shape = first.shape[: -len(problem.axes) - 2], problem.shape(problem.kind.result)
     if problem.is_sweep:  # Its kernel reads no filter, so none is made.
         second = jnp.zeros((*leading, 0), second.dtype)
+    route = Route(problem, plan.rewrites)
+    inner, (first, second) = route.inner, map(route.mapped, problem.kind.operands, (first, second))
     if plan.swapped_shape:
-        second = swap_filter(second.reshape(*leading, *plan.swapped_shape), problem.groups)
+        second = swap_filter(second.reshape(*leading, *plan.swapped_shape), inner.groups)
 
-    results = [((*leading, *sink.shape(shape)), sink.dtype or problem.sum_dtype) for sink in problem.finish.sinks]
-    operands, aliases = (first, second, *further), tuple(_aliases(problem, plan, spent))
-    workspace = (*leading, plan.workspace_bytes)
-    return call_launches(plan.launches, problem.kind, gpu, operands, results, workspace=workspace, aliases=aliases)
+    call = partial(call_launches, plan.launches, problem.kind, gpu, workspace=(*leading, plan.workspace_bytes))
+    if route.keeps_epilogue:
+        results = [((*leading, *sink.shape(shape)), sink.dtype or problem.sum_dtype) for sink in problem.finish.sinks]
+        return call((first, second, *further), results, aliases=tuple(_aliases(problem, plan, spent)))
+    sums = route.restored(*call((first, second), [((*leading, *inner.shape(problem.kind.result)), inner.out_dtype)]))
+    return for_instances(partial(evaluate, problem.finish), len(leading))(sums, further)
 
 
 def call_launches(

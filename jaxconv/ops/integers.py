@@ -1,4 +1,4 @@
-"""Integer convolutions on CUDA, as a matrix product for each tap. XLA's own are wrong for some grouped int8 layers."""
+"""What no kernel serves of integers on CUDA, as a matrix product a tap. XLA is wrong for some grouped int8 layers."""
 
 import jax
 import jax.numpy as jnp
@@ -31,4 +31,6 @@ def run_integers(problem: Problem, source: jax.Array, w: jax.Array) -> jax.Array
 
     zeros = jnp.zeros((problem.instances, problem.batch, *outs, *w.shape[-2:]), wide)
     total = lax.fori_loop(0, problem.taps, add_tap, zeros)
+    if problem.dtype == problem.out_dtype == "int8":
+        total = total.clip(-128, 127)
     return total.reshape(*total.shape[:-2], -1).astype(problem.out_dtype)

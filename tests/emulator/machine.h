@@ -52,6 +52,8 @@ void copy_commit();
 void copy_wait(int pending);
 void load_matrices(u32* matrices, u32 row, bool transposed);
 void mma(float* d, Type type, const u32* a, u32 b0, u32 b1);
+void mma(int* d, const u32* a, u32 b0, u32 b1);
+void mma(double* d, const u32* a, u32 b0, u32 b1);
 
 }  // namespace emulator
 #pragma GCC visibility pop

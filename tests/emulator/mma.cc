@@ -1,4 +1,5 @@
 // cp.async, ldmatrix and mma.sync. A copy lands only when a wait forces it to.
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -9,7 +10,8 @@ namespace emulator {
 
 void copy_async(u32 to, const void* from, u32 bytes, u32 read_bytes) {
   require(!read_bytes || reinterpret_cast<uintptr_t>(from) % bytes == 0, "a misaligned cp.async");
-  for (u32 at = 0; at < read_bytes; at += 2) check_global(static_cast<const char*>(from) + at, 2, false);
+  const u32 step = bytes > 1 ? 2 : 1;
+  for (u32 at = 0; at < read_bytes; at += step) check_global(static_cast<const char*>(from) + at, step, false);
   void* place = shared(to, bytes, true);
   std::memset(place, 0xff, bytes);
   const auto land = [=] { std::memcpy(std::memset(place, 0, bytes), from, read_bytes); };
@@ -42,30 +44,51 @@ void load_matrices(u32* matrices, u32 row, bool transposed) {
   std::memcpy(matrices, values[self().lane()] + 6, 16);
 }
 
-void mma(float* d, Type type, const u32* a, u32 b0, u32 b1) {
+// One lane's sums of products. element(registers, i) reads the i-th value that they hold.
+template <class Sum, int depth, class Element>
+std::array<Sum, 4> products(const u32* a, u32 b0, u32 b1, Element element) {
   auto& values = self().warp().values;
   u32* own = values[self().lane()];
   std::memcpy(own, a, 16);
   own[4] = b0, own[5] = b1;
   with_warp("the rest of its warp, in mma", [&] {
-    const int pair = type == Type::tf32 ? 1 : 2, depth = 8 * pair;
-    float rows[24][16];  // a's, then b's columns.
+    constexpr int run = depth > 4 ? depth / 8 : 1;  // The values that a lane has in a row.
+    Sum rows[24][depth];                            // a's, then b's columns.
     for (int i = 0; i < 24; ++i) {
       for (int k = 0; k < depth; ++k) {
-        const int far = k / (4 * pair);
-        const u32 bits = values[i % 8 * 4 + k / pair % 4][i < 16 ? i / 8 + 2 * far : 4 + far];
-        rows[i][k] = pair == 1 ? std::bit_cast<float>(bits & ~0x1fffu) : widen(bits >> 16 * (k % 2), type);
+        const int far = k / (4 * run), first = depth == 4 ? i / 8 * 2 : i < 16 ? i / 8 + 2 * far : 4 + far;
+        rows[i][k] = element(values[i % 8 * 4 + k / run % 4] + first, k % run);
       }
     }
     for (int m = 0; m < 16; ++m) {
       for (int n = 0; n < 8; ++n) {
-        float sum = 0;
+        Sum sum = 0;
         for (int k = 0; k < depth; ++k) sum += rows[m][k] * rows[16 + n][k];
-        values[m % 8 * 4 + n / 2][6 + m / 8 * 2 + n % 2] = std::bit_cast<u32>(sum);
+        std::memcpy(values[m % 8 * 4 + n / 2] + 6 + (m / 8 * 2 + n % 2) * sizeof(Sum) / 4, &sum, sizeof(Sum));
       }
     }
   });
-  for (int i = 0; i < 4; ++i) d[i] = truncated_sum(d[i], std::bit_cast<float>(own[6 + i]));
+  std::array<Sum, 4> sums;
+  std::memcpy(sums.data(), own + 6, sizeof(sums));
+  return sums;
+}
+
+void mma(float* d, Type type, const u32* a, u32 b0, u32 b1) {
+  const auto tf32 = [](const u32* bits, int) { return std::bit_cast<float>(*bits & ~0x1fffu); };
+  const auto half = [=](const u32* bits, int i) { return widen(*bits >> 16 * i, type); };
+  const auto sums = type == Type::tf32 ? products<float, 8>(a, b0, b1, tf32) : products<float, 16>(a, b0, b1, half);
+  for (int i = 0; i < 4; ++i) d[i] = truncated_sum(d[i], sums[i]);
+}
+
+void mma(int* d, const u32* a, u32 b0, u32 b1) {
+  const auto sums = products<int, 32>(a, b0, b1, [](const u32* bits, int i) { return int8_t(*bits >> 8 * i); });
+  for (int i = 0; i < 4; ++i) d[i] = int(u32(d[i]) + u32(sums[i]));
+}
+
+void mma(double* d, const u32* a, u32 b0, u32 b1) {
+  const auto whole = [](const u32* bits, int) { return std::bit_cast<double>(uint64_t(bits[1]) << 32 | bits[0]); };
+  const auto sums = products<double, 4>(a, b0, b1, whole);
+  for (int i = 0; i < 4; ++i) d[i] += sums[i];
 }
 
 }  // namespace emulator

@@ -153,6 +153,17 @@ JAXCONV_INLINE void probe_mma(const Arguments& arguments) {
   }
 }
 
+// For int8 and float64, whose sums are no floats.
+template <class C>
+JAXCONV_INLINE void probe_exact_mma(const Arguments& arguments) {
+  const Probe<C> probe{arguments};
+  u32 a[4];
+  for (int i = 0; i < 4; ++i) a[i] = probe.input(6 * probe.thread + i);
+  typename C::Sum sums[4] = {1, 2, 3, 4};
+  ptx::mma<typename C::In>(sums, a, probe.input(6 * probe.thread + 4), probe.input(6 * probe.thread + 5));
+  for (int i = 0; i < 4; ++i) probe.output(4 * probe.thread + i, float(sums[i]));
+}
+
 template <class C>
 JAXCONV_INLINE void probe_convert(const Arguments& arguments) {
   using Narrow = typename C::In;

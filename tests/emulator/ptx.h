@@ -154,6 +154,11 @@ template <class T>
 void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   emulator::mma(d, type_of<T>, a, b0, b1);
 }
+template <class T, class Sum>
+  requires(!is_same<Sum, float>)
+void mma(Sum (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  emulator::mma(d, a, b0, b1);
+}
 
 inline void fence_barrier_init() {}
 inline void barrier_arrive(u32 barrier) { emulator::barrier_arrive(barrier, -1, 0); }

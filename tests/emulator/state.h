@@ -43,7 +43,7 @@ struct Product {
 
 struct Warp {
   Meeting meeting;
-  u32 values[32][11];
+  u32 values[32][14];
   std::deque<Product> products;
   u32 finished_products = 0;
 };

@@ -69,6 +69,11 @@ def mma(dtype, piece, transposed):
     return probe("probe_mma", data, 1024, bytes=2048, In=CType[dtype], piece=piece, transposed=transposed)
 
 
+def exact_mma(dtype, sum_dtype):
+    data = RANDOM.integers(-128, 128, 3072 // np.dtype(dtype).itemsize).astype(dtype)
+    return probe("probe_exact_mma", data, 512, bytes=0, In=CType[dtype], Sum=CType[sum_dtype])
+
+
 def awkward_floats():
     """Ties of each narrow type and their neighbours, the ends of the ranges, and random bits."""
     tails = [0, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0x18000]
@@ -123,6 +128,8 @@ CASES = {
     "mma_f16": mma("float16", 2, False),
     "mma_f16_transposed": mma("float16", 8, True),
     "mma_tf32": mma("float32", 4, False),
+    "mma_i8": exact_mma("int8", "int32"),
+    "mma_f64": exact_mma("float64", "float64"),
     "wgmma_n256": wgmma("float16", 256, 128, False, True),
     "wgmma_tf32": wgmma("float32", 16, 128, True, True, 1),
     "wgmma_tf32_from_registers": wgmma("float32", 96, 32, True, True),

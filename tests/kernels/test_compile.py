@@ -6,6 +6,7 @@ scripts/check-package also runs this with the oldest NVRTC that we support.
 import re
 from dataclasses import replace
 
+import jax
 import pytest
 
 from benchmarks import jobs, workloads
@@ -39,6 +40,19 @@ def check_compiles(plan, target, most_spilled=0):
 @pytest.mark.parametrize(("name", "target", "kind"), covering.every(23, [(*c, kind) for c in CASES for kind in Pass]))
 def test_no_spills(name, target, kind):
     check_compiles(cheapest(WORKLOADS[name].problem(kind), TARGETS[target]), target)
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize(
+    "workload",
+    covering.cases(workloads.read("cliffs"), lambda _, each: each.name in ("pointwise_512", "resnet_28_int8")),
+    ids=lambda workload: workload.name,
+)
+def test_awkward_layers_spill_little(workload, target):
+    with jax.enable_x64(workload.dtype == "float64"):
+        problems = [*map(workload.problem, workload.passes)]
+    for problem in problems:
+        check_compiles(cheapest(problem, TARGETS[target]), target, 128)
 
 
 @pytest.mark.parametrize(("name", "target"), covering.every(20, CASES[::4]))

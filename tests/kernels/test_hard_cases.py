@@ -52,7 +52,7 @@ def test_on_the_gpu(case, dtype, tmp_path, monkeypatch):
     for kind in kinds(dtype):
         # Processor time counts every thread of this process, and is not lengthened by the tests beside it.
         start = time.process_time()
-        with jaxconv.options(strict=dtype != "int8"):
+        with jaxconv.options(strict=True):
             function, arguments = one_pass(case, dtype, kind)
             compiled = function.lower(*arguments).compile()
         assert time.process_time() - start < 10

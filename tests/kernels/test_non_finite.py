@@ -11,9 +11,12 @@ from scipy.ndimage import maximum_filter, maximum_filter1d
 
 import jaxconv
 from jaxconv.problem import Pass
+from jaxconv.rewrites.blocks import Blocks
+from jaxconv.rewrites.channels import Join
+from jaxconv.rewrites.route import Route
 from tests import covering, oracle
 from tests.harness import describe, draw, every_candidate, mapped_oracle, passes
-from tests.layers import LAYERS
+from tests.layers import LAYERS, REWRITTEN
 from tests.oracle import Layer
 
 NAMES = ["3x3", "pointwise", "strided", "causal_3d", "grouped", "depthwise", "odd_channels", "instances"]
@@ -28,6 +31,12 @@ NAMES += [
     "depthwise_large",
     "depthwise_wide",
 ]
+NAMES += [name for name, (way, *_) in REWRITTEN.items() if way != "trim"]
+
+
+def within_groups(required, groups, reach):
+    bad = required.reshape(*required.shape[:-1], groups, -1).any(-1)
+    return maximum_filter1d(bad, 2 * reach + 1, mode="constant").repeat(required.shape[-1] // groups, -1)
 
 
 def allowed(problem, plan, tensor, required):
@@ -39,13 +48,16 @@ def allowed(problem, plan, tensor, required):
         return required | required.any(tuple(range(-2 - rank, -2)), keepdims=True)  # Other taps.
     if tensor == "w":
         return required | required.any(tuple(range(-2 - rank, -1)), keepdims=True)  # Pixels where it meets padding.
+    for way in Route(problem, plan.rewrites).ways:
+        if isinstance(way, Blocks):
+            pixels = way.number * (problem.axes[-1].stride if problem.kind is Pass.BACKWARD_DATA else 1)
+            required = maximum_filter1d(required, 4 * pixels + 1, -2, mode="constant")
+        if isinstance(way, Join):
+            required = within_groups(required, problem.groups, way.number - 1)
     if plan.family == "toeplitz":
         return maximum_filter1d(required, 2 * 22 + 1, -2, mode="constant")
     if plan.family == "thin" and problem.groups > 1 and max(problem.channels, problem.features) <= 8:
-        groups = required.reshape(*required.shape[:-1], problem.groups, -1).any(-1)
-        reach = 16 // max(problem.channels, problem.features) - 1
-        groups = maximum_filter1d(groups, 2 * reach + 1, mode="constant")
-        required = groups.repeat(required.shape[-1] // problem.groups, -1)
+        required = within_groups(required, problem.groups, 16 // max(problem.channels, problem.features) - 1)
     if plan.family == "thin" and problem.kind is Pass.BACKWARD_DATA:
         size = [1] * (required.ndim - rank - 1) + [2 * axis.stride - 1 for axis in problem.axes] + [1]
         required = maximum_filter(required, size)  # Other phases.
@@ -54,10 +66,10 @@ def allowed(problem, plan, tensor, required):
 
 @pytest.mark.parametrize("name", covering.every(3, NAMES))
 def test_non_finite_values_stay_in_their_windows(backend, name):
-    case, settings = LAYERS[name]
+    case, settings = LAYERS.get(name) or REWRITTEN[name][1:]
     maps, count = settings.get("maps", ()), settings.get("count", 2)
     clean = draw(case, settings.get("dtype", "bfloat16"), integers=True, maps=maps, count=count)
-    program, runs = every_candidate(backend, passes(case, maps=maps), clean)
+    program, runs = every_candidate(backend, passes(case, maps=maps), clean, rewritten=name in REWRITTEN)
     for index, tensor in enumerate("xwy"):
         inputs = [each.copy() for each in clean]
         # Elements at the seams between examples or instances are the likeliest to leak.

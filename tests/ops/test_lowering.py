@@ -74,7 +74,7 @@ def test_a_wide_result_keeps_its_gradients_on_tensor_cores():
 @pytest.mark.parametrize(
     ("shape", "dtype", "reason"),
     [
-        ((1, 1, 3), "int8", "not int8"),
+        ((1, 1, 3), "int16", "not int16"),
         ((1, 1, 3), "complex64", "not complex64"),
         ((1,) * 6, "float32", "3 spatial axes"),
     ],

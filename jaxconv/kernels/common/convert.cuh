@@ -6,7 +6,7 @@
 
 namespace jaxconv {
 
-// Rounds once, if `To` is the narrower type. 16-bit values go in pairs, as registers hold them.
+// Rounds once, if `To` is the narrower type, and saturates to int8. 16-bit values go in pairs, as registers hold them.
 template <class To, int count, class From>
 JAXCONV_INLINE Vector<To, count> convert_all(const From* values) {
   Vector<To, count> converted;
@@ -17,6 +17,8 @@ JAXCONV_INLINE Vector<To, count> convert_all(const From* values) {
       converted.at[i] = To(values[i].bits != 0);
     } else if constexpr (is_same<To, boolean>) {
       converted.at[i].bits = values[i] != 0;
+    } else if constexpr (is_same<To, i8>) {
+      converted.at[i] = i8(lesser(greater(values[i], -128), 127));
     } else if constexpr (sizeof(From) == 2) {
       u32 pair = 0;
       memcpy(&pair, values + i / 2 * 2, pair_bytes);

@@ -33,9 +33,10 @@ struct Lines {
   using Index = typename C::Index;
   static constexpr Index source_pitch = Index(C::groups) * C::source_channels;
   static constexpr Index target_pitch = Index(C::groups) * C::columns;
-  static constexpr bool backward = C::kind == Pass::backward_data;
-  static constexpr Index filter_pitch = backward ? source_pitch : target_pitch;
-  static constexpr Index tap_pitch = filter_pitch * (backward ? C::columns : C::source_channels);
+  // Whether the filter's contiguous axis is the depth. ldmatrix cannot transpose bytes, so an int8 one is swapped.
+  static constexpr bool along_depth = C::kind == Pass::backward_data || is_same<typename C::In, i8>;
+  static constexpr Index filter_pitch = along_depth ? source_pitch : target_pitch;
+  static constexpr Index tap_pitch = filter_pitch * (along_depth ? C::columns : C::source_channels);
 
   Window<C> window;
 
@@ -70,7 +71,7 @@ struct Lines {
 
   JAXCONV_INLINE Line<C> filter_tap(Index index) const {
     const bool exists = index < tap_channels();
-    if constexpr (!backward) return {index * filter_pitch, exists, {}};
+    if constexpr (!along_depth) return {index * filter_pitch, exists, {}};
     Line<C> line{take_digit(index, C::source_channels), exists, {}};
     Index pitch = tap_pitch;
     unroll_down<C::rank>([&](auto a) {
@@ -91,7 +92,7 @@ struct Lines {
   JAXCONV_INLINE Line<C> row(Index i) const { return weight ? source_tap(i) : source_position(i); }
   JAXCONV_INLINE Line<C> first_depth(Index i) const { return weight ? source_position(i) : source_tap(i); }
   JAXCONV_INLINE Line<C> second_depth(Index i) const { return weight ? target_position(i) : filter_tap(i); }
-  JAXCONV_INLINE Line<C> column(Index i) const { return {i * (backward ? filter_pitch : 1), i < C::columns, {}}; }
+  JAXCONV_INLINE Line<C> column(Index i) const { return {i * (along_depth ? filter_pitch : 1), i < C::columns, {}}; }
 };
 
 // One thread's share of a tile of `breadth` x C::tile_depth elements, in vectors along the contiguous dimension.
@@ -162,9 +163,9 @@ template <class C>
 struct GemmTile {
   using Index = typename C::Index;
   using In = typename C::In;
-  static constexpr bool weight = Lines<C>::weight, backward = Lines<C>::backward;
+  static constexpr bool weight = Lines<C>::weight, along_depth = Lines<C>::along_depth;
   using Rows = Gather<C, C::tile_rows, !weight, C::first_vector, true>;
-  using Columns = Gather<C, C::tile_columns, backward, C::second_vector, false>;
+  using Columns = Gather<C, C::tile_columns, along_depth, C::second_vector, false>;
   static constexpr i64 row_tiles = ceil_div<i64>(C::rows, C::tile_rows);
 
   const Arguments& arguments;
@@ -182,7 +183,7 @@ struct GemmTile {
   Rows rows{operand(Arguments::first, instance* C::first_elements) + group * C::source_channels,
             [&](int i) { return lines.row(first_row + i); }};
   Columns columns{operand(Arguments::second, instance / C::siblings * C::second_elements) +
-                      group * (backward ? C::source_channels : C::columns),
+                      group * (along_depth ? C::source_channels : C::columns),
                   [&](int i) { return lines.column(first_column + i); }};
 
   JAXCONV_INLINE const In* operand(int buffer, i64 offset) const { return arguments.buffer<const In>(buffer) + offset; }

@@ -10,6 +10,7 @@ using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
+using i8 = signed char;
 using i32 = int;
 using i64 = long long;
 using f32 = float;
@@ -31,7 +32,7 @@ template <class A>
 constexpr bool is_same<A, A> = true;
 
 // A type as a value, for the records of a config.
-enum class Type { boolean, bf16, f16, f32, f64 };
+enum class Type { boolean, bf16, f16, f32, f64, i8, i32 };
 template <Type type>
 constexpr auto example_of() {
   if constexpr (type == Type::boolean) return boolean{};
@@ -39,6 +40,8 @@ constexpr auto example_of() {
   if constexpr (type == Type::f16) return f16{};
   if constexpr (type == Type::f32) return f32{};
   if constexpr (type == Type::f64) return f64{};
+  if constexpr (type == Type::i8) return i8{};
+  if constexpr (type == Type::i32) return i32{};
 }
 template <Type type>
 using Named = decltype(example_of<type>());

@@ -9,11 +9,12 @@ from jaxconv.problem import ITEMSIZE
 
 # Cycles, fitted to an H100.
 _MMA = 1.3
+_WIDE_MMA = 4.4  # Of float64.
 _READ = 0.76  # Of 128 bytes of shared memory.
 _ROUNDING = 0.54  # More, if they are TF32.
 _COPY = 0.14
 _PADDED_COPY = 0.024  # More, for the first operand, whose copies check the bounds.
-_SHORT_COPY = 0.21  # More, for one of 2 bytes, which goes through a register.
+_SHORT_COPY = 0.21  # More, for one of 1 or 2 bytes, which goes through a register.
 _PROMOTION = 0.5  # More for an mma, if ordinary additions keep its sums.
 _RESULT_BYTE = 0.06
 _BLOCK = 380
@@ -33,10 +34,11 @@ def cost_us(layout: Layout) -> float:
     itemsize, warps = ITEMSIZE[problem.dtype], layout.threads // 32
     slices = tile.depth * itemsize // 32
     reads = slices * warps * (layout.warp_rows + layout.warp_columns) / 4
-    step = overlap(3, slices * tile.rows * tile.columns / 128 * _MMA, (reads + layout.step_bytes / 128) * _READ)
+    products = slices * tile.rows * tile.columns / 128 * (_WIDE_MMA if itemsize == 8 else _MMA)
+    step = overlap(3, products, (reads + layout.step_bytes / 128) * _READ)
     step = step + tile.loads * _COPY + (itemsize == 4) * reads * _ROUNDING
     step = step + tile.depth * tile.rows / tile.vectors[0] * (
-        _PADDED_COPY + (tile.vectors[0] * itemsize == 2) * _SHORT_COPY
+        _PADDED_COPY + (tile.vectors[0] * itemsize <= 2) * _SHORT_COPY
     )
     is_hidden = layout.stages > 2 and min(tile.vectors) * itemsize > 2
     step = step + layout.promotes * slices * tile.rows * tile.columns / 128 * _PROMOTION

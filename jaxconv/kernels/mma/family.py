@@ -12,7 +12,7 @@ from jaxconv.kernels.mma.layout import Layout, Tiling
 from jaxconv.kernels.second_launch import completed, split_counts, split_words
 from jaxconv.kernels.source import Config, kernel_source
 from jaxconv.plan import Launch, Plan, require
-from jaxconv.problem import ITEMSIZE, Problem
+from jaxconv.problem import ITEMSIZE, Pass, Problem
 
 # Rows and columns of a block's tile, then of a warp's.
 _SHAPES = (
@@ -23,6 +23,7 @@ _SHAPES = (
     *((64, 32, 16, 32), (64, 16, 16, 16), (32, 32, 16, 16)),
 )
 _PIPELINES = ((128, 2), (128, 3), (64, 3), (64, 4))  # The bytes of depth in a step, and the stages.
+_FAST_FLOAT64 = (80, 90, 100)  # The capabilities whose tensor cores multiply it faster than FMAs do.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +39,13 @@ class MmaConfig(Config):
     shared_bytes: int
 
 
+def _check_type(problem: Problem, gpu: Gpu) -> None:
+    if problem.dtype != "int8" and not (problem.dtype == "float64" and gpu.capability in _FAST_FLOAT64):
+        gpu.check_mma(problem)
+
+
 def layouts(problem: Problem, gpu: Gpu) -> Iterator[Layout]:
-    gpu.check_mma(problem)
+    _check_type(problem, gpu)
     gemm = Gemm.of(problem)
     for rows, columns, warp_rows, warp_columns in _SHAPES:
         if rows > max(64, 2 * gemm.rows) or columns > max(32, 2 * gemm.columns):
@@ -50,19 +56,19 @@ def layouts(problem: Problem, gpu: Gpu) -> Iterator[Layout]:
             if whole.registers > 255 or whole.shared_bytes > gpu.shared_bytes:
                 continue
             tiles, slots = problem.instances * whole.tile.tiles, gpu.sms * whole.blocks_an_sm
-            for splits in split_counts(tiles, whole.tile.steps, slots):
+            for splits in split_counts(tiles, whole.most_splits, slots):
                 if (layout := replace(whole, splits=splits)).shared_bytes <= gpu.shared_bytes:
                     yield layout
 
 
 def lay_out(problem: Problem, gpu: Gpu, tiling: Tiling) -> Layout:
-    gpu.check_mma(problem)
+    _check_type(problem, gpu)
     shape = (tiling.rows, tiling.columns, tiling.warp_rows, tiling.warp_columns)
     require(shape in _SHAPES, f"rows, columns, warp_rows and warp_columns must be one of {_SHAPES}")
     pipeline = (tiling.depth * ITEMSIZE[problem.dtype], tiling.stages)
     require(pipeline in _PIPELINES, f"the bytes of depth, and stages, must be one of {_PIPELINES}")
     layout = Layout(gemm=Gemm.of(problem), gpu=gpu, **vars(tiling))
-    require(1 <= tiling.splits <= layout.tile.steps, f"splits must be from 1 to {layout.tile.steps}")
+    require(1 <= tiling.splits <= layout.most_splits, f"splits must be from 1 to {layout.most_splits}")
     gpu.check_shared(layout.shared_bytes)
     return layout
 
@@ -82,7 +88,9 @@ def build(layout: Layout) -> Plan:
         threads=layout.threads,
         shared_bytes=layout.shared_bytes,
     )
-    return completed(launch, problem, layout.gpu, layout.splits, tile.partials)
+    plan = completed(launch, problem, layout.gpu, layout.splits, tile.partials)
+    swaps_filter = problem.dtype == "int8" and problem.kind is Pass.FORWARD
+    return replace(plan, swapped_shape=problem.shape("w")) if swaps_filter else plan
 
 
 FAMILY = Family(
@@ -94,4 +102,5 @@ FAMILY = Family(
     describe=describe,
     build=build,
     kind=lambda layout: (layout.rows, layout.columns),
+    takes_int8=True,
 )

@@ -49,6 +49,12 @@ class Layout(Tiling):
         return instructions > longest_run(gemm.problem)
 
     @property
+    def most_splits(self) -> int:
+        """Partial sums of integers would not be exact as floats."""
+        problem = self.gemm.problem
+        return 1 if problem.dtype == "int8" and problem.sum_dtype != "int32" else self.tile.steps
+
+    @property
     def threads(self) -> int:
         return 32 * self.rows * self.columns // (self.warp_rows * self.warp_columns)
 
@@ -64,19 +70,21 @@ class Layout(Tiling):
     def shared_bytes(self) -> int:
         """A plain result is staged as it is stored. For an epilogue the wide sums are, half of them at a time."""
         problem = self.gemm.problem
-        itemsize = stored_bytes(problem, self.splits) if first_epilogue(problem, self.splits).is_plain else 2
+        is_plain = first_epilogue(problem, self.splits).is_plain
+        itemsize = stored_bytes(problem, self.splits) if is_plain else ITEMSIZE[problem.sum_dtype] // 2
         staged = self.rows * (self.columns + 8) * itemsize
         return max(self.stages * self.step_bytes, staged, reduction_shared_bytes(problem, self.splits, self.threads))
 
     @cached_property
     def registers(self) -> int:
         """An estimate: the sums, and two sets of fragments and what each copy keeps, or else the epilogue's values."""
-        gemm, gpu, sums = self.gemm, self.gpu, self.warp_rows * self.warp_columns / 32
+        gemm, gpu, width = self.gemm, self.gpu, ITEMSIZE[self.gemm.problem.sum_dtype] // 4
+        sums = width * self.warp_rows * self.warp_columns / 32
         words = 1 + (index_type(gemm) is CType.int64) + (gpu.capability < 80) * 3
         copies = self.tile.loads / self.threads * words
         lines = self.rows * min(8, self.depth // self.tile.vectors[0]) / self.threads * (len(gemm.walks) + 1)
         rest = (28 if gpu.capability >= 100 else 24) + 16 * self.promotes
-        finishing = sums / 2 + self.result_vector * channel_values(first_epilogue(gemm.problem, self.splits))
+        finishing = sums / 2 + width * self.result_vector * channel_values(first_epilogue(gemm.problem, self.splits))
         return int(max(sums + (self.warp_rows + self.warp_columns) / 2 + copies + lines, finishing) + rest)
 
     @property

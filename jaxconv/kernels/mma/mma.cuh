@@ -27,8 +27,11 @@ struct MmaTile {
   static constexpr bool k_major = Gather::depth_contiguous;
   static constexpr u32 itemsize = sizeof(In), bytes = breadth * C::tile_depth * itemsize;
   static constexpr u32 inner_bytes = bytes / Gather::outers, row_bytes = lesser(inner_bytes & -inner_bytes, 128u);
-  // ldmatrix cannot transpose 32-bit values. Lanes read them one by one, from rows ordered to fall in different banks.
-  static constexpr bool by_element = !k_major && itemsize == 4;
+  // ldmatrix neither transposes 32-bit values nor keeps 64-bit ones whole. Lanes read those one by one, from rows
+  // ordered to fall in different banks.
+  static constexpr bool by_element = itemsize == 8 || (!k_major && itemsize == 4);
+
+  static JAXCONV_INLINE u32 reordered(u32 row) { return by_element ? row % 4 * 2 + row / 4 % 2 : row % 8; }
 
   // The offset of `within`, which is in the first 8 rows or the first 32 bytes, moved on by `row` and `byte`.
   static JAXCONV_INLINE u32 offset(u32 row, u32 byte, u32 within) {
@@ -37,8 +40,8 @@ struct MmaTile {
 
   static JAXCONV_INLINE auto copier(u32 tile) {
     return [=](int, u32 place, u32 depth, const void* from, bool exists) {
-      const u32 row = k_major ? place : depth, fine = by_element ? row % 4 * 2 + row / 4 % 2 : row % 8;
-      const u32 to = offset(row / 8 * 8, (k_major ? depth : place) * itemsize, fine * row_bytes);
+      const u32 row = k_major ? place : depth;
+      const u32 to = offset(row / 8 * 8, (k_major ? depth : place) * itemsize, reordered(row) * row_bytes);
       ptx::copy_async<sizeof(typename Gather::Piece), C::rereads>(tile + to, from, exists);
     };
   }
@@ -50,7 +53,16 @@ struct MmaTile {
     const u32 lane = ptx::thread_index() % 32;
     const auto far_place = [](u32 i) { return places_first ? i % 2 : i / 2; };
     const auto far_depth = [](u32 i) { return places_first ? i / 2 : i % 2; };
-    if constexpr (by_element) {
+    if constexpr (itemsize == 8) {
+#pragma unroll
+      for (u32 i = 0; i < 2; ++i) {
+        const u32 at =
+            k_major ? offset(place + 8 * i, 32 * k, reordered(lane / 4) * row_bytes + lane % 4 * 8)
+                    : offset(k / 2 * 8, (place + 8 * i) * 8, reordered(4 * k + lane % 4) * row_bytes + lane / 4 * 8);
+        const auto halves = ptx::load_shared<Vector<u32, 2>>(tile + at);
+        fragment[2 * i] = halves.at[0], fragment[2 * i + 1] = halves.at[1];
+      }
+    } else if constexpr (by_element) {
 #pragma unroll
       for (u32 i = 0; i < 4; ++i) {
         const u32 within = (lane % 4 * 2 + far_depth(i)) * row_bytes + lane / 4 * 4;
@@ -80,7 +92,7 @@ struct MmaWarp {
   u32 warp = ptx::thread_index() % C::threads / 32, lane = ptx::thread_index() % 32, base = ptx::shared_base();
   u32 row = warp / column_warps * C::warp_rows, column = warp % column_warps * C::warp_columns;
   u32 a[2][down][4], b[2][across][4];
-  float sums[down][2 * across][4] = {};
+  Accumulator<typename C::In> sums[down][2 * across][4] = {};
 
   JAXCONV_INLINE void load(u32 stage, int k) {
 #pragma unroll
@@ -170,16 +182,17 @@ struct MmaWarp {
 
   // The epilogue gets runs of channels, so that it loads and stores whole sectors. A thread keeps to one run's columns.
   JAXCONV_INLINE void finish(const GemmTile<C>& tile) const {
+    using Sum = typename C::Sum;
     constexpr int count = C::result_vector, rows = C::tile_rows / 2;
     constexpr int lanes = C::tile_columns / count, slots = C::threads / lanes;
     constexpr int batch =
         lesser(ceil_div(rows, slots), C::operand_count + C::sink_count > 6 ? 1 : 16 / greater(count, 2));
-    static_assert(rows * staged_pitch * 4 <= C::shared_bytes);
+    static_assert(rows * staged_pitch * sizeof(Sum) <= C::shared_bytes);
     const u32 own = (32 * warp + lane) % lanes, slot = (32 * warp + lane) / lanes;
     Reductions<C, count> reductions;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      stage_half<float>(half, 0, 8);
+      stage_half<Sum>(half, 0, 8);
       ptx::sync_block();
 #pragma unroll 1
       for (u32 first = slot < slots ? slot : rows; first < rows; first += batch * slots) {
@@ -190,7 +203,7 @@ struct MmaWarp {
           const u32 at = lesser<u32>(first + i * slots, rows - 1);
           auto run = tile.run(at / 8 * 16 + 8 * half + at % 8, own * count);
           exists[i] = run.exists &= first + i * slots < rows;
-          const auto loaded = ptx::load_shared<Vector<float, count>>(staged<float>(at, own * count));
+          const auto loaded = ptx::load_shared<Vector<Sum, count>>(staged<Sum>(at, own * count));
           tile.epilogue().template finish<count>(loaded.at, run, values[i]);
         }
         reductions.add([&](auto&& take) {

@@ -1,4 +1,5 @@
-// Copies from global to shared memory. Those of 2 bytes, and all of Turing's, go through registers and end at once.
+// Copies from global to shared memory. Those of 1 or 2 bytes, and all of Turing's, go through registers and end at
+// once.
 #pragma once
 
 #include "common/ptx/memory.cuh"
@@ -8,8 +9,8 @@ namespace jaxconv::ptx {
 // Writes zeros unless the source exists. With `reread`, the bytes stay in L1 for the next copy that wants them.
 template <int bytes, bool reread = false>
 JAXCONV_INLINE void copy_async(u32 to, const void* from, bool exists) {
-  if constexpr (bytes == 2 || __CUDA_ARCH__ < 800) {
-    store_shared(to, load_global<Vector<u16, bytes / 2>>(from, exists));
+  if constexpr (bytes <= 2 || __CUDA_ARCH__ < 800) {
+    store_shared(to, load_global<Vector<u8, bytes>>(from, exists));
   } else if constexpr (bytes == 16 && !reread) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0));
   } else {

@@ -53,4 +53,32 @@ JAXCONV_INLINE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #undef JAXCONV_MMA
 }
 
+template <class T>
+  requires is_same<T, i8>
+JAXCONV_INLINE void mma(i32 (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Two registers in a row are one double, and lane l has the (l % 4)-th of the four along the depth.
+template <class T>
+  requires is_same<T, f64>
+JAXCONV_INLINE void mma(f64 (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  const f64 rows[] = {__hiloint2double(a[1], a[0]), __hiloint2double(a[3], a[2])}, column = __hiloint2double(b1, b0);
+  if constexpr (__CUDA_ARCH__ >= 900) {
+    asm volatile("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+                 : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3])
+                 : "d"(rows[0]), "d"(rows[1]), "d"(column));
+  } else {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                   : "+d"(d[2 * i]), "+d"(d[2 * i + 1])
+                   : "d"(rows[i]), "d"(column));
+    }
+  }
+}
+
 }  // namespace jaxconv::ptx

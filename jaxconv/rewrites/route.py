@@ -1,0 +1,123 @@
+"""A *route* is the rewrites of a pass in their order, with the problem that the kernels then get."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxconv.epilogue import Varies
+from jaxconv.kernels.cost import LAUNCH_US, kernel_us
+from jaxconv.plan import Plan, Rewrite, require
+from jaxconv.problem import ITEMSIZE, Problem
+from jaxconv.rewrites.blocks import Blocks
+from jaxconv.rewrites.channels import Join, Pad
+from jaxconv.rewrites.taps import Span, Trim
+from jaxconv.rewrites.way import Way
+
+_WAYS: dict[str, type[Way]] = {"trim": Trim, "span": Span, "blocks": Blocks, "join": Join, "pad": Pad}
+_COPY_FACTOR = 1.4  # XLA's copies of odd rows take so much longer than their bytes.
+_MARGIN = 1.1  # The costs were fitted to passes with no rewrite.
+
+
+@dataclass(frozen=True)
+class Route:
+    problem: Problem
+    rewrites: tuple[Rewrite, ...] = ()
+
+    @cached_property
+    def ways(self) -> list[Way]:
+        """Raises UnservedError unless each rewrite suits what those before it leave."""
+        found: list[Way] = []
+        for rewrite in self.rewrites:
+            outer, way = found[-1].inner if found else self.problem, _WAYS.get(rewrite.way)
+            is_offered = way and not outer.prologues and rewrite.number in way.numbers(outer)
+            require(is_offered, f"the rewrite {rewrite.way!r} with the number {rewrite.number} does not suit this pass")
+            found.append(_WAYS[rewrite.way](outer, rewrite.number))
+        return found
+
+    @cached_property
+    def inner(self) -> Problem:
+        if not self.ways:
+            return self.problem
+        outer, inner, result = self.problem, self.ways[-1].inner, self.problem.kind.result
+        if self.keeps_epilogue:
+            pixels = inner.shape(result)[-1] // outer.shape(result)[-1]
+            return replace(inner, merged_pixels=pixels if outer.epilogue else 1)
+        if not outer.epilogue and not any(way.repeats(result) for way in self.ways):
+            return inner
+        is_narrow = outer.rounded_later or ITEMSIZE[outer.out_dtype] < 4
+        return replace(inner, epilogue=None, out_dtype=outer.sum_dtype, rounded_later=is_narrow)
+
+    @cached_property
+    def keeps_epilogue(self) -> bool:
+        """Whether the kernels write the results themselves. A border needs the axes as they are."""
+        result = self.problem.kind.result
+        is_same = not self.ways or self.ways[-1].inner.shape(result) == self.problem.shape(result)
+        return self._keeps(result) and (is_same or not self.problem.finish.varying(Varies.BORDER))
+
+    @cached_property
+    def copies_us(self) -> float:
+        outer, inner, result = self.problem, self.inner, self.problem.kind.result
+        copied = [tensor for tensor in outer.kind.operands if not self._keeps(tensor)]
+        sizes = [(outer.elements(each) + inner.elements(each)) * ITEMSIZE[outer.dtype] for each in copied]
+        reducing_us = 0.0
+        if not self.keeps_epilogue:
+            own = outer.elements(result) * sum(map(ITEMSIZE.__getitem__, outer.finish.full_dtypes))
+            sizes.append(inner.elements(result) * ITEMSIZE[inner.out_dtype] + own)
+            reducing_us = LAUNCH_US * len(outer.finish.reductions)
+        return reducing_us + sum(kernel_us(0, _COPY_FACTOR * outer.instances * size) for size in sizes)
+
+    def cost_us(self, inner_us: float) -> float:
+        return _MARGIN * inner_us + self.copies_us if self.rewrites else inner_us
+
+    def completed(self, plan: Plan) -> Plan:
+        """From a plan of the inner problem."""
+        tile = ", ".join([plan.tile, *(way.words for way in self.ways)])
+        return replace(plan, rewrites=self.rewrites, tile=tile, cost_us=self.cost_us(plan.cost_us))
+
+    def mapped(self, tensor: str, array: jax.Array) -> jax.Array:
+        """From the outer problem's tensor to the inner one's. It may have any axes ahead of its own."""
+        own = len(self.problem.shape(tensor))
+        return for_instances(partial(self._mapped, tensor), array.ndim - own)(array) if self.ways else array
+
+    def restored(self, result: jax.Array) -> jax.Array:
+        """From the inner pass's result to the outer one's."""
+        tensor = self.problem.kind.result
+        shape = (*result.shape[: -len(self.inner.shape(tensor))], *self.problem.shape(tensor))
+        like = jax.eval_shape(partial(jnp.zeros_like, shape=shape), result)
+        return jax.linear_transpose(partial(self.mapped, tensor), like)(result)[0]
+
+    def _mapped(self, tensor: str, array: jax.Array) -> jax.Array:
+        for way in self.ways:
+            array = (array if way.keeps(tensor) else way.mapped(tensor, array)).reshape(way.inner.shape(tensor))
+        return array
+
+    def _keeps(self, tensor: str) -> bool:
+        return all(way.keeps(tensor) for way in self.ways)
+
+
+def for_instances(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
+    return reduce(lambda inner, _: jax.vmap(inner), range(axes), function)
+
+
+def routes(problem: Problem) -> list[Route]:
+    """The first has no rewrite. All others start by dropping any idle taps."""
+
+    def longer(given: Sequence[Route], *names: str) -> list[Route]:
+        return [
+            Route(problem, (*route.rewrites, Rewrite(name, number)))
+            for route in given
+            for name in names
+            for number in _WAYS[name].numbers(route.ways[-1].inner if route.ways else problem)
+        ]
+
+    direct = Route(problem)
+    if problem.prologues or problem.is_sweep:
+        return [direct]
+    found = longer([direct], "trim") or [direct]
+    found += longer(found, "span")
+    found += longer(found, "blocks", "join")
+    return [*dict.fromkeys([direct, *found, *longer(found, "pad")])]
