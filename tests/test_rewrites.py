@@ -4,13 +4,17 @@ from dataclasses import replace
 from random import Random
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import signal
 
 import jaxconv
 from benchmarks import workloads
 from jaxconv import planner, tuning
 from jaxconv.gpu import H100, floor_us
+from jaxconv.ops import trial
+from jaxconv.ops.convolution import Options
 from jaxconv.plan import Rewrite, UnservedError
 from jaxconv.problem import Axis, Pass, Problem
 from jaxconv.rewrites.route import Route, routes
@@ -99,6 +103,24 @@ def test_a_sharded_batch_is_not_gathered(name):
         program = jax.jit(passes(case)).lower(*placed).compile()
     Expectation(case, inputs).check(program(*placed))
     assert "all-gather" not in program.as_text()
+
+
+@pytest.mark.parametrize("taps", [300, pytest.param(100_000, marks=pytest.mark.gpu)])
+def test_the_reverberation_of_a_room(taps):
+    sound, room = (np.float32(np.random.default_rng(size).integers(-1, 2, size)) for size in (5 * taps, taps))
+    with running_on("gpu" if taps > 300 else "emulated", Pick(rewritten=taps == 300)):
+        (row,) = jaxconv.explain(convolve := jaxconv.accelerate(jnp.convolve), sound, room)
+        got = jax.jit(convolve)(sound, room)
+    assert "blocks of" in row.tile
+    np.testing.assert_array_equal(got, signal.fftconvolve(np.float64(sound), np.float64(room)).round())
+
+
+@pytest.mark.parametrize("seed", covering.every(10, range(60)))
+def test_the_check_of_autotune_knows_the_result_of_a_random_pass(seed):
+    problem = random_problem(seed)
+    is_right, program = trial.checker(problem), trial.lowered(problem, None, Options()).compile()
+    assert is_right(program)
+    assert not is_right(lambda *operands: [each + 1 for each in program(*operands)])
 
 
 def test_a_tuning_file_keeps_the_rewrites(tmp_path):

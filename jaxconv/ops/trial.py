@@ -16,6 +16,7 @@ from jax import lax
 
 from jaxconv import planner
 from jaxconv.gpu import Gpu
+from jaxconv.kernels.geometry import ceil_div
 from jaxconv.ops.convolution import INSTANCES, Convolution, Options
 from jaxconv.ops.epilogue import after_prologues, evaluate
 from jaxconv.ops.fused import Fusion
@@ -91,12 +92,17 @@ def _counting(like: jax.ShapeDtypeStruct, period: int, first: int = 0) -> jax.Ar
 
 
 def _pass_along(axis: Axis, kind: Pass, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    outs, taps = np.indices((axis.out, axis.taps)).reshape(2, -1)
-    places = outs * axis.stride + taps * axis.dilation - axis.low
-    inside = (places >= 0) & (places < axis.size)
-    meetings = {"x": (places[inside], axis.size), "w": (taps[inside], axis.taps), "y": (outs[inside], axis.out)}
-    (at_first, _), (at_second, _), (at_result, length) = (meetings[tensor] for tensor in (*kind.operands, kind.result))
-    return np.bincount(at_result, first[at_first] * second[at_second], length)
+    """Tap by tap, as all pairs of a long filter and a long signal would not fit in memory."""
+    result = np.zeros({"x": axis.size, "w": axis.taps, "y": axis.out}[kind.result])
+    for tap in range(axis.taps):
+        shift = tap * axis.dilation - axis.low
+        outs = range(max(0, ceil_div(-shift, axis.stride)), min(axis.out, ceil_div(axis.size - shift, axis.stride)))
+        if outs:
+            places = slice(outs[0] * axis.stride + shift, outs[-1] * axis.stride + shift + 1, axis.stride)
+            at = {"x": places, "w": slice(tap, tap + 1), "y": slice(outs.start, outs.stop)}
+            products = first[at[kind.operands[0]]] * second[at[kind.operands[1]]]
+            result[at[kind.result]] += products.sum() if kind.result == "w" else products
+    return result
 
 
 @partial(jax.jit, static_argnums=0)
@@ -112,6 +118,7 @@ def _case(problem: Problem, factors: Sequence[Sequence[jax.Array]]) -> tuple[lis
     *pair, sums = map(expanded, (*problem.kind.operands, problem.kind.result), factors)
     shapes = operand_shapes(problem)
     further = [_counting(like, 7) for like in shapes[2:]]
+    sums = sums.clip(-128, 127) if problem.out_dtype == "int8" else sums
     wanted = jax.vmap(partial(evaluate, problem.finish))(sums, further)
     return [*(each.astype(problem.dtype) for each in pair), *further], wanted
 
@@ -121,7 +128,8 @@ def _agree(outputs: list[jax.Array], wanted: list[jax.Array]) -> jax.Array:
     """Activations and cuDNN's transforms are not exact, so values may differ by a rounding of a typical one."""
 
     def agree(got: jax.Array, want: jax.Array) -> jax.Array:
-        tolerance = 0 if want.dtype == bool else max(float(jnp.finfo(want.dtype).eps), 2.0**-14)
+        is_float = jnp.issubdtype(want.dtype, jnp.floating)
+        tolerance = max(float(jnp.finfo(want.dtype).eps), 2.0**-14) if is_float else 0
         got, want = got.astype(jnp.float32), want.astype(jnp.float32)
         typical = jnp.mean(abs(want), where=jnp.isfinite(want))
         return jnp.isclose(got, want, tolerance, tolerance * typical, equal_nan=True).all()

@@ -18,8 +18,8 @@ from jaxconv.rewrites.taps import Span, Trim
 from jaxconv.rewrites.way import Way
 
 _WAYS: dict[str, type[Way]] = {"trim": Trim, "span": Span, "blocks": Blocks, "join": Join, "pad": Pad}
-_COPY_FACTOR = 1.4  # XLA's copies of odd rows take so much longer than their bytes.
-_MARGIN = 1.1  # The costs were fitted to passes with no rewrite.
+_COPY_FACTOR = 1.3  # XLA's copies of odd rows take so much longer than their bytes.
+_MARGIN = 1.08  # So that a pass stays as it is unless the rewrite clearly gains.
 
 
 @dataclass(frozen=True)

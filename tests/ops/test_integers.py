@@ -9,10 +9,11 @@ import pytest
 from jax import lax
 
 import jaxconv
-from jaxconv.ops import lowering
+from jaxconv.api import options
+from jaxconv.ops import lowering, trial
 from jaxconv.ops.integers import run_integers
 from tests import covering, oracle
-from tests.harness import describe, every_candidate, layer
+from tests.harness import Pick, describe, every_candidate, layer, offered, running_on
 
 SMALL = {
     "grouped": layer(2, (7, 6), 4, 6, (3, 2), groups=2, window_strides=(2, 1), rhs_dilation=(1, 2)),
@@ -66,6 +67,14 @@ def test_a_sum_that_no_float_holds_is_rounded_only_at_its_end(backend, dtype):
     assert any("split" in describe(plans) for plans in runs) == (dtype == "int32")
     for got in program(*operands):
         np.testing.assert_array_equal(got, exact(case, operands, dtype))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32"])
+def test_autotune_can_check_int8(backend, dtype):
+    case = LAYERS["wide"]
+    ((problem, (plan, *_)),) = offered(convolution(case, dtype), drawn(case, "int8"), sms=3).items()
+    with running_on(backend, Pick()):
+        assert trial.checker(problem)(trial.lowered(problem, plan, options.current()).compile())
 
 
 @pytest.mark.gpu
