@@ -19,6 +19,7 @@ from jaxconv.ops import trial
 from jaxconv.ops.convolution import Options
 from jaxconv.plan import UnservedError
 from jaxconv.problem import Axis, Pass, Problem
+from jaxconv.rewrites.route import Route
 from jaxconv.runtime import timing
 from tests import covering
 
@@ -35,7 +36,7 @@ def problem(kind, batch, size, channels, features, taps=3, stride=1, groups=1, d
         ({"size": 20, "channels": 512, "features": 768, "stride": 2}, "im2col"),
         ({"size": 20, "channels": 512, "features": 768, "taps": 1}, "im2col"),
         ({"size": 100, "channels": 32, "features": 32}, "halo"),
-        ({"size": 20, "channels": 100, "features": 250}, "halo"),
+        ({"size": 20, "channels": 100, "features": 250}, "mma"),
         ({"size": 100, "channels": 3, "features": 40, "taps": 5}, "thin"),
         ({"size": 30, "channels": 8, "features": 8, "groups": 24}, "thin"),
         ({"size": 30, "channels": 1, "features": 1, "groups": 200}, "depthwise"),
@@ -43,7 +44,7 @@ def problem(kind, batch, size, channels, features, taps=3, stride=1, groups=1, d
     ],
 )
 def test_each_family_gets_the_layers_that_it_is_for(kind, sizes, family):
-    assert planner.cheapest(problem(kind, 96, **sizes), H100).family == family
+    assert planner.cheapest_on(Route(problem(kind, 96, **sizes)), H100).family == family
 
 
 @pytest.mark.parametrize("kind", Pass)
