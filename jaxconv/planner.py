@@ -33,16 +33,15 @@ _cost_us = attrgetter("cost_us")
 
 
 def candidates(problem: Problem, gpu: Gpu) -> list[Plan]:
-    """Every family's plans, and the best for each rewrite that comes near them, cheapest first."""
+    """The planner's choice, and then by their cost every family's plans and the best for each promising rewrite."""
     best, plans = cheapest(problem, gpu), []
     for view, family in product(views(problem).values(), _families(problem)):
         with suppress(UnservedError):
             plans.extend(family.candidates(view, gpu))
     near = [route for route in routes(problem)[1:] if _least_us(route) <= _NEAR * best.cost_us]
     rewritten = sorted((plan for route in near if (plan := cheapest_on(route, gpu))), key=_cost_us)
-    return sorted(
-        [*plans, *(plan for plan in rewritten[:_OFFERED] if plan.cost_us <= _NEAR * best.cost_us)], key=_cost_us
-    )
+    plans += [plan for plan in rewritten[:_OFFERED] if plan.cost_us <= _NEAR * best.cost_us]
+    return [best, *sorted((plan for plan in plans if plan != best), key=_cost_us)]
 
 
 def built(
@@ -98,9 +97,8 @@ def cheapest_on(route: Route, gpu: Gpu) -> Plan | None:
     for view, family in product(views(route.inner).values(), _families(route.inner)):
         with suppress(UnservedError):
             check_served(route.inner, gpu)
-            # Keeping no other layout alive spares Python's collector its sweeps.
-            if layout := min(family.layouts(view, gpu), key=family.cost_us, default=None):
-                bests.append((family.cost_us(layout), partial(family.plan, view, gpu, family.tiling(layout))))
+            if best := min(family.priced(view, gpu), key=itemgetter(0), default=None):
+                bests.append((best[0], partial(family.plan, view, gpu, family.tiling(best[1]))))
     return route.completed(min(bests, key=itemgetter(0))[1]()) if bests else None
 
 
@@ -112,7 +110,7 @@ def takes_at_most(problem: Problem, gpu: Gpu, time_us: float) -> bool:
         for view, family in product(views(route.inner).values(), _families(problem)):
             with suppress(UnservedError):
                 check_served(route.inner, gpu)
-                if any(route.cost_us(family.cost_us(layout)) <= time_us for layout in family.layouts(view, gpu)):
+                if any(route.cost_us(cost_us) <= time_us for cost_us, _ in family.priced(view, gpu)):
                     return True
     return False
 

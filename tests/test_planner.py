@@ -76,6 +76,14 @@ def digest_of_plans():
     return sha256(repr(plans).encode()).hexdigest()
 
 
+@pytest.mark.parametrize("workload", covering.every(12, workloads.read("held_out")), ids=lambda workload: workload.name)
+def test_the_short_search_misses_little(workload):
+    for each in map(workload.problem, Pass):
+        first, *others = planner.candidates(each, H100)
+        assert first == planner.cheapest(each, H100)
+        assert first.cost_us <= 1.03 * others[0].cost_us
+
+
 def test_a_small_weight_gradient_is_split_to_fill_the_gpu():
     plan = planner.cheapest(problem(Pass.BACKWARD_WEIGHT, 128, 40, 64, 64), H100)
     assert plan.launches[0].blocks > 0.9 * H100.sms

@@ -19,6 +19,8 @@ class Family(Generic[L]):
     `layouts` lists those worth pricing, and `lay_out` makes that of a given tiling. Both raise UnservedError, with the
     reason, if the kernel cannot run that. Every plan is built through `lay_out`, so that is the one test of legality.
 
+    A family with very many has a `search`, which gives only the promising ones, each after its cost.
+
     Only the `offered` cheapest are built, and only one of each `kind`, so that they are not one idea in variations.
     """
 
@@ -30,12 +32,19 @@ class Family(Generic[L]):
     describe: Callable[[L], str]
     build: Callable[[L], Plan]
     kind: Callable[[L], Hashable]
+    search: Callable[[Problem, Gpu], Iterable[tuple[float, L]]] | None = None
     offered: int = 2
     takes_prologues: bool = False
     takes_int8: bool = False
 
     def takes(self, problem: Problem) -> bool:
         return (self.takes_prologues or not problem.prologues) and (self.takes_int8 or problem.dtype != "int8")
+
+    def priced(self, problem: Problem, gpu: Gpu) -> Iterable[tuple[float, L]]:
+        """The layouts among which the planner chooses."""
+        if self.search:
+            return self.search(problem, gpu)
+        return ((self.cost_us(layout), layout) for layout in self.layouts(problem, gpu))
 
     def tiling(self, layout: L) -> Any:
         source = getattr(layout, "tiling", layout)

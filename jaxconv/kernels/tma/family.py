@@ -21,6 +21,7 @@ from jaxconv.plan import MAX_GRID, Launch, Plan, require
 from jaxconv.problem import ITEMSIZE, Pass, Problem
 
 _OPERAND_STAGES = (1, 2, 4)
+_SHARING_GAIN = 1.11  # How much more one shape may gain than another, from a cluster or from a resident 1x1 filter.
 
 
 def family(
@@ -31,13 +32,15 @@ def family(
 ) -> Family[Layout]:
     """Its candidates differ in their warpgroups, or in their way of getting the operands."""
 
-    def layouts(problem: Problem, gpu: Gpu) -> Iterator[Layout]:
+    def plain_layouts(problem: Problem, gpu: Gpu) -> Iterator[Layout]:
         check_addressable(gemm := as_gemm(problem), gpu)
         every = chain(shapes(gemm), transposed.shapes(gemm, has_halo=name == "halo"))
         counts = range(len(problem.prologues), 3) if problem.prologues else [0]
         staffed = (replace(each, prologue_warpgroups=n) if n else each for each in every for n in counts)
-        roomy = (each for each in staffed if each.spare_registers(gemm.is_weight) >= 0)
-        return (layout for shape in roomy for layout in _variants(Layout(gemm, gpu, shape)))
+        return (Layout(gemm, gpu, each) for each in staffed if each.spare_registers(gemm.is_weight) >= 0)
+
+    def layouts(problem: Problem, gpu: Gpu) -> Iterator[Layout]:
+        return (each for plain in plain_layouts(problem, gpu) for each in _variants(plain, _ways(plain)))
 
     def lay_out(problem: Problem, gpu: Gpu, tiling: Tiling) -> Layout:
         check_addressable(gemm := as_gemm(problem), gpu)
@@ -65,6 +68,7 @@ def family(
         name=name,
         tiling_type=Tiling,
         layouts=layouts,
+        search=lambda problem, gpu: _search(plain_layouts(problem, gpu)),
         lay_out=lay_out,
         cost_us=cost_us,
         describe=_describe,
@@ -98,8 +102,22 @@ def _legal_widths(gemm: Gemm) -> list[int]:
     return widths
 
 
-def _variants(alone: Layout) -> Iterator[Layout]:
-    """A shape with every way to share operands, to split the sum and to run the epilogue."""
+def _search(plain_layouts: Iterable[Layout]) -> Iterator[tuple[float, Layout]]:
+    """Only the shapes that come near the best try the ways to share operands that gain little."""
+    tried: list[tuple[float, Layout, list[Tiling]]] = []
+    for plain in plain_layouts:
+        ways, has_taps = _ways(plain), plain.gemm.problem.taps > 1
+        first = [way for way in ways if way.cluster == 1 and (has_taps or not way.resident)]
+        yield from (priced := [(cost_us(each), each) for each in _variants(plain, first)])
+        tried.append((min((cost for cost, _ in priced), default=0), plain, [way for way in ways if way not in first]))
+    near_us = _SHARING_GAIN * min((cost for cost, *_ in tried if cost), default=0)
+    for cost, plain, others in tried:
+        if cost <= near_us:
+            yield from ((cost_us(each), each) for each in _variants(plain, others))
+
+
+def _ways(alone: Layout) -> list[Tiling]:
+    """A shape with every way to share operands."""
     gemm, gpu, shape = alone.gemm, alone.gpu, alone.tiling
     ways = [shape]
     if gpu.sms > 1 and alone.row_tiles > 1:
@@ -108,6 +126,12 @@ def _variants(alone: Layout) -> Iterator[Layout]:
         ways.append(replace(shape, cluster_columns=2))
     if not gemm.is_weight and alone.parts == 1 and alone.row_tiles * gemm.phases > 1:
         ways.append(replace(shape, resident=True))
+    return ways
+
+
+def _variants(alone: Layout, ways: Iterable[Tiling]) -> Iterator[Layout]:
+    """Each of these with every way to split the sum and to run the epilogue."""
+    gemm, gpu, shape = alone.gemm, alone.gpu, alone.tiling
     for way in ways:
         whole = alone if way is shape else Layout(gemm, gpu, way)
         if not (whole.is_legal or whole.run_steps):  # Splits may make the sums short enough for one set of registers.
