@@ -14,6 +14,7 @@ from jaxconv.problem import Pass
 from jaxconv.rewrites.blocks import Blocks
 from jaxconv.rewrites.channels import Join
 from jaxconv.rewrites.route import Route
+from jaxconv.rewrites.taps import Span
 from tests import covering, oracle
 from tests.harness import describe, draw, every_candidate, mapped_oracle, passes
 from tests.layers import LAYERS, REWRITTEN
@@ -48,10 +49,13 @@ def allowed(problem, plan, tensor, required):
         return required | required.any(tuple(range(-2 - rank, -2)), keepdims=True)  # Other taps.
     if tensor == "w":
         return required | required.any(tuple(range(-2 - rank, -1)), keepdims=True)  # Pixels where it meets padding.
+    last = rank - 1
     for way in Route(problem, plan.rewrites).ways:
+        if isinstance(way, Span):
+            last = max((index for index in range(rank) if not way.number >> index & 1), default=last)
         if isinstance(way, Blocks):
-            pixels = way.number * (problem.axes[-1].stride if problem.kind is Pass.BACKWARD_DATA else 1)
-            required = maximum_filter1d(required, 4 * pixels + 1, -2, mode="constant")
+            pixels = way.number * (problem.axes[last].stride if problem.kind is Pass.BACKWARD_DATA else 1)
+            required = maximum_filter1d(required, 4 * pixels + 1, last - rank - 1, mode="constant")
         if isinstance(way, Join):
             required = within_groups(required, problem.groups, way.number - 1)
     if plan.family == "toeplitz":
