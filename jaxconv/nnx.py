@@ -28,7 +28,8 @@ class Conv(nnx.Conv):
         if layers.obstacle(self, inputs):
             return layers.activation_function(self.activation)(super().__call__(inputs, out_sharding))
         x, kernel, bias = self.promote_dtype((inputs, *_parameters(self)), dtype=self.dtype)
-        y = layers.conv(self, x, kernel, Addends(bias), self.activation).result
+        own = out_sharding if x.ndim == kernel.ndim else None
+        y = layers.conv(self, x, kernel, Addends(bias), self.activation, out_sharding=own).result
         return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
 
 

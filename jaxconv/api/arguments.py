@@ -32,7 +32,7 @@ def trace_lax(function: Callable[..., jax.Array], lhs: Any, rhs: Any, **argument
 
     jaxpr = jax.make_jaxpr(lambda lhs, rhs: function(lhs, rhs, **arguments))(lhs, rhs)
     (equation,) = (each for each in jaxpr.eqns if each.primitive is lax.conv_general_dilated_p)
-    return Call.of(equation.params, equation.outvars[0].aval)
+    return Call.of(equation.params, [each.aval for each in equation.invars], equation.outvars[0].aval)
 
 
 def _spatial_rank(lhs: Any, rhs: Any) -> int:

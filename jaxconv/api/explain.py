@@ -19,6 +19,7 @@ from jaxconv.gpu import Gpu, floor_us
 from jaxconv.ops import borders
 from jaxconv.ops.fused import FUSED
 from jaxconv.ops.group import GROUP
+from jaxconv.ops.mesh import devices_of
 from jaxconv.ops.primitives import KINDS
 from jaxconv.plan import Plan, UnservedError
 from jaxconv.problem import ITEMSIZE, Problem
@@ -136,7 +137,10 @@ def _row(equation: JaxprEqn) -> Row:
     gpu, main, way = device.target_gpu(convolution.options.target), problem, ""
     if convolution.fills:
         main, way = borders.described(problem, convolution, gpu)
+    if convolution.division.cuts > 1:
+        way += f", {convolution.division.summary}"
     try:
+        convolution.check_divided(problem, devices_of(equation.outvars[0].aval))
         plan = convolution.options.plan(main, gpu)
     except UnservedError as reason:
         return Row(name, problem.summary, "lax", reason=str(reason))

@@ -40,6 +40,7 @@ def fused_conv(
     out_dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
     return_stats: bool = False,
+    out_sharding: jax.NamedSharding | jax.P | None = None,
 ) -> Any:
     """`activation(conv(x, w) + bias + residual)`, computed in the convolution's kernel and rounded once.
 
@@ -63,6 +64,8 @@ def fused_conv(
       precision: As for lax.
       return_stats: Whether to return `(result, mean, variance)`. The statistics are those of each channel of the
         result, in float32 (float64 for float64), and are differentiable.
+      out_sharding: The result's sharding on a mesh with Explicit axes. By default it follows that of `x`, along the
+        batch, the pixels and the groups that divide evenly.
     """
     if not isinstance(return_stats, bool):
         raise TypeError(f"return_stats must be True or False, got {return_stats!r}")
@@ -77,6 +80,7 @@ def fused_conv(
         precision,
         return_stats,
         padding_mode=padding_mode,
+        out_sharding=out_sharding,
     )
     return (result, *jnp.unstack(statistics)) if return_stats else result
 
@@ -92,12 +96,13 @@ def fuse(
     statistics: bool,
     forward_mode: bool = False,
     padding_mode: Any = "zeros",
+    out_sharding: Any = None,
 ) -> Outputs:
     """`geometry` is the stride, the padding, the dilation, the input dilation and the groups."""
     x, w = float_array("x", x), float_array("w", w)
     with jax.numpy_dtype_promotion("standard"):
         x, w = (operand.astype(jnp.promote_types(x.dtype, w.dtype)) for operand in (x, w))
-    call = trace_call(x, w, *geometry, out_dtype, precision)
+    call = trace_call(x, w, *geometry, out_dtype, precision, out_sharding)
     check_limits(x, w, call)
     fills = fills_of(padding_mode, x, call)
     addends = Addends(

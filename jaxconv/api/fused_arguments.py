@@ -2,6 +2,8 @@
 
 import operator
 from collections.abc import Iterable, Mapping, Set
+from dataclasses import replace
+from math import prod
 from typing import Any
 
 import jax
@@ -90,6 +92,7 @@ def trace_call(
     groups: Any,
     out_dtype: Any,
     precision: Any,
+    out_sharding: Any,
 ) -> Call:
     if x.ndim != w.ndim or not 3 <= x.ndim <= 5:
         raise ValueError(
@@ -102,6 +105,7 @@ def trace_call(
         for pair in (("stride", stride), ("dilation", dilation), ("input_dilation", input_dilation))
     )
     sharding = jax.typeof(x).sharding
+    is_explicit = bool(sharding.mesh.explicit_axes)
     call = trace_lax(
         lax.conv_general_dilated,
         x,
@@ -113,9 +117,18 @@ def trace_call(
         dimension_numbers=lax.ConvDimensionNumbers(channels_last, (rank + 1, rank, *range(rank)), channels_last),
         feature_group_count=_groups(groups, x.shape[-1], *w.shape[-2:]),
         precision=precision,
-        out_sharding=sharding.update(spec=jax.P(sharding.spec[0])) if sharding.mesh.explicit_axes else None,
+        out_sharding=sharding.update(spec=jax.P()) if out_sharding is None and is_explicit else out_sharding,
     )
+    if out_sharding is None and is_explicit:
+        call = replace(call, out=call.out.update(sharding=_sharded_like(sharding, call)))
     return call.giving(_out_dtype(x.dtype if out_dtype is None else out_dtype))
+
+
+def _sharded_like(sharding: Any, call: Call) -> Any:
+    """The result is sharded as x is, along the batch, the pixels and the groups that divide evenly."""
+    counts = (prod(sharding.mesh.shape[name] for name in call.mesh_axes(0, axis)) for axis in range(call.out.ndim))
+    triples = zip(sharding.spec, (*call.out.shape[:-1], call.groups), counts, strict=True)
+    return sharding.update(spec=jax.P(*(names if size % count == 0 else None for names, size, count in triples)))
 
 
 def _each(value: Any, rank: int) -> Iterable[Any]:

@@ -45,7 +45,8 @@ def is_installed() -> bool:
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: ir.Value, **parameters: Any) -> Any:
-    call, current, avals = Call.of(parameters, ctx.avals_out[0]), options.current(), list[Any](ctx.avals_in)
+    current, avals = options.current(), list[Any](ctx.avals_in)
+    call = Call.of(parameters, avals, ctx.avals_out[0])
     if lowering.is_under_way():
         return _laxs_rule[0](ctx, *operands, **parameters)
     try:
@@ -60,7 +61,9 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: ir.Value, **parameters: Any
         else:
             bases, ours = operands, Replacement.as_written(call, avals[0], avals[1], current)
         if not current.strict:
-            current.plan(ours.reading.problem(avals[0].dtype), device.target_gpu(current.target))
+            problem = ours.reading.problem(avals[0].dtype)
+            ours.reading.division.check_occupied(problem, lowering.partitioned_devices(ctx.module_context.axis_context))
+            current.plan(problem, device.target_gpu(current.target))
     except (UnservedError, TooLargeError):
         if current.strict:
             raise

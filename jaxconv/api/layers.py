@@ -49,8 +49,15 @@ def masked(layer: Any, kernel: jax.Array) -> jax.Array:
 
 
 def conv(
-    layer: Any, x: jax.Array, kernel: jax.Array, addends: Addends, activation: ActivationLike, statistics: bool = False
+    layer: Any,
+    x: jax.Array,
+    kernel: jax.Array,
+    addends: Addends,
+    activation: ActivationLike,
+    statistics: bool = False,
+    out_sharding: Any = None,
 ) -> Outputs:
+    """`out_sharding` is for inputs with one batch axis."""
     rank, padding, mode = kernel.ndim - 2, layer.padding, "zeros"
     batch, x = _one_batch_axis(x, rank)
     if isinstance(padding, str) and padding in _PAD_MODES:
@@ -65,7 +72,7 @@ def conv(
     if addends.residual is not None:
         addends = addends._replace(residual=_one_batch_axis(addends.residual, rank)[1])
     geometry = (layer.strides, padding, layer.kernel_dilation, layer.input_dilation, layer.feature_group_count)
-    outputs = _fused(layer, x, kernel, addends, geometry, activation, statistics, mode)
+    outputs = _fused(layer, x, kernel, addends, geometry, activation, statistics, mode, out_sharding)
     return outputs._replace(result=outputs.result.reshape(*batch, *outputs.result.shape[1:]))
 
 
@@ -148,6 +155,7 @@ def _fused(
     activation: ActivationLike,
     statistics: bool = False,
     padding_mode: str = "zeros",
+    out_sharding: Any = None,
 ) -> Outputs:
     name, out_dtype = _fusable(activation), getattr(layer, "preferred_element_type", None)
     outputs = fuse(
@@ -161,6 +169,7 @@ def _fused(
         statistics,
         forward_mode=True,
         padding_mode=padding_mode,
+        out_sharding=out_sharding,
     )
     return outputs if name else outputs._replace(result=activation_function(activation)(outputs.result))
 

@@ -19,7 +19,9 @@ from jaxconv.fusion.flatten import variables
 from jaxconv.fusion.pointwise import is_pointwise
 from jaxconv.fusion.views import IrregularError, View, is_viewable, shape_of, type_of
 from jaxconv.ops.convolution import INSTANCES
+from jaxconv.ops.mesh import devices_of
 from jaxconv.ops.primitives import KINDS
+from jaxconv.plan import UnservedError
 from jaxconv.problem import FLOATS, Pass
 
 _LONGEST = 80  # A chain of pointwise operations is cut after so many, which bounds all that is computed again.
@@ -158,12 +160,20 @@ def takes_epilogue(equation: JaxprEqn) -> bool:
 
 
 def is_regular_pass(equation: JaxprEqn) -> bool:
-    """Whether it is a pass on floats whose images are [*instances, batch, *sizes, channels]."""
+    """Whether it is a pass on floats whose images are [*instances, batch, *sizes, channels], and that we can divide."""
     if equation.primitive not in KINDS:
         return False
     convolution, atoms = equation.params["convolution"], (*equation.invars, *equation.outvars)
     is_served = all(is_viewable(atom) and type_of(atom).dtype.name in FLOATS for atom in atoms)
-    return is_served and bool(convolution.axes) and set(convolution.mapped) <= {INSTANCES}
+    if is_served and convolution.axes and set(convolution.mapped) <= {INSTANCES}:
+        *operands, result = map(type_of, atoms)
+        with suppress(UnservedError):
+            if (devices := devices_of(result)) > 1:
+                convolution.check_divided(
+                    convolution.problem(KINDS[equation.primitive], operands, result.dtype), devices
+                )
+            return True
+    return False
 
 
 def _turns(equations: Sequence[JaxprEqn]) -> dict[Var, int]:

@@ -29,7 +29,7 @@ def with_passes(
 
     def replace(equation: JaxprEqn) -> None:
         operands, (result,) = written.read(equation.invars), equation.outvars
-        call, source = Call.of(equation.params, result.aval), equation.source_info
+        call, source = Call.of(equation.params, [each.aval for each in operands], result.aval), equation.source_info
         if all(map(is_viewable, (*operands, result))):
             operands, seen = zip(*map(views.of, operands), strict=True)  # type: ignore[assignment]
             tensors = [Seen(view, partial(views.is_copy, base)) for base, view in zip(operands, seen, strict=True)]

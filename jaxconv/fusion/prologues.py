@@ -84,6 +84,8 @@ def _check_operand(call: PassCall, index: int, prologue: SweepRecord) -> None:
     convolution, operand = call.entry.equation.params["convolution"], call.entry.inputs[index]
     require(call.kind.operands[index] != "w", "it is no image")
     require(not convolution.fills, "the strips of a padding mode take no prologue")
+    slabs = zip(convolution.division.pixels, convolution.axes, strict=False)
+    require(all(count == 1 or axis.taps == 1 for count, axis in slabs), "a slab's halo takes no prologue")
     frame, shape = operand.frame, operand.aval.shape
     is_in_order = frame and frame.base_shape == shape and not frame.is_copy(range(len(shape)))
     require(is_in_order and convolution.mapped == prologue.convolution.mapped, "the pass reads it in another shape")

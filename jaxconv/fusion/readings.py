@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import permutations
-from math import inf, prod
+from math import gcd, inf, prod
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +23,7 @@ from jaxconv.gpu import BYTES_PER_US, Gpu, floor_us
 from jaxconv.kernels.cost import LAUNCH_US
 from jaxconv.ops.call import Call
 from jaxconv.ops.convolution import INSTANCES, Convolution, Options
+from jaxconv.ops.division import Division
 from jaxconv.ops.fills import Fill
 from jaxconv.plan import UnservedError
 from jaxconv.problem import FLOATS, Axis, Pass, Problem
@@ -71,8 +72,38 @@ class Reading:
 
     def convolution(self, options: Options) -> Convolution:
         call, axes = self.call, tuple(map(self._axis, range(len(self.call.padding))))
-        mapped = (INSTANCES,) * (self.instances > 1)
-        return Convolution(axes, call.groups // self.instances, call.precision, options, mapped, fills=self.fills)
+        groups, mapped = call.groups // self.instances, (INSTANCES,) * (self.instances > 1)
+        return Convolution(axes, groups, call.precision, options, mapped, fills=self.fills, division=self.division)
+
+    @property
+    def division(self) -> Division:
+        """Each axis of the mesh divides the first of the pass's axes that it shards in an image."""
+        mesh, (x, w, y) = self.call.out.sharding.mesh, map(self.roles.index, "xwy")
+        if not (free := set(mesh.explicit_axes)):
+            return Division()
+        numbers, on = self.call.dimension_numbers, self.call.mesh_axes
+
+        def count(names: set[str]) -> int:
+            return prod(mesh.shape[name] for name in names)
+
+        def take(*offers: set[str]) -> int:
+            names = next((each & free for each in offers if each & free), set())
+            free.difference_update(names)
+            return count(names)
+
+        def shared(tensor: int, partner: int) -> set[str]:
+            return on(tensor, numbers[tensor][_PARTNERS[tensor].index(partner)])
+
+        devices, grouped = count(free), [on(image, self.group_axis(image)) for image in (y, x)]
+        groups = take(*(names for names in grouped if self.call.groups % count(names) == 0))
+        instances = gcd(groups, self.instances)
+        examples = instances * take(shared(y, x), shared(x, y))
+        pixels = tuple(take(on(y, at), on(x, of)) for at, of in zip(numbers[y][2:], numbers[x][2:], strict=True))
+        if self.call.groups > self.instances:
+            return Division(pixels, groups // instances, examples=examples, devices=devices)
+        # Where one axis of the mesh shards the channels of both images, the filter says which of them to divide.
+        channels, features = take(shared(x, w) & shared(w, x)), take(shared(y, w))
+        return Division(pixels, 1, channels * take(shared(x, w)), features, examples, devices)
 
     def arranged(self, tensor: int, array: Any) -> Any:
         """One of the call's tensors, or a view in its shape, as the pass takes or gives it."""

@@ -6,6 +6,7 @@ all else, such as the small arithmetic that finishes a sum. So nothing in one ro
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ from jaxconv.fusion.storage import Storage
 from jaxconv.fusion.views import View
 from jaxconv.ops.convolution import Convolution
 from jaxconv.ops.epilogue import wide
+from jaxconv.ops.primitives import KINDS
 from jaxconv.plan import require
 from jaxconv.problem import Axis
 
@@ -111,7 +113,9 @@ class SweepRecord(Record):
     def convolution(self) -> Convolution:
         own, (*_, channels) = _convolution(self._result), (shape := self._result.aval.shape)
         axes = tuple(Axis(size, 1) for size in shape[len(own.mapped) + 1 : -1])
-        return Convolution(axes, channels, _EXACT, own.options, own.mapped, self.epilogue, is_sweep=True)
+        assert self._result.equation
+        sweep = Convolution(axes, channels, _EXACT, own.options, own.mapped, self.epilogue, is_sweep=True)
+        return replace(sweep, division=own.division.of_sweep(KINDS[self._result.equation.primitive].result))
 
     def _is_inside(self, node: Node, frame: View) -> bool:
         return node in self._stores or super()._is_inside(node, frame)

@@ -77,7 +77,7 @@ class Upsampled:
             return Axis(axis.out, taps, factor, dilation, axis.reach - low).giving(size)
 
         axes = tuple(map(strided, self.padded.axes, self.copy.factors, self.small_fills))
-        return replace(self.convolution, axes=axes, fills=())
+        return replace(self.convolution, axes=axes, fills=(), division=self.convolution.division.swapped)
 
     def pays(self, equation: JaxprEqn, gpu: Gpu) -> bool:
         """It prices the forward pass, so all passes of a layer get the same answer and none needs the large x."""

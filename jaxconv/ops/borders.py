@@ -8,13 +8,12 @@ operand of its epilogue. Where the strips would take longer, as on a small image
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from itertools import pairwise
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxconv import planner
 from jaxconv.epilogue import Border
@@ -22,9 +21,8 @@ from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import CYCLES_PER_US, kernel_us
 from jaxconv.kernels.geometry import ceil_div
 from jaxconv.ops.convolution import BATCH, INSTANCES, Convolution
-from jaxconv.ops.epilogue import evaluate
 from jaxconv.ops.fills import ZERO, Fill, Run, added, filled, folded, runs_of, taken
-from jaxconv.plan import UnservedError
+from jaxconv.plan import UnservedError, require
 from jaxconv.problem import ITEMSIZE, Axis, Pass, Problem
 
 # From a convolution with no fills, the result's type and the operands.
@@ -125,6 +123,7 @@ def takes_strips(problem: Problem, convolution: Convolution, gpu: Gpu) -> bool:
         return planner.cheapest(own, gpu).cost_us + 2 * kernel_us(0, own.least_bytes) + added_us
 
     with suppress(UnservedError):
+        require(not convolution.division.has_slabs, "a border lies in one slab")
         planner.check_served(problem, gpu)
         strips = strips_of(convolution.axes, convolution.fills)
         planner.check_served(main_problem(problem, convolution), gpu)
@@ -167,6 +166,4 @@ def on_copy(
     if problem.kind is not Pass.BACKWARD_DATA:
         return run(padded, out_dtype, filled(first, fills), second, *further)
     sums = folded(run(padded.unfused, np.dtype(problem.sum_dtype), first, second)[0], fills)
-    if not convolution.epilogue:
-        return [lax.convert_element_type(sums, out_dtype)]
-    return convolution.mapping(partial(evaluate, convolution.epilogue))(sums, further)
+    return convolution.finished(sums, further, out_dtype)

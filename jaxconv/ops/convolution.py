@@ -1,7 +1,8 @@
 """The static parameter of the primitives, and the shapes that follow from it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from math import prod
 from typing import Any, Protocol
 
@@ -12,8 +13,10 @@ from jax import lax
 from jax.core import ShapedArray
 
 from jaxconv import planner
-from jaxconv.epilogue import Epilogue, Prologue
+from jaxconv.epilogue import Epilogue, Prologue, Sink, plain
 from jaxconv.gpu import Gpu
+from jaxconv.ops.division import Division
+from jaxconv.ops.epilogue import after_prologues, evaluate, wide
 from jaxconv.ops.fills import Fill
 from jaxconv.plan import Plan, UnservedError
 from jaxconv.problem import Axis, Pass, Problem
@@ -76,7 +79,8 @@ class Convolution:
     `mapped` has an entry for each vmap, outermost first, that names the tensors which carry its axis. A tensor has
     those axes ahead of its own. `precision` is lax's, already resolved. Nothing else reads the call's `spent`
     operands, so a result may take the memory of one. With `fills`, the padding of each axis has pixels of x in it.
-    One with `prologues` has no fills, and all its tensors carry each mapped axis.
+    One with `prologues` has no fills, and all its tensors carry each mapped axis. A result that is `rounded_later`
+    is a term of a 16-bit one.
     """
 
     axes: tuple[Axis, ...]
@@ -89,6 +93,8 @@ class Convolution:
     fills: tuple[Fill, ...] = ()
     is_sweep: bool = False
     prologues: tuple[Prologue, ...] = ()
+    division: Division = field(default_factory=Division)
+    rounded_later: bool = False
 
     @property
     def unfused(self) -> "Convolution":
@@ -99,6 +105,37 @@ class Convolution:
         if isinstance(self.precision, tuple):
             return lax.Precision.HIGHEST in self.precision
         return getattr(self.precision, "name", None) in _EXACT_PRESETS
+
+    @property
+    def epilogue_operands(self) -> int:
+        return len(self.epilogue.operands) if self.epilogue else 0
+
+    def check_divided(self, problem: Problem, devices: int) -> None:
+        """Raises UnservedError if XLA would divide lax's convolution better among so many devices."""
+        if not self.options.strict:
+            self.division.check_occupied(problem, devices)
+
+    def sinks(self, out_dtype: np.dtype) -> tuple[Sink, ...]:
+        return (self.epilogue or plain(out_dtype.name)).sinks
+
+    def prepared(self, kind: Pass, *operands: jax.Array) -> list[jax.Array]:
+        """The operands of the same call without its prologues, which XLA then computes."""
+        prepare = partial(after_prologues, kind, self.prologues)
+        for _ in self.mapped:
+            prepare = jax.vmap(prepare)
+        return prepare(*operands)
+
+    def unfinished(self, out_dtype: np.dtype, dtype: np.dtype) -> tuple["Convolution", np.dtype]:
+        """The convolution that gives only the sums from operands of this `dtype`, and the type of those."""
+        is_narrow = self.rounded_later or out_dtype.itemsize < 4
+        sum_dtype = jnp.dtype(jnp.int32) if jnp.issubdtype(dtype, jnp.integer) else wide(dtype, out_dtype)
+        return replace(self, epilogue=None, spent=(), rounded_later=is_narrow), sum_dtype
+
+    def finished(self, sums: jax.Array, operands: Sequence[jax.Array], out_dtype: np.dtype) -> list[jax.Array]:
+        """The call's results from its sums and the epilogue's operands, as XLA computes them. int8 saturates."""
+        if self.epilogue:
+            return self.mapping(partial(evaluate, self.epilogue))(sums, list(operands))
+        return [lax.convert_element_type(jnp.clip(sums, -128, 127) if out_dtype == jnp.int8 else sums, out_dtype)]
 
     def carried(self, tensor: str) -> list[int]:
         """The indices in `mapped` of a tensor's leading axes."""
@@ -160,6 +197,7 @@ class Convolution:
             epilogue=self.epilogue,
             is_sweep=self.is_sweep,
             prologues=self.prologues,
+            rounded_later=self.rounded_later,
         )
 
     def _operand_dtype(self, first: np.dtype, second: np.dtype) -> np.dtype:

@@ -33,13 +33,15 @@ class Folding:
         batches.append(convolution.unmapped_problem(kind, operands, out_dtype).batch)
         # With an epilogue or a prologue, every mapped axis joins the instances or the batch.
         self._example_shape = (*(size for _, size in sizes), batches[-1])
-        self.shards = tuple(gcd(size, devices) if isinstance(size, int) else 1 for size in batches)
+        most = max(1, devices // convolution.division.cuts)
+        self.shards = tuple(gcd(size, most) if isinstance(size, int) else 1 for size in batches)
         self.leading = (*self.instances, *(count for count in self.shards if count > 1))
 
         whole, shards = convolution.problem(kind, operands, out_dtype), prod(self.shards)
         self.problem = replace(whole, instances=whole.instances * shards, batch=whole.batch // shards)
         if kind is Pass.BACKWARD_WEIGHT and shards > 1:
-            self.problem = replace(self.problem, out_dtype=whole.sum_dtype, rounded_later=out_dtype.itemsize < 4)
+            is_narrow = whole.rounded_later or out_dtype.itemsize < 4
+            self.problem = replace(self.problem, out_dtype=whole.sum_dtype, rounded_later=is_narrow)
         # What one device has is known only after partitioning. This is so if the leading axes are all that is sharded.
         self.local_problem = self.problem
         if devices > 1 and isinstance(whole.instances, int):

@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching
 from jaxconv.epilogue import Epilogue, plain
 from jaxconv.ops import primitives
 from jaxconv.ops.convolution import BATCH, INSTANCES, Convolution, shaped_like
-from jaxconv.ops.epilogue import after_prologues, evaluate, wide
+from jaxconv.ops.epilogue import evaluate, wide
 from jaxconv.ops.lowering import on_cuda, on_lax, register_lowering
 from jaxconv.problem import Pass
 
@@ -71,13 +71,10 @@ class Fusion:
 
     def with_prologues_apart(self, *operands: jax.Array) -> list[jax.Array]:
         """What `bind` gives, with the prologues left to XLA."""
-        prepare = partial(after_prologues, self.kind, self.convolution.prologues)
-        for _ in self.convolution.mapped:
-            prepare = jax.vmap(prepare)
-        bare = replace(self.convolution, prologues=())
+        bare, prepared = replace(self.convolution, prologues=()), self.convolution.prepared(self.kind, *operands)
         if bare.epilogue:
-            return replace(self, convolution=bare).bind(*prepare(*operands))
-        return [primitives.bind(self.kind, bare, self.out_dtype, *prepare(*operands))]
+            return replace(self, convolution=bare).bind(*prepared)
+        return [primitives.bind(self.kind, bare, self.out_dtype, *prepared)]
 
 
 _bind_jitted = jax.jit(Fusion.bind, static_argnums=0)

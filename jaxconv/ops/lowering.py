@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from jaxconv import planner
 from jaxconv.gpu import Gpu
 from jaxconv.ops import borders
 from jaxconv.ops.convolution import Convolution
@@ -19,6 +20,7 @@ from jaxconv.ops.custom_call import call_plan
 from jaxconv.ops.folding import Folding
 from jaxconv.ops.integers import run_integers
 from jaxconv.ops.lax_passes import run_lax
+from jaxconv.ops.shards import in_shards
 from jaxconv.plan import UnservedError
 from jaxconv.problem import Pass
 from jaxconv.runtime import device
@@ -41,19 +43,31 @@ def on_lax(kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: i
 
 def on_cuda(kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: int, *operands: Any) -> list[jax.Array]:
     gpu = device.target_gpu(convolution.options.target)
-    if convolution.fills:
-        return _with_fills(on_cuda, gpu, kind, convolution, out_dtype, devices, operands)
-    folding, options = Folding(kind, convolution, operands[:2], out_dtype, devices), convolution.options
+    problem = convolution.problem(kind, operands[:2], out_dtype)
     try:
-        plan = options.plan(folding.local_problem, gpu)
+        convolution.check_divided(problem, devices)
+        if convolution.fills:
+            return _with_fills(on_cuda, gpu, kind, convolution, out_dtype, devices, operands)
+        run: Runner = partial(_on_kernels, gpu, devices, kind)
+        if convolution.division.cuts > 1:
+            planner.check_served(problem, gpu)
+            run = in_shards(run, convolution.unmapped_problem(kind, operands[:2], out_dtype), convolution)
+        return run(convolution, out_dtype, *operands)
     except UnservedError as reason:
-        if options.strict:
+        if convolution.options.strict:
             raise NotImplementedError(
                 f"jaxconv has no kernel for this {kind} pass: {reason}. Without strict=True it runs on lax."
             ) from None
-        if jnp.issubdtype(folding.problem.dtype, jnp.integer):
+        if jnp.issubdtype(problem.dtype, jnp.integer):
             return on_integers(kind, convolution, out_dtype, devices, *operands)
         return on_lax(kind, convolution, out_dtype, devices, *operands)
+
+
+def _on_kernels(
+    gpu: Gpu, devices: int, kind: Pass, convolution: Convolution, out_dtype: np.dtype, *operands: jax.Array
+) -> list[jax.Array]:
+    folding = Folding(kind, convolution, operands[:2], out_dtype, devices)
+    plan = convolution.options.plan(folding.local_problem, gpu)
     return folding.unfold(call_plan(folding.problem, plan, gpu, *folding.fold(*operands), spent=convolution.spent))
 
 

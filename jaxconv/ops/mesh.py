@@ -1,11 +1,18 @@
 """Runs our primitives on a mesh, of which their own rules know nothing."""
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+
+def devices_of(aval: Any) -> int:
+    """Those among which XLA will divide an array, as far as its type says."""
+    mesh = aval.sharding.mesh
+    return prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
 
 
 def on_mesh(run: Callable[..., Any], operands: Sequence[Any], out_sharding: Any) -> Any:
