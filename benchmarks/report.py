@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,15 @@ from matplotlib.figure import Figure
 from benchmarks import results, tables
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "docs/performance.md", ROOT / "docs/gpus.md"]
+PAGES = [ROOT / name for name in ("README.md", "docs/performance.md", "docs/layers.md", "docs/gpus.md")]
 
 # A page names a table between two comments. Each comes from one section of the results.
 _TABLES: dict[str, tuple[str, Callable[[Sequence[results.Row]], str]]] = {
     "setting": ("setting", tables.setting),
     "steps": ("steps", tables.steps),
+    "mean_of_steps": ("steps", tables.mean_of_steps),
+    "mean_of_layers": ("layers", partial(tables.mean_of_passes, "were fitted to")),
+    "mean_of_held_out": ("held_out", partial(tables.mean_of_passes, "never saw")),
     "waiting": ("steps", tables.waiting),
     "families": ("layers", tables.families),
     "losses": ("layers", tables.losses),

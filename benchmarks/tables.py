@@ -8,6 +8,7 @@ from tabulate import tabulate
 
 from benchmarks.results import Row
 
+_PATHOLOGICAL = 5  # A step that gains so much shows a cliff of lax's, and says little of other models.
 _JOBS = {
     "masked_gradient": "Data gradient: two operands, mask, add, store, two sums",
     "per_example_moments": "Forward: bias, store, moments per example",
@@ -152,6 +153,25 @@ def steps(rows: Sequence[Row]) -> str:
     )
     headers = ("Step", "lax, ms", "jaxconv, ms", "Speed-up", "In our kernels, ms")
     return table((*headers, "First call, s: ours / lax's", "Peak GB: ours / lax's"), cells)
+
+
+def mean_of_steps(rows: Sequence[Row]) -> str:
+    gains = [theirs["ms"] / ours["ms"] for theirs, ours in grouped(rows, "model").values()]
+    usual = [gain for gain in gains if gain < _PATHOLOGICAL]
+    return (
+        f"The {len(gains)} steps are {geometric_mean(gains):.1f} times as fast as on lax in the geometric mean, and "
+        f"each at least {min(gains):.1f} times.\nWithout the {len(gains) - len(usual)} on which lax is pathologically "
+        f"slow, the mean is {geometric_mean(usual):.1f}."
+    )
+
+
+def mean_of_passes(relation: str, rows: Sequence[Row]) -> str:
+    sides = {"lax": ratio(rows, "lax_us"), "PyTorch": ratio(rows, "torch_us")}
+    gains = " and ".join(f"{gain:.1f} times as fast as {name}" for name, gain in sides.items() if gain)
+    return (
+        f"The {len(rows)} single passes that the planner's costs {relation} are {gains},\n"
+        f"and take {ratio(rows, 'us', 'floor_us'):.1f} times the hardware floor."
+    )
 
 
 def waiting(rows: Sequence[Row]) -> str:

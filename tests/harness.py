@@ -96,7 +96,7 @@ def running_on(backend, pick):
     if backend == "emulated":
         _lower_picks_on_cpu()
     with (
-        jax.default_device(jax.devices("cuda" if backend == "gpu" else "cpu")[0]),
+        jax.default_device(jax.local_devices(backend="cuda" if backend == "gpu" else "cpu")[0]),
         options.changed(strict=True, target="sm_90a", choose=pick),
     ):
         yield

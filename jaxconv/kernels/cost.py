@@ -5,7 +5,7 @@ from jaxconv.kernels.geometry import ceil_div
 
 CYCLES_PER_US = 1750.0
 LAUNCH_US = 2.4
-_L2_BYTES = 36e6  # What stays in it.
+_L2_BYTES = 36e6  # Tensors of up to about this size stay in the L2 cache between kernels.
 
 
 def overlap(power: float, *times: float) -> float:

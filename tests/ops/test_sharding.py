@@ -1,7 +1,10 @@
 """Sharded programs on four CPU devices, through the emulator, and their partitioning on the CUDA plugin."""
 
+import os
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
 
@@ -13,7 +16,7 @@ from jax.sharding import AxisType, NamedSharding
 import jaxconv
 from tests import covering
 from tests.harness import Expectation, Pick, draw, layer, passes, running_on
-from tests.ops import sharded
+from tests.ops import distributed, sharded
 from tests.ops.sharded import BIAS, CASE, MODELS, MODES, WITH_STATISTICS, W, X, Y
 
 P = jax.P
@@ -112,3 +115,15 @@ def test_the_shards_of_a_gradient_are_added_before_rounding(batch):
     with running_on("emulated", Pick()):
         results = jax.jit(passes(case))(*jax.device_put(inputs, [NamedSharding(mesh, s) for s in (spec, P(), spec)]))
     Expectation(case, inputs).check(results)
+
+
+@pytest.mark.emulated
+def test_a_step_across_two_processes():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        command = [sys.executable, "-m", distributed.__name__, f"127.0.0.1:{free.getsockname()[1]}"]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    run = partial(subprocess.run, env=environment, capture_output=True, text=True, timeout=400)
+    with ThreadPoolExecutor(2) as pool:
+        for done in pool.map(run, ([*command, index] for index in "01")):
+            assert done.returncode == 0, done.stderr[-3000:]
+            assert {"batch", "pixels"} <= set(done.stdout.split())

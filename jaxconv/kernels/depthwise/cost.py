@@ -10,31 +10,36 @@ from jaxconv.kernels.prologue import load_of
 from jaxconv.kernels.second_launch import second_launch_us
 from jaxconv.problem import ITEMSIZE
 
-# Instructions, fitted to an H100.
-_WIDENING = 1.4
-_LOAD = 0.7
-_CHECK = 3.2  # More, for a load that may fall on padding.
-_HELD_ACCESS = 1.1
-_TURN = 47
-_TAP_LOAD = 4
-_TAP_SUM = 21
-_EPILOGUE = 0.83
-_PROLOGUE = 0.79
-_IMAGE = 5  # More, for each further image that a prologue reads.
-_BY_PIXEL = 11
+# All constants are fitted to timings on an H100, by `benchmarks.fit`.
+# The instructions that a thread spends on:
+_WIDENING = 1.4  # Widening one 16-bit value to float32.
+_LOAD = 0.7  # One load from the image that the window slides over.
+_CHECK = 3.2  # Checking whether such a load falls on padding.
+_HELD_ACCESS = 1.1  # One load or store of the tile that the thread holds in registers.
+_TURN = 47  # The loop around one chunk of taps.
+_TAP_LOAD = 4  # Loading one tap of the filter.
+_TAP_SUM = 21  # Adding up one tap's gradient across threads.
+_EPILOGUE = 0.83  # One nominal instruction of the epilogue.
+_PROLOGUE = 0.79  # One nominal instruction of a prologue.
+_IMAGE = 5  # Loading a value from each further image that a prologue reads.
+_BY_PIXEL = 11  # Loading a prologue's operand that varies with the pixel or the example.
 
-_ISSUE_CYCLES = 0.89
-_LONE_WARP_CYCLES = 0.95
-_LONG_CODE = 7e-05  # The slowdown for each instruction of the loop, as it outgrows the instruction caches.
-_LOAD_LATENCY = 310
-_EPILOGUE_WAIT = 1.6  # For each of its instructions, during which a warp has no load under way.
-_SEGMENT_BYTES = 6.1  # What it adds to a run of a pixel's bytes that other blocks take the rest.
-_DRIFTING_BYTES = 2.8  # More, for stores of blocks that drift apart, so that L2 cannot join them.
-_BROKEN_BYTES = 21  # More again, if they share 32-byte sectors.
-_WINDOW_TRAFFIC = 0.08  # The share of the windows' bytes that adds to the time of memory.
-# Stores reach memory further apart if a thread has a large tile, and if blocks drift apart over many tiles.
-_SCATTER_A_SUM = 0.0011
-_SCATTER_OF_ROUNDS = 0.044
+# Cycles:
+_ISSUE_CYCLES = 0.89  # For one instruction of a warp, if other warps keep the SM busy.
+_LONE_WARP_CYCLES = 0.95  # For one instruction of a warp that runs alone.
+_LOAD_LATENCY = 310  # The wait for one turn's loads.
+_EPILOGUE_WAIT = 1.6  # For each instruction of the epilogue, during which a warp has no load under way.
+
+# Memory takes as long as if each run of a pixel's channels were longer by so many bytes:
+_SEGMENT_BYTES = 6.1  # If other blocks take the pixel's other channels.
+_DRIFTING_BYTES = 2.8  # If those blocks also store at different times, so that L2 cannot join their stores.
+_BROKEN_BYTES = 21  # If they also share 32-byte sectors.
+
+# Shares by which a time grows:
+_LONG_CODE = 7e-05  # The loop's, for each of its instructions, as it outgrows the instruction caches.
+_WINDOW_TRAFFIC = 0.08  # Memory's, as a share of all bytes that windows load. Most of those come from a cache.
+_SCATTER_A_SUM = 0.0011  # Memory's, for each sum that a thread holds, as a larger tile's stores lie further apart.
+_SCATTER_OF_ROUNDS = 0.044  # Memory's, if each block takes several tiles, so that blocks drift apart.
 
 
 def cost_us(layout: Layout) -> float:

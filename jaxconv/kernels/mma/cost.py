@@ -7,25 +7,28 @@ from jaxconv.kernels.mma.layout import Layout
 from jaxconv.kernels.second_launch import second_launch_us
 from jaxconv.problem import ITEMSIZE
 
-# Cycles, fitted to an H100.
-_MMA = 1.3
-_WIDE_MMA = 4.4  # Of float64.
-_READ = 0.76  # Of 128 bytes of shared memory.
-_ROUNDING = 0.54  # More, if they are TF32.
-_COPY = 0.14
-_PADDED_COPY = 0.024  # More, for the first operand, whose copies check the bounds.
-_SHORT_COPY = 0.21  # More, for one of 1 or 2 bytes, which goes through a register.
-_PROMOTION = 0.5  # More for an mma, if ordinary additions keep its sums.
-_RESULT_BYTE = 0.06
-_BLOCK = 380
-_BARRIER = 340
-# With two stages, or with copies that go through registers. A weight gradient's miss L2, and wait twice.
-_UNHIDDEN_LOAD = 300
+# All constants are fitted to timings on an H100, by `benchmarks.fit`.
+# The cycles that an SM spends on:
+_MMA = 1.3  # One mma instruction.
+_WIDE_MMA = 4.4  # The same piece of a tile in float64.
+_READ = 0.76  # Moving 128 bytes through shared memory.
+_ROUNDING = 0.54  # Rounding 128 bytes of float32 to TF32.
+_COPY = 0.14  # One copy from global to shared memory.
+_PADDED_COPY = 0.024  # Checking the bounds for one copy of the first operand.
+_SHORT_COPY = 0.21  # Taking a copy of 1 or 2 bytes through a register.
+_PROMOTION = 0.5  # Moving the sums of one mma into ordinary additions.
+_RESULT_BYTE = 0.06  # One byte that the epilogue loads or stores.
+
+# The cycles that a block waits, unless another block hides them:
+_BLOCK = 380  # At its start.
+_BARRIER = 340  # At each step's barrier.
+_UNHIDDEN_LOAD = 300  # For each step's loads, with two stages or through registers. A weight gradient waits twice.
 
 _LONE_WARP = 0.61  # The time that one warp takes for a block's work, over the time that it keeps the SM busy.
-# The shares of narrow copies' bytes that add to the time of memory.
-_KEPT_TRAFFIC = 0.26
-_LOST_TRAFFIC = 0.33
+
+# Narrow copies read each cache line several times. This share of their bytes adds to the time of memory:
+_KEPT_TRAFFIC = 0.26  # If L1 can keep a line for the next tap.
+_LOST_TRAFFIC = 0.33  # If it cannot.
 
 
 def cost_us(layout: Layout) -> float:

@@ -8,27 +8,32 @@ from jaxconv.kernels.geometry import ceil_div, round_up
 from jaxconv.kernels.second_launch import second_launch_us
 from jaxconv.kernels.thin.layout import Layout
 
-# Cycles, fitted to an H100.
-_MMA = 1.5
-_READ = 0.81  # Of 128 bytes of shared memory.
-_ELEMENT_READ = 1.4  # The same, element by element.
-_COPY = 0.07
-_TARGET_ACCESS = 0.26
-_INSTRUCTION = 1.5  # Of the epilogue, for each value of a warp.
-_PROLOGUE = 1.0
-_PROLOGUE_WAIT = 1100  # Its loads go through registers, a few at a time.
-_WARP_TURN = 21
-_FILTER_BYTE = 0.26
-_BLOCK = 1700
-_BARRIER = 410
-_UNHIDDEN_LOAD = 350  # With one stage, and then for each byte of it.
-_UNHIDDEN_BYTE = 0.035
-_UNHIDDEN_COPY = 7.5  # Of 2 bytes, for each in a warp.
+# All constants are fitted to timings on an H100, by `benchmarks.fit`.
+# The cycles that an SM spends on:
+_MMA = 1.5  # One mma instruction.
+_READ = 0.81  # Reading 128 bytes of shared memory at once.
+_ELEMENT_READ = 1.4  # One read of a warp that gathers its fragment element by element.
+_COPY = 0.07  # One copy into the patch.
+_TARGET_ACCESS = 0.26  # One load or store of the image that is not the patch's.
+_INSTRUCTION = 1.5  # One instruction of the epilogue, for 128 values.
+_PROLOGUE = 1.0  # One instruction of a prologue, for 128 values.
+_WARP_TURN = 21  # Starting one warp on a tile.
+_FILTER_BYTE = 0.26  # Bringing one byte of the filter into shared memory.
+
+# The cycles that a block waits, unless another block hides them:
+_BLOCK = 1700  # At its start.
+_BARRIER = 410  # At each tile's barriers.
+_PROLOGUE_WAIT = 1100  # For each four loads of a thread, which a prologue takes through registers.
+_UNHIDDEN_LOAD = 350  # For a patch to start arriving, if there is only one stage.
+_UNHIDDEN_BYTE = 0.035  # For each byte of that patch.
+_UNHIDDEN_COPY = 7.5  # For each of a warp's 2-byte copies, which cannot be asynchronous.
 
 _LONE_WARP = 2.8  # The time that one warp takes for a block's work, over the time that it keeps the SM busy.
-_SEGMENT_BYTES = 8.4  # What it adds to a run of a pixel's bytes that other blocks take the rest.
-_BROKEN_SECTORS = 0.11  # More, if that run is no multiple of 32 bytes.
-_PATCH_TRAFFIC = 0.019  # The share of the patches' bytes that adds to the time of memory.
+
+# What adds to the time of memory:
+_SEGMENT_BYTES = 8.4  # These bytes for each run of a pixel's channels, if other blocks take its other channels.
+_BROKEN_SECTORS = 0.11  # This share, if such a run is no multiple of 32 bytes.
+_PATCH_TRAFFIC = 0.019  # This share of all bytes that patches load. Most of those come from a cache.
 
 
 def cost_us(layout: Layout) -> float:

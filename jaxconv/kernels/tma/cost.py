@@ -10,62 +10,74 @@ from jaxconv.kernels.second_launch import second_launch_us
 from jaxconv.kernels.tma.layout import Layout, Slab, is_dense, is_flat
 from jaxconv.problem import ITEMSIZE
 
-# Cycles, fitted to an H100.
-_SHARED_BYTE = 0.0058
-_BOX_ROW = 1.6  # TMA takes about as long for a narrow row as for a wide one.
-_RAGGED_ROW = 1.6  # More, for a row that runs past the last channel.
-_CROSSING_ROW = 1  # More, for one that crosses a cache line.
-_SPLIT_BYTE = 0.022  # For each part.
-_LOAD_LATENCY = 1800
-_START = 330
-_CLUSTER_START = 490
-_NEXT_WAVE = 9300  # A block that takes over an SM starts with an empty pipeline.
-_STEP = 49
-_FINISH = 53
-_RESULT_BYTE = 0.033
-_UNBUFFERED_BYTE = 0.043  # More, for results that wait for a staging buffer.
-_CROSSING_BYTE = 0.029  # More, for results whose rows cross a cache line.
-_RESIDENT_BYTE = 0.012
-_PROMOTION = 100  # For each run of a long sum.
+# All constants are fitted to timings on an H100, by `benchmarks.fit`.
+# The cycles of a step, which multiplies one stage of the pipeline:
+_STEP = 49  # For its barriers.
+_SHARED_BYTE = 0.0058  # For each byte that moves through shared memory.
+_BOX_ROW = 1.6  # For each row that TMA loads. A narrow row takes about as long as a wide one.
+_RAGGED_ROW = 1.6  # Added if that row runs past the last channel.
+_CROSSING_ROW = 1  # Added if it crosses a cache line.
+_SPLIT_BYTE = 0.022  # For each byte of float32 and each bfloat16 part that it is cut into.
+_LOAD_LATENCY = 1800  # The wait for a load, which the stages in flight share.
+_PROMOTION = 100  # For moving a long sum into ordinary additions, which the steps of one run share.
 
-_INSTRUCTION = 0.87  # Of the epilogue, for each value of a warp.
-_DIRECT_ACCESS = 20
-_SCATTERED_REDUCTION = 0.78  # More, if a table says which rows exist.
-_UNSWAPPED_REDUCTION = 0.24
-_SWAPPED_BORDER = 30  # More, as a thread then has many pixels, and a branch for each.
-_FETCHED_BYTE = 0.0022
-_LATE_BYTE = 0.0098  # More, for an operand that has no free stage until the epilogue has begun.
-_FETCH_LATENCY = 1400
+# The cycles of a launch:
+_START = 330  # For filling the pipeline.
+_CLUSTER_START = 490  # Added if blocks form clusters.
+_NEXT_WAVE = 9300  # For each further wave of blocks that keep their filter, as each starts with an empty pipeline.
+_RESIDENT_BYTE = 0.012  # For each byte of a filter that stays in shared memory.
+
+# The cycles for a tile's results:
+_FINISH = 53  # For each tile.
+_RESULT_BYTE = 0.033  # For each byte that is staged in shared memory and stored.
+_UNBUFFERED_BYTE = 0.043  # Added if that byte waits for a staging buffer.
+_CROSSING_BYTE = 0.029  # Added if its row crosses a cache line.
+_FLUSH = 63  # For each reduction, if its partial results are written after every tile.
+
+# The cycles of an epilogue, for 128 values:
+_INSTRUCTION = 0.87  # For each of its instructions.
+_DIRECT_ACCESS = 20  # For each operand or result that threads move themselves, without TMA.
+_SCATTERED_REDUCTION = 0.78  # For each reduction, if a table says which of the tile's rows exist.
+_UNSWAPPED_REDUCTION = 0.24  # For each reduction, if pixels are wgmma's rows.
+_SWAPPED_BORDER = 30  # For each border, if pixels are wgmma's columns. A thread then has many, and a branch for each.
+
+# The cycles for an epilogue's operands that TMA fetches:
+_FETCHED_BYTE = 0.0022  # For each byte.
+_LATE_BYTE = 0.0098  # Added if no stage is free for it until the epilogue has begun.
+_FETCH_LATENCY = 1400  # The wait for such a late load.
 _REFILL = 920  # From the release of an operand's stage until it is full again, when memory is busy.
-_FLUSH = 63
 
-_PROLOGUE_INSTRUCTION = 1.2  # For each value of a warp that has a scheduler to itself.
-_PROLOGUE_PARTNER = 0.46  # The share of that which a second warp adds.
-_PROLOGUE_BY_PIXEL = 33  # More in a round, for each operand that it loads for the pixel or its example.
-_PROLOGUE_ROUND = 13
-_PROLOGUE_START = 1300
-_PROLOGUE_PADDING = 11  # More, for each axis on which it must find the padding.
-_PROLOGUE_STEP = 190
-_PROLOGUE_LOAD = 6.5  # For each operand that a step loads again.
-_PROLOGUE_BYTE = 0.0066  # Of shared memory.
-_PROLOGUE_SLOWDOWN = 0.35  # The share of its time that wgmma does not hide, as both take issue slots and power.
+# The cycles of a prologue. In one round, each of its threads transforms one vector.
+_PROLOGUE_START = 1300  # For each launch.
+_PROLOGUE_STEP = 190  # For each step.
+_PROLOGUE_LOAD = 6.5  # For each value per channel that a step loads again.
+_PROLOGUE_BYTE = 0.0066  # For each byte that it moves through shared memory.
+_PROLOGUE_ROUND = 13  # For each round.
+_PROLOGUE_INSTRUCTION = 1.2  # For each instruction and each value of a round's vector.
+_PROLOGUE_BY_PIXEL = 33  # In each round, for each operand that varies with the pixel or the example.
+_PROLOGUE_PADDING = 11  # In each round, for each axis on which it must find the padding.
 
-_TRANSPOSED_BYTE = 0.0078  # Of shared memory, in the TF32 weight gradient.
-_TRANSPOSED_ROUND = 130
-_TRANSPOSED_SLICE = 18
-_TRANSPOSED_WAIT = 68  # More, if the sums leave no registers for the next slice.
-_TRANSPOSED_STEP = 52
-_TRANSPOSED_RESULT = 0.37  # For each sum, as threads store them.
+# The cycles of the TF32 weight gradient, which transposes y in shared memory:
+_TRANSPOSED_STEP = 52  # For each step.
+_TRANSPOSED_BYTE = 0.0078  # For each byte that moves through shared memory.
+_TRANSPOSED_ROUND = 130  # For each round of the warps that transpose.
+_TRANSPOSED_SLICE = 18  # For each slice of 8 pixels.
+_TRANSPOSED_WAIT = 68  # Added if the sums leave no registers to load the next slice ahead.
+_TRANSPOSED_RESULT = 0.37  # For each sum, which threads store themselves.
 
-_MULTICAST_SHARE = 0.54  # Of a shared row's time.
-_SHALLOW_RING = 0.26  # The slowdown with one stage. More stages even out late loads.
-_CLUSTER_SLOWDOWN = 0.024  # Each block waits for the slower one.
-_IDLE_GAIN = 0.095  # The busy SMs run faster, by this power of the share that they are.
-_UNEVEN_PHASES = 0.61
-_LONE_TEAM = 1.3  # With teams, one warp of each scheduler runs the epilogue alone, and waits for its own results.
-_UNEVEN_TEAMS = 0.32  # More, if phases differ in work, so that a short product hides little of the other's epilogue.
-_SCATTER_A_SUM = 0.0013  # The larger the tile, the further apart in memory are the operands and stores under way.
-_NARROW_ROWS = 0.058  # More time in memory, if a tile has only one cache line of each of their rows.
+_MULTICAST_SHARE = 0.54  # The time of a row that a cluster's blocks share, over that of a row of one block.
+_IDLE_GAIN = 0.095  # With SMs idle, the others run faster. The time scales by this power of the busy share.
+
+# Shares by which a time grows:
+_SHALLOW_RING = 0.26  # A step's, divided by the number of stages, since more stages even out late loads.
+_CLUSTER_SLOWDOWN = 0.024  # The kernel's in a cluster, where each block waits for the slower one.
+_UNEVEN_PHASES = 0.61  # The last round's, as a share of what the heaviest phase has over the mean.
+_PROLOGUE_PARTNER = 0.46  # A prologue's, if a second warpgroup shares its schedulers.
+_PROLOGUE_SLOWDOWN = 0.35  # A step's, as a share of its prologue's time. Both take issue slots and power.
+_LONE_TEAM = 1.3  # The epilogue's with teams, where one warp of each scheduler runs it and waits for its own results.
+_UNEVEN_TEAMS = 0.32  # Added if there are phases, as a short product hides little of the other team's epilogue.
+_SCATTER_A_SUM = 0.0013  # Memory's, for each sum of a thread. A larger tile's operands and stores lie further apart.
+_NARROW_ROWS = 0.058  # Memory's, if a tile has only one cache line of each row of an epilogue's operands.
 
 
 def cost_us(layout: Layout) -> float:

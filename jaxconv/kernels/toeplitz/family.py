@@ -18,11 +18,11 @@ from jaxconv.problem import ITEMSIZE, Problem
 _THREADS = 256
 _MOST_SUMS = 32  # Fragments of 16 x 8 in a warp.
 
-# Cycles on an H100.
-_MMA = 1.6
-_PLANE_PIXEL = 0.6
-_GLOBAL_PIXEL = 1.5
-_TILE = 4000
+# The cycles that an H100's SM spends on:
+_MMA = 1.6  # One mma instruction.
+_PLANE_PIXEL = 0.6  # Filling 16 bytes of shared memory.
+_GLOBAL_PIXEL = 1.5  # One pixel's load or store in global memory.
+_TILE = 4000  # The waits of one tile, unless another block hides them.
 
 
 @dataclass(frozen=True, kw_only=True)
