@@ -32,7 +32,7 @@ def _rows(shape: tuple[int, ...], axis_type: AxisType) -> Iterator[list[Any]]:
     inputs = jax.tree.map(partial(_on, mesh, jax.P()), step.parameters), _on(mesh, jax.P(None, *names), *step.inputs)
     for name, function in (("lax", step.function), ("jaxconv", jaxconv.accelerate(step.function))):
         with jaxconv.options(target=H100.architecture):
-            compiled = jax.jit(function).lower(*inputs).compile({"xla_gpu_autotune_level": 0})
+            compiled = jax.jit(function, compiler_options={"xla_gpu_autotune_level": 0}).lower(*inputs).compile()
         counts = [len(re.findall(rf" {each}(?:-start)?\(", compiled.as_text() or "")) for each in _COLLECTIVES]
         yield ["x".join(map(str, shape)), axis_type.name, name, round(results.peak_bytes(compiled) / 1e6), *counts]
 
