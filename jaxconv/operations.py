@@ -55,6 +55,7 @@ RULES = {
     "logical_xor": Rule("({a} != 0) ^ ({b} != 0)", jnp.logical_xor, 1),
     "logical_not": Rule("{a} == 0", jnp.logical_not, 0),
     "to_bool": Rule("{a} != 0", lambda a: a != 0, 0),
+    "to_int8": Rule("rounded<i8, count>({run}, i)", partial(_rounded, "int8"), 8),
     "to_bfloat16": Rule("rounded<bf16, count>({run}, i)", partial(_rounded, "bfloat16"), 1),
     "to_float16": Rule("rounded<f16, count>({run}, i)", partial(_rounded, "float16"), 1),
     "to_float32": Rule("float({a})", lambda a: a if a.dtype == "float32" else _rounded("float32", a), 0),

@@ -154,8 +154,8 @@ def _check_types(problem: Problem, gpu: Gpu) -> None:
     require(problem.out_dtype in results, f"the kernels give {', '.join(results)}, not {problem.out_dtype}")
     if problem.dtype == "int8":
         require(gpu.capability >= 80, f"int8 needs sm_80 or newer, not {gpu.architecture}")
-        is_plain = problem.kind is not Pass.BACKWARD_WEIGHT and not problem.epilogue
-        require(is_plain, "int8 has no weight gradient and no epilogue")
+        require(problem.kind is not Pass.BACKWARD_WEIGHT, "int8 has no weight gradient")
+        require(problem.out_dtype in FLOATS or not problem.epilogue, "an epilogue needs sums that are floats")
     stored = problem.epilogue.dtypes if problem.epilogue else ()
     for dtype in (*stored, *(operand.dtype for _, operand in problem.further)):
         require(dtype in RECORD_TYPES, f"an epilogue takes {', '.join(RECORD_TYPES)}, not {dtype}")

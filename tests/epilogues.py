@@ -56,6 +56,7 @@ FUNCTIONS = {
     "logical_xor": (np.logical_xor, 0),
     "logical_not": (np.logical_not, 0),
     **{f"to_{dtype}": (_rounded(dtype), 0) for dtype in ("bool", "bfloat16", "float16", "float32", "float64")},
+    "to_int8": (lambda a: np.trunc(np.nan_to_num(a).clip(-128, 127)) + 0.0, 0),
     "power": (np.power, 4),
     "sqrt": (np.sqrt, 2),
     "rsqrt": (lambda a: 1 / np.sqrt(a), 2),
@@ -173,7 +174,7 @@ def random_epilogue(seed, dtype, *, operands=None, sinks=None, per_example=None)
     """The operations take turns from seed to seed, so that a few seeds use them all."""
     random, builder = Random(seed), Builder()
     floats = ["bfloat16", "float16", "float32", *["float64"] * (dtype == "float64")]
-    types = [*floats, dtype, dtype, "bool"]
+    types = [*floats, dtype, dtype, "bool", "int8"]
     per_example = random.random() < 0.4 if per_example is None else per_example
     kinds = [*random.sample(WAYS, 5), *random.choices([Varies.ALL, *WAYS], k=30)]
     leaves = [

@@ -16,6 +16,7 @@ from jaxconv.fusion.flatten import Equations, leading_to
 from jaxconv.fusion.inputs import with_inputs
 from jaxconv.fusion.passes import is_transposed
 from jaxconv.fusion.program import with_passes
+from jaxconv.fusion.rescaling import with_float_sums
 from jaxconv.gpu import Gpu
 from jaxconv.ops.convolution import Options
 from jaxconv.ops.group import GROUP
@@ -45,7 +46,8 @@ class Fuser(Walk):
         inner = [replace(self, inlines=True, gradient=each) for each in (self.gradient, True)]
         for equation in leading_to(flat.list, results):
             equations.append(inner[is_transposed(equation.source_info.name_stack)].with_bodies(equation))
-        equations, results = with_passes(equations, results, self.options, self.gradient)
+        rescaled = with_float_sums(equations, results) if self.gpu and self.inlines else equations
+        equations, results = with_passes(rescaled, results, self.options, self.gradient)
         if self.gpu and self.inlines:
             if self.gradient or any(is_transposed(each.source_info.name_stack) for each in equations):
                 equations, results = _without_marks(equations, results)

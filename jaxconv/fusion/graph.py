@@ -156,17 +156,17 @@ def framed_inputs(node: Node, frame: View) -> list[tuple[Node, View]]:
 
 
 def takes_epilogue(equation: JaxprEqn) -> bool:
-    return is_regular_pass(equation) and KINDS[equation.primitive] is not Pass.BACKWARD_WEIGHT
+    return is_regular_pass(equation, (*FLOATS, "int8")) and KINDS[equation.primitive] is not Pass.BACKWARD_WEIGHT
 
 
-def is_regular_pass(equation: JaxprEqn) -> bool:
-    """Whether it is a pass on floats whose images are [*instances, batch, *sizes, channels], and that we can divide."""
+def is_regular_pass(equation: JaxprEqn, operand_types: Sequence[str] = FLOATS) -> bool:
+    """Whether it is a pass that gives floats, on images [*instances, batch, *sizes, channels] that we can divide."""
     if equation.primitive not in KINDS:
         return False
     convolution, atoms = equation.params["convolution"], (*equation.invars, *equation.outvars)
-    is_served = all(is_viewable(atom) and type_of(atom).dtype.name in FLOATS for atom in atoms)
-    if is_served and convolution.axes and set(convolution.mapped) <= {INSTANCES}:
-        *operands, result = map(type_of, atoms)
+    is_served = all(is_viewable(atom) and type_of(atom).dtype.name in operand_types for atom in atoms)
+    *operands, result = map(type_of, atoms)
+    if is_served and result.dtype.name in FLOATS and convolution.axes and set(convolution.mapped) <= {INSTANCES}:
         with suppress(UnservedError):
             if (devices := devices_of(result)) > 1:
                 convolution.check_divided(

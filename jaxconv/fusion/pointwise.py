@@ -12,7 +12,7 @@ from jaxconv.epilogue import Builder, Input, Value
 from jaxconv.fusion.bodies import bodies
 from jaxconv.fusion.flatten import placement
 from jaxconv.fusion.views import has_views, type_of
-from jaxconv.problem import RECORD_TYPES
+from jaxconv.problem import FLOATS, RECORD_TYPES
 
 Translation = Callable[..., Input]  # From the builder, the equation and its inputs.
 
@@ -29,6 +29,8 @@ def _rounded(builder: Builder, value: Input, atom: Any) -> Input:
 
 
 def _cast(builder: Builder, equation: JaxprEqn, value: Input) -> Input:
+    if type_of(equation.outvars[0]).dtype == "int8":
+        return _whole("to_int8")(builder, equation, value)
     return value if is_widening(equation) else _rounded(builder, value, equation.outvars[0])
 
 
@@ -89,7 +91,7 @@ def is_pointwise(equation: JaxprEqn) -> bool:
     if len(equation.outvars) != 1 or equation.effects or any(placement(equation)) or parameters.get("accuracy"):
         return False
     if not all(map(_has_record_type, (*equation.invars, *equation.outvars))):
-        return False
+        return _is_int8_cast(equation)
     if name == "round":
         return parameters["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
     if name != "custom_jvp_call":
@@ -130,11 +132,19 @@ def translated(builder: Builder, equation: JaxprEqn, inputs: Sequence[Input]) ->
 
 
 def _has_record_type(atom: Any) -> bool:
-    """A record holds a constant as a float64."""
+    """A record holds a constant as a float64. It cannot compute in int8, which wraps around."""
     name = str(getattr(atom.aval, "dtype", None))
     if isinstance(atom, Literal):
         return type_of(atom).shape == () and (name in RECORD_TYPES or ("int" in name and abs(int(atom.val)) < 2**24))
-    return name in RECORD_TYPES and has_views(type_of(atom).shape)
+    return name in RECORD_TYPES and name != "int8" and has_views(type_of(atom).shape)
+
+
+def _is_int8_cast(equation: JaxprEqn) -> bool:
+    """Whether it is one between int8 and a float."""
+    if equation.primitive.name != "convert_element_type":
+        return False
+    one, other = sorted(str(type_of(atom).dtype) for atom in (*equation.invars, *equation.outvars))
+    return one in FLOATS and other == "int8" and has_views(type_of(equation.outvars[0]).shape)
 
 
 def has_pointwise_equations(jaxpr: Any) -> bool:

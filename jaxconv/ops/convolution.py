@@ -134,7 +134,7 @@ class Convolution:
     def finished(self, sums: jax.Array, operands: Sequence[jax.Array], out_dtype: np.dtype) -> list[jax.Array]:
         """The call's results from its sums and the epilogue's operands, as XLA computes them. int8 saturates."""
         if self.epilogue:
-            return self.mapping(partial(evaluate, self.epilogue))(sums, list(operands))
+            return self.mapping(partial(evaluate, self.epilogue))(sums.astype(wide(sums.dtype)), list(operands))
         return [lax.convert_element_type(jnp.clip(sums, -128, 127) if out_dtype == jnp.int8 else sums, out_dtype)]
 
     def carried(self, tensor: str) -> list[int]:

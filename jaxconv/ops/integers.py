@@ -17,7 +17,9 @@ def run_integers(problem: Problem, source: jax.Array, w: jax.Array) -> jax.Array
         padding, strides = [(*axis.transposed_padding, axis.stride - 1) for axis in axes], [1] * len(axes)
         w = lax.rev(swap_filter(w, problem.groups), range(1, 1 + len(axes)))
     # Sums wrap around alike at any width.
-    wide = jnp.dtype(problem.out_dtype) if jnp.dtype(problem.out_dtype).itemsize >= 4 else jnp.dtype(jnp.int32)
+    wide = jnp.dtype(problem.out_dtype)
+    if wide.itemsize < 4 or (problem.dtype, problem.out_dtype) == ("int8", "float32"):
+        wide = jnp.dtype(jnp.int32)
     source = lax.pad(source.astype(wide), jnp.zeros((), wide), [(0, 0, 0), (0, 0, 0), *padding, (0, 0, 0)])
     source = source.reshape(*source.shape[:-1], problem.groups, -1)
     w = w.astype(wide).reshape(problem.instances, problem.taps, source.shape[-1], problem.groups, -1)

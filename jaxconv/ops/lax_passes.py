@@ -78,6 +78,7 @@ def _convolve(
     lhs = lax.pad(lhs, jnp.zeros((), lhs.dtype), [(0, 0, 0), *explicit, (0, 0, 0)])
 
     last, out_dtype = lhs.ndim - 1, jnp.dtype(problem.out_dtype)
+    sum_dtype = jnp.dtype(jnp.int32) if (lhs.dtype, out_dtype) == (jnp.int8, jnp.float32) else out_dtype
     channels_last = (0, last, *range(1, last))
     return lax.conv_general_dilated(
         lhs,
@@ -88,6 +89,6 @@ def _convolve(
         [dilation for _, _, dilation in steps],
         lax.ConvDimensionNumbers(channels_last, (last, last - 1, *range(last - 1)), channels_last),
         precision=precision,
-        preferred_element_type=out_dtype if out_dtype.itemsize >= lhs.dtype.itemsize else None,
+        preferred_element_type=sum_dtype if out_dtype.itemsize >= lhs.dtype.itemsize else None,
         **group_count,
     ).astype(out_dtype)

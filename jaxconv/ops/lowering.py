@@ -74,6 +74,9 @@ def _on_kernels(
 def on_integers(
     kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: int, *operands: Any
 ) -> list[jax.Array]:
+    if convolution.epilogue:
+        (sums,) = on_integers(kind, *convolution.unfinished(out_dtype, operands[0].dtype), devices, *operands[:2])
+        return convolution.finished(sums, operands[2:], out_dtype)
     return _on_xla(lambda *given: [run_integers(*given)], kind, convolution, out_dtype, *operands)
 
 

@@ -75,7 +75,7 @@ def checker(problem: Problem) -> Callable[[Callable[..., list[jax.Array]]], bool
         for collected, factor in zip(factors, (*pair, _pass_along(axis, problem.kind, *pair)), strict=True):
             collected.append(factor)
     operands, wanted = _case(problem, factors)
-    return lambda program: bool(_agree(program(*operands), wanted))
+    return lambda program: bool(_agree(program(*operands), wanted, problem.epilogue is not None))
 
 
 def _checker_by_parts(problem: Problem) -> Callable[[Callable[..., list[jax.Array]]], bool]:
@@ -84,7 +84,7 @@ def _checker_by_parts(problem: Problem) -> Callable[[Callable[..., list[jax.Arra
     operands = jax.jit(lambda: [_counting(like, 5 + 2 * (index % 2), first=1) for index, like in enumerate(shapes)])()
     prepared = jax.jit(jax.vmap(partial(after_prologues, problem.kind, problem.prologues)))(*operands)
     wanted = lowered(bare, planner.cheapest(bare, device.target_gpu(None)), Options()).compile()(*prepared)
-    return lambda program: bool(_agree(program(*operands), wanted))
+    return lambda program: bool(_agree(program(*operands), wanted, problem.epilogue is not None))
 
 
 def _counting(like: jax.ShapeDtypeStruct, period: int, first: int = 0) -> jax.Array:
@@ -124,14 +124,15 @@ def _case(problem: Problem, factors: Sequence[Sequence[jax.Array]]) -> tuple[lis
 
 
 @jax.jit
-def _agree(outputs: list[jax.Array], wanted: list[jax.Array]) -> jax.Array:
+def _agree(outputs: list[jax.Array], wanted: list[jax.Array], has_epilogue: bool) -> jax.Array:
     """Activations and cuDNN's transforms are not exact, so values may differ by a rounding of a typical one."""
 
     def agree(got: jax.Array, want: jax.Array) -> jax.Array:
         is_float = jnp.issubdtype(want.dtype, jnp.floating)
         tolerance = max(float(jnp.finfo(want.dtype).eps), 2.0**-14) if is_float else 0
+        step = has_epilogue * (want.dtype == jnp.int8)  # That rounding may cross from one integer to the next.
         got, want = got.astype(jnp.float32), want.astype(jnp.float32)
         typical = jnp.mean(abs(want), where=jnp.isfinite(want))
-        return jnp.isclose(got, want, tolerance, tolerance * typical, equal_nan=True).all()
+        return jnp.isclose(got, want, tolerance, tolerance * typical + step, equal_nan=True).all()
 
     return jnp.stack(jax.tree.leaves(jax.tree.map(agree, outputs, wanted))).all()

@@ -65,8 +65,8 @@ def test_a_random_epilogue_on_lax(name, kind, seed):
 def test_the_seeds_use_every_operation_operand_and_sink():
     records = [random_epilogue(seed, "bfloat16") for *_, seed in SEEDED]
     assert {node.operation for each in records for node in each.nodes} >= RULES.keys() == epilogues.FUNCTIONS.keys()
-    assert len({operand for each in records for operand in each.operands}) == 4 * len(epilogues.WAYS)
-    assert len({(sink.action, sink.dtype, sink.per_example) for each in records for sink in each.sinks}) == 8
+    assert len({operand for each in records for operand in each.operands}) == 5 * len(epilogues.WAYS)
+    assert len({(sink.action, sink.dtype, sink.per_example) for each in records for sink in each.sinks}) == 9
 
 
 @pytest.mark.parametrize("job", [masked_gradient, per_example_moments])

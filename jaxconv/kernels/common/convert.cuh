@@ -17,8 +17,10 @@ JAXCONV_INLINE Vector<To, count> convert_all(const From* values) {
       converted.at[i] = To(values[i].bits != 0);
     } else if constexpr (is_same<To, boolean>) {
       converted.at[i].bits = values[i] != 0;
-    } else if constexpr (is_same<To, i8>) {
+    } else if constexpr (is_same<To, i8> && is_same<From, i32>) {
       converted.at[i] = i8(lesser(greater(values[i], -128), 127));
+    } else if constexpr (is_same<To, i8>) {  // As XLA does it: towards zero, and NaN becomes 0.
+      converted.at[i] = i8(values[i] >= -128 ? lesser<From>(values[i], 127) : values[i] < -128 ? -128 : 0);
     } else if constexpr (sizeof(From) == 2) {
       u32 pair = 0;
       memcpy(&pair, values + i / 2 * 2, pair_bytes);

@@ -19,6 +19,7 @@ from jaxconv.problem import ITEMSIZE
 _MOST_IMAGES = 3
 _ELEMENTS = {
     "bool": Element.UINT8,
+    "int8": Element.UINT8,
     "bfloat16": Element.BFLOAT16,
     "float16": Element.FLOAT16,
     "float32": Element.FLOAT32,
