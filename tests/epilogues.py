@@ -20,6 +20,7 @@ from tests import oracle
 from tests.harness import describe, draw, every_candidate
 
 WAYS = [each for each in Varies if each is not Varies.BORDER]  # tests/ops/test_borders.py has that one.
+OPERATIONS = [name for name in RULES if name != "to_int8"]  # That one comes with the stores of int8.
 
 
 def _extreme(a, b, sign):
@@ -174,7 +175,7 @@ def random_epilogue(seed, dtype, *, operands=None, sinks=None, per_example=None)
     """The operations take turns from seed to seed, so that a few seeds use them all."""
     random, builder = Random(seed), Builder()
     floats = ["bfloat16", "float16", "float32", *["float64"] * (dtype == "float64")]
-    types = [*floats, dtype, dtype, "bool", "int8"]
+    types = [*floats, dtype, dtype, "bool"]
     per_example = random.random() < 0.4 if per_example is None else per_example
     kinds = [*random.sample(WAYS, 5), *random.choices([Varies.ALL, *WAYS], k=30)]
     leaves = [
@@ -184,7 +185,7 @@ def random_epilogue(seed, dtype, *, operands=None, sinks=None, per_example=None)
     for leaf in leaves:  # Every operand shows in all that follows.
         values.append(random.choice([values[-1] + leaf, values[-1] - leaf * 0.5, values[-1] * 0.5 + values[0] * leaf]))
     for turn in range(4):
-        operation = list(RULES)[(4 * seed + turn) * 11 % len(RULES)]
+        operation = OPERATIONS[(4 * seed + turn) * 11 % len(OPERATIONS)]
         inputs = [values[-1], *random.sample([*values[:-1], *leaves, 0.0, 1.5], 2)][: RULES[operation].arity]
         jumps = re.match("sign|select|logical|to_bool|less|.*equal", operation)
         if jumps:  # Near a jump, the oracle could not tell what a rounded input must give.

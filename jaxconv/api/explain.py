@@ -135,12 +135,12 @@ def _row(equation: JaxprEqn) -> Row:
     if 0 in (problem.instances, problem.batch, problem.channels, problem.features):
         return Row(name, problem.summary, "lax", reason="a mapped axis is empty, so nothing is computed")
     gpu, main, way = device.target_gpu(convolution.options.target), problem, ""
-    if convolution.fills:
-        main, way = borders.described(problem, convolution, gpu)
-    if convolution.division.cuts > 1:
-        way += f", {convolution.division.summary}"
     try:
-        convolution.check_divided(problem, devices_of(equation.outvars[0].aval))
+        convolution = convolution.among(devices_of(equation.outvars[0].aval), problem)
+        if convolution.fills:
+            main, way = borders.described(problem, convolution, gpu)
+        if convolution.division.cuts > 1:
+            way += f", {convolution.division.summary}"
         plan = convolution.options.plan(main, gpu)
     except UnservedError as reason:
         return Row(name, problem.summary, "lax", reason=str(reason))

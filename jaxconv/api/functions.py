@@ -1,6 +1,7 @@
 """The convolution functions."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -156,13 +157,19 @@ def _gradient(side: str, shape: Sequence[int], other: Any, cotangent: Any, argum
     except (TypeError, ValueError):
         raise TypeError(f"{side}_shape must be a sequence of sizes, got {shape!r}") from None
 
-    call = trace_lax(
+    trace = partial(
+        trace_lax,
         lax.conv_general_dilated,
-        **{side: operand, other_side: other},
+        **{other_side: other},
         **dict(zip(_FORWARD_ARGUMENTS, arguments, strict=True)),
     )
+    sharding = jax.typeof(cotangent).sharding
+    call = trace(**{side: operand}, out_sharding=sharding.update(spec=jax.P()) if sharding.mesh.explicit_axes else None)
     if cotangent.shape != call.out.shape:
         raise ValueError(f"cotangent must have the result's shape, {call.out.shape}, got {cotangent.shape}")
+    if sharding.mesh.explicit_axes:
+        call = trace(**{side: operand}, out_sharding=sharding)
+        operand = operand.update(sharding=sharding.update(spec=call.spec_like(2, shape) if side == "lhs" else jax.P()))
     forward = call.giving(cotangent.dtype)
     transposed = jax.linear_transpose(
         lambda operand: convolve(**{side: operand, other_side: other}, call=forward, forward_mode=True),

@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
-from math import prod
 from typing import Any
 
 import jax
@@ -120,15 +119,8 @@ def trace_call(
         out_sharding=sharding.update(spec=jax.P()) if out_sharding is None and is_explicit else out_sharding,
     )
     if out_sharding is None and is_explicit:
-        call = replace(call, out=call.out.update(sharding=_sharded_like(sharding, call)))
+        call = replace(call, out=call.out.update(sharding=sharding.update(spec=call.spec_like(0, call.out.shape))))
     return call.giving(_out_dtype(x.dtype if out_dtype is None else out_dtype))
-
-
-def _sharded_like(sharding: Any, call: Call) -> Any:
-    """The result is sharded as x is, along the batch, the pixels and the groups that divide evenly."""
-    counts = (prod(sharding.mesh.shape[name] for name in call.mesh_axes(0, axis)) for axis in range(call.out.ndim))
-    triples = zip(sharding.spec, (*call.out.shape[:-1], call.groups), counts, strict=True)
-    return sharding.update(spec=jax.P(*(names if size % count == 0 else None for names, size, count in triples)))
 
 
 def _each(value: Any, rank: int) -> Iterable[Any]:

@@ -17,6 +17,7 @@ from jaxconv.ops import lowering
 from jaxconv.ops.call import Call
 from jaxconv.ops.convolution import shaped_like
 from jaxconv.ops.limits import TooLargeError
+from jaxconv.ops.mesh import devices_of
 from jaxconv.plan import UnservedError
 from jaxconv.runtime import device
 
@@ -62,7 +63,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: ir.Value, **parameters: Any
             bases, ours = operands, Replacement.as_written(call, avals[0], avals[1], current)
         if not current.strict:
             problem = ours.reading.problem(avals[0].dtype)
-            ours.reading.division.check_occupied(problem, lowering.partitioned_devices(ctx.module_context.axis_context))
+            ours.reading.convolution(current).among(devices_of(call.out), problem)
             current.plan(problem, device.target_gpu(current.target))
     except (UnservedError, TooLargeError):
         if current.strict:

@@ -169,9 +169,7 @@ def is_regular_pass(equation: JaxprEqn, operand_types: Sequence[str] = FLOATS) -
     if is_served and result.dtype.name in FLOATS and convolution.axes and set(convolution.mapped) <= {INSTANCES}:
         with suppress(UnservedError):
             if (devices := devices_of(result)) > 1:
-                convolution.check_divided(
-                    convolution.problem(KINDS[equation.primitive], operands, result.dtype), devices
-                )
+                convolution.among(devices, convolution.problem(KINDS[equation.primitive], operands, result.dtype))
             return True
     return False
 

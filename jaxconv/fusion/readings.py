@@ -80,7 +80,7 @@ class Reading:
         """Each axis of the mesh divides the first of the pass's axes that it shards in an image."""
         mesh, (x, w, y) = self.call.out.sharding.mesh, map(self.roles.index, "xwy")
         if not (free := set(mesh.explicit_axes)):
-            return Division()
+            return Division((1,) * len(self.call.padding), has_one_axis=sum(n > 1 for n in mesh.axis_sizes) == 1)
         numbers, on = self.call.dimension_numbers, self.call.mesh_axes
 
         def count(names: set[str]) -> int:

@@ -3,8 +3,10 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from math import prod
 from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
@@ -41,6 +43,19 @@ class Call:
         """The Explicit ones that shard an axis of the lhs, the rhs or the result."""
         names = (*self.specs, self.out.sharding.spec)[tensor].partitions[axis]
         return set(names if isinstance(names, tuple) else [names]) & set(self.out.sharding.mesh.explicit_axes)
+
+    def spec_like(self, tensor: int, shape: Sequence[int]) -> jax.P:
+        """For the result if `tensor` is the lhs, and the reverse. It shards the same batch, pixels and groups.
+
+        An axis of `shape` that they do not divide evenly stays whole.
+        """
+        spec, names = (*self.specs, self.out.sharding.spec)[tensor], [None] * len(shape)
+        pairs = zip(self.dimension_numbers[tensor], self.dimension_numbers[2 - tensor], strict=True)
+        for index, (source, target) in enumerate(pairs):
+            count = prod(self.out.sharding.mesh.shape[name] for name in self.mesh_axes(tensor, source))
+            if (self.feature_group_count if index == 1 else shape[target]) % count == 0:
+                names[target] = spec.partitions[source]
+        return jax.P(*names)
 
     def giving(self, dtype: np.dtype) -> "Call":
         return replace(self, out=self.out.update(dtype=dtype))

@@ -110,10 +110,9 @@ class Convolution:
     def epilogue_operands(self) -> int:
         return len(self.epilogue.operands) if self.epilogue else 0
 
-    def check_divided(self, problem: Problem, devices: int) -> None:
-        """Raises UnservedError if XLA would divide lax's convolution better among so many devices."""
-        if not self.options.strict:
-            self.division.check_occupied(problem, devices)
+    def among(self, devices: int, problem: Problem) -> "Convolution":
+        """With the division for so many devices. Raises UnservedError if XLA would divide lax's convolution better."""
+        return replace(self, division=self.division.among(devices, problem, strict=self.options.strict))
 
     def sinks(self, out_dtype: np.dtype) -> tuple[Sink, ...]:
         return (self.epilogue or plain(out_dtype.name)).sinks

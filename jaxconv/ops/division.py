@@ -1,10 +1,12 @@
 """How a mesh divides a convolution among devices, as far as the types of its tensors say."""
 
 from dataclasses import dataclass, replace
-from math import prod
+from math import gcd, lcm, prod
 
 from jaxconv.plan import require
-from jaxconv.problem import Problem
+from jaxconv.problem import Axis, Problem
+
+_FEW, _THICKNESS = 4, 8
 
 
 @dataclass(frozen=True)
@@ -12,7 +14,8 @@ class Division:
     """The number of shards along each axis. `channels` and `features` divide those of one group.
 
     `examples` counts the shards of the batch and of the instances. `devices` counts all devices along the mesh's
-    Explicit axes. Along its Auto axes only XLA will know the sharding.
+    Explicit axes. Along its Auto axes only XLA will know the sharding. A mesh that `has_one_axis` has no other of a
+    size over 1.
     """
 
     pixels: tuple[int, ...] = ()
@@ -21,6 +24,7 @@ class Division:
     features: int = 1
     examples: int = 1
     devices: int = 1
+    has_one_axis: bool = False
 
     @property
     def cuts(self) -> int:
@@ -47,11 +51,41 @@ class Division:
         groups = self.groups * (self.channels if tensor == "x" else self.features)
         return replace(self, groups=groups, channels=1, features=1)
 
-    def check_occupied(self, problem: Problem, devices: int) -> None:
-        """Raises UnservedError if XLA, which divides our calls by examples only, would have to gather an image."""
+    def batch_shards(self, devices: int) -> int:
+        """The most shards that the batch could have."""
+        return lcm(max(1, devices // min(self.cuts, self.devices)), self.examples)
+
+    def among(self, devices: int, problem: Problem, *, strict: bool) -> "Division":
+        """The division to use if XLA has so many devices. Raises UnservedError if lax would be divided better.
+
+        Where the batch cannot occupy the Auto axes, something else is likely to be sharded. On a mesh of several axes
+        XLA gets some sharded convolutions wrong, so there the pixels are cut in a way that suits the usual shardings.
+        """
         examples, automatic = problem.instances * problem.batch, max(1, devices // self.devices)
+        if automatic == 1 or not all(isinstance(size, int) for size in (examples, *problem.shape("x"))):
+            return self
+        if (idle := automatic // gcd(automatic, max(1, examples // self.examples))) == 1:
+            return self
         require(
-            automatic == 1 or (isinstance(examples, int) and examples % (automatic * self.examples) == 0),
-            f"a batch of {examples} does not divide among {automatic * self.examples} devices, and on Auto axes only "
-            "XLA knows what else is sharded. With Explicit axes it runs on jaxconv",
+            strict or not self.has_one_axis,
+            f"a batch of {examples} does not divide among {automatic} devices, and on an Auto axis only XLA knows what "
+            "else is sharded. With an Explicit axis it runs on jaxconv",
         )
+        known = zip(problem.axes, self.pixels, strict=False)
+        return replace(
+            self, pixels=tuple(count * _slabs(axis, count, idle, i) for i, (axis, count) in enumerate(known))
+        )
+
+
+def _slabs(axis: Axis, count: int, devices: int, index: int) -> int:
+    """The pieces for each of `count` slabs: enough if this axis and those before it share the devices evenly.
+
+    Beyond a few, they stay much longer than their halos.
+    """
+    length = gcd(axis.size, axis.out) // count
+    fitting = (each for each in range(1, devices + 1) if gcd(devices, length) % each == 0)
+    return max(
+        each
+        for each in fitting
+        if each ** (index + 1) <= devices and (each <= _FEW or length // each >= _THICKNESS * max(1, axis.reach))
+    )

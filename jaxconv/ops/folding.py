@@ -33,7 +33,7 @@ class Folding:
         batches.append(convolution.unmapped_problem(kind, operands, out_dtype).batch)
         # With an epilogue or a prologue, every mapped axis joins the instances or the batch.
         self._example_shape = (*(size for _, size in sizes), batches[-1])
-        most = max(1, devices // convolution.division.cuts)
+        most = convolution.division.batch_shards(devices)
         self.shards = tuple(gcd(size, most) if isinstance(size, int) else 1 for size in batches)
         self.leading = (*self.instances, *(count for count in self.shards if count > 1))
 

@@ -45,14 +45,15 @@ def on_cuda(kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: 
     gpu = device.target_gpu(convolution.options.target)
     problem = convolution.problem(kind, operands[:2], out_dtype)
     try:
-        convolution.check_divided(problem, devices)
+        divided = convolution.among(devices, problem)
         if convolution.fills:
-            return _with_fills(on_cuda, gpu, kind, convolution, out_dtype, devices, operands)
+            for_strips = None if divided.division.has_slabs else gpu
+            return _with_fills(on_cuda, for_strips, kind, convolution, out_dtype, devices, operands)
         run: Runner = partial(_on_kernels, gpu, devices, kind)
-        if convolution.division.cuts > 1:
+        if divided.division.cuts > 1:
             planner.check_served(problem, gpu)
-            run = in_shards(run, convolution.unmapped_problem(kind, operands[:2], out_dtype), convolution)
-        return run(convolution, out_dtype, *operands)
+            run = in_shards(run, divided.unmapped_problem(kind, operands[:2], out_dtype), divided)
+        return run(divided, out_dtype, *operands)
     except UnservedError as reason:
         if convolution.options.strict:
             raise NotImplementedError(

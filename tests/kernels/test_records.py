@@ -53,6 +53,16 @@ def test_a_random_epilogue(backend, name, kind, seed):
     )
 
 
+@pytest.mark.parametrize(("name", "kind", "seed"), covering.every(11, SEEDED))
+def test_int8_operands_and_stores(backend, name, kind, seed):
+    (case, settings), builder = LAYERS[name], Builder()
+    varying = [Varies.ALL, epilogues.WAYS[seed % 4]]
+    first, second = (builder.operand("int8", each) for each in varying)
+    builder.store(builder.store(builder.sum * 64 + first * 40, "int8") * second, "bfloat16")
+    dtype, sms = settings.get("dtype", "bfloat16"), settings.get("sms", 3)
+    check_epilogue(backend, case, kind, builder.build(), dtype, sms=sms, among=covering.one_of_each_family)
+
+
 @pytest.mark.parametrize(("name", "kind", "seed"), covering.every(3, SEEDED[:10]))
 def test_a_random_epilogue_on_lax(name, kind, seed):
     case, epilogue = LAYERS[name][0], random_epilogue(seed, "bfloat16")
@@ -64,9 +74,10 @@ def test_a_random_epilogue_on_lax(name, kind, seed):
 
 def test_the_seeds_use_every_operation_operand_and_sink():
     records = [random_epilogue(seed, "bfloat16") for *_, seed in SEEDED]
-    assert {node.operation for each in records for node in each.nodes} >= RULES.keys() == epilogues.FUNCTIONS.keys()
-    assert len({operand for each in records for operand in each.operands}) == 5 * len(epilogues.WAYS)
-    assert len({(sink.action, sink.dtype, sink.per_example) for each in records for sink in each.sinks}) == 9
+    assert {node.operation for each in records for node in each.nodes} >= set(epilogues.OPERATIONS)
+    assert RULES.keys() == epilogues.FUNCTIONS.keys()
+    assert len({operand for each in records for operand in each.operands}) == 4 * len(epilogues.WAYS)
+    assert len({(sink.action, sink.dtype, sink.per_example) for each in records for sink in each.sinks}) == 8
 
 
 @pytest.mark.parametrize("job", [masked_gradient, per_example_moments])

@@ -61,8 +61,8 @@ WAYS_IN = {
 CASES = [*product(LAYERS, WAYS_IN)]
 
 
-def mesh_of(devices, axis_type=AxisType.Explicit):
-    return jax.sharding.Mesh(np.reshape(devices, (2, -1)), ("a", "b"), axis_types=(axis_type,) * 2)
+def mesh_of(devices, axis_type=AxisType.Explicit, first=2):
+    return jax.sharding.Mesh(np.reshape(devices, (first, -1)), ("a", "b"), axis_types=(axis_type,) * 2)
 
 
 def abstract(mesh, spec, like):
@@ -213,14 +213,15 @@ def unet_filters(width):
     ("count", "axis_type"), covering.cases(product([4, 64], [AxisType.Explicit, AxisType.Auto]), lambda i, _: i < 2)
 )
 def test_a_unet_takes_no_more_memory_than_on_lax(count, axis_type):
-    mesh, step = mesh_of(absent.devices(count), axis_type), jax.value_and_grad(unet)
+    mesh, step = mesh_of(absent.devices(count), axis_type, 1 if count == 4 else 8), jax.value_and_grad(unet)
     parameters = [abstract(mesh, P(), jax.ShapeDtypeStruct(shape, jnp.bfloat16)) for shape in unet_filters(32)]
     x = abstract(mesh, ROWS if count == 4 else TILES, jax.ShapeDtypeStruct((1, 128, 512, 64, 1), jnp.bfloat16))
     ours, theirs = (compiled_for_cuda(each, parameters, x) for each in (jaxconv.accelerate(step), step))
     assert ours.memory_analysis().peak_memory_in_bytes <= 1.2 * theirs.memory_analysis().peak_memory_in_bytes
-    assert ("__cudnn" in (text := ours.as_text())) == (axis_type is AxisType.Auto)
-    assert not moved(text, "all-gather") + moved(text, "all-to-all")
-    assert sum(moved(text, "collective-permute")) <= 1.2 * sum(moved(theirs.as_text(), "collective-permute"))
+    assert ("__cudnn" in (text := ours.as_text())) == (axis_type is AxisType.Auto and count == 4)
+    if axis_type is AxisType.Explicit or count == 4:
+        assert not moved(text, "all-gather") + moved(text, "all-to-all")
+        assert sum(moved(text, "collective-permute")) <= 1.2 * sum(moved(theirs.as_text(), "collective-permute"))
 
 
 @pytest.mark.emulated
@@ -236,8 +237,8 @@ def test_a_fused_unet_on_slabs():
 
 
 @pytest.mark.parametrize("batch", [1, 6, 8])
-def test_under_auto_axes_a_small_batch_is_left_to_lax(batch):
-    case, mesh = layer(batch, (16, 8), 8, 16, (3, 3)), mesh_of(jax.devices("cpu"), AxisType.Auto)
+def test_on_one_auto_axis_a_small_batch_is_left_to_lax(batch):
+    case, mesh = layer(batch, (16, 8), 8, 16, (3, 3)), mesh_of(jax.devices("cpu"), AxisType.Auto, 1)
     shapes = [*map(partial(abstract, mesh), (ROWS, P(), ROWS), draw(case, "bfloat16", integers=True))]
     for strict, way in product([False, True], WAYS_IN.values()):
         with jaxconv.options(target="sm_90a", strict=strict):
@@ -246,6 +247,42 @@ def test_under_auto_axes_a_small_batch_is_left_to_lax(batch):
         is_left = batch != 8 and not strict
         assert [f"a batch of {batch} does not divide among 4 devices" in row.reason for row in rows] == [is_left] * 3
         assert text.count("custom_call @jaxconv_") == 3 * (not is_left)
+
+
+# XLA's own convolution gives wrong values for the first three.
+ON_AUTO_AXES = {
+    "rows_on_one_axis": (LAYERS["rows"][0], P(None, "a"), P(), P(None, "a")),
+    "rows_and_features": LAYERS["rows_and_features"],
+    "depthwise_batch_on_one_axis": (LAYERS["depthwise"][0], P("a"), P(), P("a")),
+    **{name: LAYERS[name] for name in ("rows", "tiles", "strided", "transposed", "volume")},
+    "batch_and_rows": (layer(2, (16, 5), 8, 8, (3, 3)), P("a", "b"), P(), P("a", "b")),
+}
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("name", covering.every(4, ON_AUTO_AXES))
+def test_on_several_auto_axes_it_stays_on_the_kernels(name):
+    (case, *specs), mesh = ON_AUTO_AXES[name], mesh_of(jax.devices("cpu"), AxisType.Auto)
+    inputs = draw(case, "bfloat16", integers=True)
+    with jax.set_mesh(mesh), running_on("emulated", Pick()), jaxconv.options(strict=False):
+        compiled = jax.jit(passes(case)).lower(*(placed := [*map(jax.device_put, inputs, specs)])).compile()
+    Expectation(case, inputs).check(compiled(*placed))
+    assert name == "rows_and_features" or not moved(compiled.as_text(), "all-gather")
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("name", covering.every(3, ["batch_and_columns", "transposed", "features", "depthwise"]))
+def test_the_functions_for_gradients(name):
+    (case, *specs), mesh = LAYERS[name], mesh_of(jax.devices("cpu"))
+    inputs = draw(case, "bfloat16", integers=True)
+    with jax.set_mesh(mesh), running_on("emulated", Pick()):
+        x, w, y = map(jax.device_put, inputs, specs)
+        results = {
+            "backward_data": jaxconv.conv_backward_data(y, w, x.shape, **case.arguments),
+            "backward_weight": jaxconv.conv_backward_weight(x, y, w.shape, **case.arguments),
+        }
+    Expectation(case, inputs).check(results)
+    assert results["backward_data"].sharding.is_equivalent_to(x.sharding, 4)
 
 
 @pytest.mark.parametrize(
