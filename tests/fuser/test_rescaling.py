@@ -13,7 +13,7 @@ import jaxconv
 from jaxconv.api import options
 from jaxconv.ops import lowering, trial
 from tests import covering
-from tests.fuser.layers import fusing
+from tests.fuser.layers import assert_close, fusing
 from tests.harness import CHANNELS_LAST, Pick, offered, running_on
 
 
@@ -113,3 +113,31 @@ def test_autotune_can_check_a_rescale(backend):
     for problem, (plan, *_) in offered(jaxconv.accelerate(two_layers), drawn(), sms=3).items():
         with running_on(backend, Pick()):
             assert trial.checker(problem)(trial.lowered(problem, plan, options.current()).compile())
+
+
+@jax.custom_jvp
+def through_int8(y):
+    return (y * 16).astype(jnp.int8).astype(y.dtype) / 16
+
+
+through_int8.defjvp(lambda primals, tangents: (through_int8(*primals), *tangents))
+
+
+@pytest.mark.parametrize("inside", [True, False])
+@pytest.mark.parametrize("rounding", [through_int8, lambda y: y + lax.stop_gradient(through_int8.fun(y) - y)])
+def test_a_float_model_that_trains_through_int8(rounding, inside):
+    """A sum of such values must be taken after the cast, and so must not come apart at it."""
+    convolve = partial(
+        lax.conv_general_dilated, window_strides=(1, 1), padding="SAME", dimension_numbers=CHANNELS_LAST[2]
+    )
+
+    def loss(w, x):
+        y = rounding(convolve(x, w) + 0.3)
+        counts = (3 * convolve(y, w)).astype(jnp.int8)
+        return (jax.nn.standardize(y, (0, 1, 2)) * counts).sum() + counts.astype(y.dtype).mean((1, 2)).var()
+
+    step = jax.value_and_grad(loss, (0, 1))
+    fused = jaxconv.accelerate(step) if inside else jax.value_and_grad(jaxconv.accelerate(loss), (0, 1))
+    with jax.enable_x64(), fusing():
+        x, w = (np.float64(each) / 150 for each in drawn(4, 16, 8)[:2])
+        assert_close(on_cpu(fused, w, x), on_cpu(step, w, x), 1e-10)
