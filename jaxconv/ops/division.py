@@ -53,7 +53,7 @@ class Division:
 
     def batch_shards(self, devices: int) -> int:
         """The most shards that the batch could have."""
-        return lcm(max(1, devices // min(self.cuts, self.devices)), self.examples)
+        return gcd(devices, lcm(max(1, devices // min(self.cuts, self.devices)), self.examples))
 
     def among(self, devices: int, problem: Problem, *, strict: bool) -> "Division":
         """The division to use if XLA has so many devices. Raises UnservedError if lax would be divided better.
