@@ -16,7 +16,7 @@ from jaxconv import planner
 from jaxconv.epilogue import Epilogue, Prologue, Sink, plain
 from jaxconv.gpu import Gpu
 from jaxconv.ops.division import Division
-from jaxconv.ops.epilogue import after_prologues, evaluate, wide
+from jaxconv.ops.epilogue import after_prologues, evaluate_by_example, wide
 from jaxconv.ops.fills import Fill
 from jaxconv.plan import Plan, UnservedError
 from jaxconv.problem import Axis, Pass, Problem
@@ -133,7 +133,9 @@ class Convolution:
     def finished(self, sums: jax.Array, operands: Sequence[jax.Array], out_dtype: np.dtype) -> list[jax.Array]:
         """The call's results from its sums and the epilogue's operands, as XLA computes them. int8 saturates."""
         if self.epilogue:
-            return self.mapping(partial(evaluate, self.epilogue))(sums.astype(wide(sums.dtype)), list(operands))
+            return self.mapping(partial(evaluate_by_example, self.epilogue))(
+                sums.astype(wide(sums.dtype)), list(operands)
+            )
         return [lax.convert_element_type(jnp.clip(sums, -128, 127) if out_dtype == jnp.int8 else sums, out_dtype)]
 
     def carried(self, tensor: str) -> list[int]:

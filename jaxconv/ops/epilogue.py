@@ -1,6 +1,7 @@
 """An epilogue in plain JAX, for other platforms and for derivatives."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +36,13 @@ def evaluate(epilogue: Epilogue, sums: jax.Array, operands: Sequence[jax.Array])
     for node in epilogue.nodes:
         values.append(value(node))
     return [drained(sink, values[sink.node]) for sink in epilogue.sinks]
+
+
+def evaluate_by_example(epilogue: Epilogue, sums: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """The same results. Each example's moments are taken first and then merged, since shorter sums lose less."""
+    sinks = [replace(sink, per_example=True) if sink.action is Action.MOMENTS else sink for sink in epilogue.sinks]
+    results = zip(epilogue.sinks, sinks, evaluate(replace(epilogue, sinks=tuple(sinks)), sums, operands), strict=True)
+    return [result if taken == sink else merged(sink.action, result, (0,)) for sink, taken, result in results]
 
 
 def after_prologues(kind: Pass, prologues: Sequence[Prologue], *operands: jax.Array) -> list[jax.Array]:
