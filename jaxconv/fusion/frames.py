@@ -6,7 +6,7 @@ what was broadcast, and what is left after a sum.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from math import prod
 
 import jax
@@ -74,9 +74,17 @@ def gathered(frame: View, axes: Sequence[int], array: jax.Array) -> jax.Array:
 
 
 def _summed(array: jax.Array, axes: Sequence[int]) -> jax.Array:
-    """XLA gives any reduction a kernel of its own, but takes a few additions into the work that follows them."""
+    """XLA gives any reduction a kernel of its own, but takes a few additions into the work that follows them.
+
+    On a CPU they would be wrong. There XLA keeps a reshape that has many readers out of their loop, and then lets the
+    loop write over the array that it is still reading through that reshape.
+    """
     if prod(array.shape[axis] for axis in axes) > _MOST_ADDITIONS:
         return lax.reduce_sum(array, axes)
+    return lax.platform_dependent(array, cuda=partial(_added, axes=axes), default=partial(lax.reduce_sum, axes=axes))
+
+
+def _added(array: jax.Array, axes: Sequence[int]) -> jax.Array:
     for axis in reversed(axes):
         array = reduce(lax.add, jnp.unstack(array, axis=axis))
     return array
