@@ -17,6 +17,9 @@ LAYERS = {
     "causal_3d": (layer(1, (3, 20, 21), 16, 32, (3, 2, 3), padding=[(2, 0), (1, 0), (0, 2)]), {}),
     "large_dilation": (layer(1, (40, 33), 8, 8, (3, 3), rhs_dilation=(18, 12)), {}),
     "long_1d": (layer(2, (500,), 32, 64, (7,), rhs_dilation=(5,)), {}),
+    "long_filter": (layer(2, (150,), 96, 96, (40,), groups=2, padding=[(20, 19)]), {}),
+    "long_rows": (layer(2, (4, 45), 32, 16, (2, 18), rhs_dilation=(1, 2), padding=[(1, 0), (3, 9)]), {"maps": BOTH}),
+    "long_filter_tf32": (layer(1, (90,), 32, 32, (21,), padding=[(20, 0)]), {"dtype": "float32"}),
     "strided_padding": (
         layer(1, (700,), 32, 32, (8,), window_strides=(3,), rhs_dilation=(100,), padding=[(900, 800)]),
         {},

@@ -4,8 +4,8 @@
 //   columns  channels of the target     the filter as it lies: MN-major forward, K-major backward
 //   depth    taps x source channels     a step takes C::depth channels of one tap
 //
-// With a halo, a step takes all taps of the last axis. Its source slab is longer by their reach, and each tap reads it
-// from a later row. For that, positions along the last axis include the padding, and those outputs are dropped.
+// With a halo, a step takes several taps of the last axis. Its source slab is longer by their reach, and each tap reads
+// it from a later row. For that, positions along the last axis include the padding, and those outputs are dropped.
 //
 // A stage is the source slab, a filter slab for each of the step's taps, and the prologue's slabs. A resident filter is
 // all filter slabs, by tap and then by chunk of channels.
@@ -60,8 +60,11 @@ struct ConvolveTile {
 
   template <int a>
   JAXCONV_INLINE int tap_steps() const {
-    return a == last && source.shifts > 1 ? 1 : window.axes[a].taps;
+    return a == last && source.shifts > 1 ? Constant<C::walks[last].taps / source.shifts>() : window.axes[a].taps;
   }
+
+  // The step's first tap along an axis, among those of its phase.
+  JAXCONV_INLINE int first_tap(int a) const { return taps[a] * (a == last ? source.shifts : 1); }
 
   // Drops the taps of the outermost axis that see only padding from all of these positions.
   JAXCONV_INLINE void skip_padding(int first, int final) {
@@ -99,7 +102,7 @@ struct ConvolveTile {
     int tap = 0;
     unroll<C::rank>([&](auto a) {
       constexpr Walk walk = C::walks[a];
-      tap = tap * walk.taps + window.axes[a].first_tap + (taps[a] + (a == last ? shift : 0)) * walk.tap_step;
+      tap = tap * walk.taps + window.axes[a].first_tap + (first_tap(a) + (a == last ? shift : 0)) * walk.tap_step;
     });
     return tap;
   }
@@ -125,7 +128,7 @@ struct ConvolveTile {
     u16 offsets[C::rank];
     unroll<C::rank>([&](auto a) {
       constexpr int lower = C::lower[a], distance = C::walks[a].tap_distance;
-      offsets[last - a] = window.axes[a].start - lower + taps[a] * distance;
+      offsets[last - a] = window.axes[a].start - lower + first_tap(a) * distance;
     });
     for_images<C, row_map, source>(0, [&](u32 start, int map) {
       for_own_boxes<C, source>(stage + start, peer, [&](u32 to, int, int first, int element) {
@@ -148,7 +151,7 @@ struct ConvolveTile {
     const bool exists = C::source_channels % C::depth == 0 || channel < C::source_channels;
     Origin<C> found{group * C::source_channels + channel, exists, u32(row), {}};
     unroll<C::rank>(
-        [&](auto a) { found.shift[a] = window.axes[a].start + taps[a] * Constant<C::walks[a].tap_distance>(); });
+        [&](auto a) { found.shift[a] = window.axes[a].start + first_tap(a) * Constant<C::walks[a].tap_distance>(); });
     return found;
   }
 

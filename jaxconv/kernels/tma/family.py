@@ -79,13 +79,12 @@ def family(
     )
 
 
-def source_widths(gemm: Gemm) -> list[int]:
+def source_widths(gemm: Gemm, count: int = 2) -> list[int]:
     """The channels that one row of shared memory is worth holding, widest first."""
     widths = _legal_widths(gemm)
+    useful = [width for width in widths if width < 2 * gemm.source_channels]
     # Split operands take five times the room, so they also try the narrowest.
-    return [width for width in widths if width < 2 * gemm.source_channels][: 3 if parts(gemm) == 3 else 2] or widths[
-        -1:
-    ]
+    return useful[: 3 if parts(gemm) == 3 else count] or widths[-1:]
 
 
 def weight_depths(gemm: Gemm) -> tuple[int, int]:
