@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxconv.epilogue import Varies
 from jaxconv.gpu import OLDEST_CAPABILITY, Gpu, floor_us
+from jaxconv.kernels.banded import family as banded
 from jaxconv.kernels.cost import kernel_us
 from jaxconv.kernels.depthwise import family as depthwise
 from jaxconv.kernels.family import Family
@@ -24,7 +25,7 @@ from jaxconv.problem import FLOATS, MAX_EXTENT, RECORD_TYPES, Axis, Pass, Proble
 from jaxconv.rewrites.route import Route, routes
 
 FAMILIES: dict[str, Family[Any]] = {
-    module.FAMILY.name: module.FAMILY for module in (im2col, halo, thin, depthwise, toeplitz, mma, simt)
+    module.FAMILY.name: module.FAMILY for module in (im2col, halo, thin, depthwise, banded, toeplitz, mma, simt)
 }
 _TOO_LARGE = "the epilogue does not fit in the GPU's shared memory"
 _FROM_INT8 = ("int8", "int32", "bfloat16", "float16", "float32")

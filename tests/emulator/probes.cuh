@@ -172,7 +172,7 @@ JAXCONV_INLINE void probe_convert(const Arguments& arguments) {
     const auto pair = ptx::load_global<Vector<float, 2>>(arguments.buffer<float>(0) + word);
     const u32 packed = C::finite ? ptx::pack_finite(pair.at[0], pair.at[1]) : ptx::pack<Narrow>(pair.at[0], pair.at[1]);
     const float wide = ptx::unpack<Narrow>(packed, word % 4);
-    probe.output(word, packed);
+    probe.output(word, ptx::halves(packed, word << 20 | word, word % 6) ^ packed);
     probe.output(word + 1, wide == wide ? wide : 1.0f);  // A NaN's payload is not specified.
   }
 }
@@ -193,7 +193,7 @@ template <class C>
 JAXCONV_INLINE void probe_math(const Arguments& arguments) {
   const Probe<C> probe{arguments};
   const float x = ptx::load_global<float>(arguments.buffer<float>(0) + probe.thread);
-  const float y = ptx::exchange(x, 1 + probe.thread / 32);
+  const float y = ptx::exchange(x, 1 + probe.thread / 32 + probe.thread % 3);
   float results[] = {1,
                      2,
                      ptx::power_of_two(x),

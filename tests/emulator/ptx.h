@@ -47,6 +47,9 @@ inline bool elect_one() { return warp_uniform(thread_index()) == thread_index();
 inline float exchange(float value, u32 mask) {
   return __builtin_bit_cast(float, emulator::exchange(__builtin_bit_cast(u32, value), mask));
 }
+inline u32 halves(u32 first, u32 second, bool high) {
+  return high ? first >> 16 | (second & 0xffff0000) : (first & 0xffff) | second << 16;
+}
 inline void sync_named(u32 name, u32 threads) { emulator::named_barrier(name, threads, true); }
 inline void arrive_named(u32 name, u32 threads) { emulator::named_barrier(name, threads, false); }
 

@@ -155,9 +155,9 @@ void with_warp(const char* name, const std::function<void()>& action) {
 
 u32 exchange(u32 value, u32 mask) {
   auto& values = self().warp().values;
-  values[self().lane()][0] = value;
+  values[self().lane()][0] = value, values[self().lane()][1] = mask;
   with_warp("the rest of its warp", [&] {
-    for (u32 lane = 0; lane < 32; ++lane) values[lane][1] = values[lane ^ mask][0];
+    for (u32 lane = 0; lane < 32; ++lane) values[lane][1] = values[lane ^ values[lane][1]][0];
   });
   return values[self().lane()][1];
 }

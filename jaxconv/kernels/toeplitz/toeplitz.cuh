@@ -73,15 +73,10 @@ struct Toeplitz {
 #pragma unroll
       for (u32 i = 0; i < 8 * batch; ++i) {
         const u32 pair = first + i / 8 * C::threads, plane = i % 8;
-        const u32 both = halves(pixels[i / 8][0].at[plane / 2], pixels[i / 8][1].at[plane / 2], plane % 2);
+        const u32 both = ptx::halves(pixels[i / 8][0].at[plane / 2], pixels[i / 8][1].at[plane / 2], plane % 2);
         if (pair < pairs) ptx::store_shared(planes + 4 * (plane * pairs + pair), both);
       }
     }
-  }
-
-  // The low halves of two registers, or their high ones.
-  static JAXCONV_INLINE u32 halves(u32 first, u32 second, bool high) {
-    return high ? first >> 16 | (second & 0xffff0000) : (first & 0xffff) | second << 16;
   }
 
   static JAXCONV_INLINE int pixel_in(u32 rows, u32 columns, u32 row, u32 column) {
@@ -97,7 +92,7 @@ struct Toeplitz {
 #pragma unroll
       for (int band = 0; band < bands; ++band) {
         const u32 at = kernel + 2 * (row * C::kernel_pitch + 8 * band);
-        b[band + 1] = halves(ptx::load_shared<u16>(at), ptx::load_shared<u16>(at + 2), false);
+        b[band + 1] = ptx::halves(ptx::load_shared<u16>(at), ptx::load_shared<u16>(at + 2), false);
       }
 #pragma unroll
       for (int eight = 0; eight < C::across + bands - 1; eight += 2) {
@@ -138,7 +133,7 @@ struct Toeplitz {
       for (u32 side = 0; side < 2; ++side) {
         Pixel values;
 #pragma unroll
-        for (u32 i = 0; i < 4; ++i) values.at[i] = halves(planes[2 * i], planes[2 * i + 1], side);
+        for (u32 i = 0; i < 4; ++i) values.at[i] = ptx::halves(planes[2 * i], planes[2 * i + 1], side);
         const int pixel = pixel_in(rows, columns, top + row, left + column + side);
         ptx::store_global(static_cast<In*>(result) + image + i64(pixel) * C::groups + channel, values, pixel >= 0);
       }

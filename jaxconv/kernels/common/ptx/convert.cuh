@@ -14,6 +14,11 @@ JAXCONV_INLINE float unpack(u32 pair, bool high) {
   return wide;
 }
 
+// The low halves of two registers, or their high ones.
+JAXCONV_INLINE u32 halves(u32 first, u32 second, bool high) {
+  return __byte_perm(first, second, high ? 0x7632 : 0x5410);
+}
+
 // Two 16-bit values in one register, `low` at the lower address.
 template <class T>
 JAXCONV_INLINE u32 pack(float low, float high) {

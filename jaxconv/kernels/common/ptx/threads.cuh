@@ -12,7 +12,7 @@ JAXCONV_INLINE u32 block_count() { return gridDim.x; }
 // Lane 0's value. It also tells the compiler that the warp agrees on it.
 JAXCONV_INLINE u32 warp_uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
 
-// The value of the lane whose index differs from this one's in the bits of `mask`.
+// The value of the lane whose index differs from this one's in the bits of `mask`. Each lane may have its own.
 JAXCONV_INLINE float exchange(float value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
 
 JAXCONV_INLINE void sync_warp() { __syncwarp(); }

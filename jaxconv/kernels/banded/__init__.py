@@ -1,0 +1,1 @@
+"""16-bit depthwise layers on mma.sync, with rows that stream through shared memory."""

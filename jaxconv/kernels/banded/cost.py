@@ -1,0 +1,45 @@
+"""Estimates the time of a banded kernel from the work of a step and from the bytes that it moves."""
+
+from jaxconv.kernels.banded.layout import TILE_PIXELS, Layout
+from jaxconv.kernels.cost import kernel_us, overlap, waves_cycles
+from jaxconv.kernels.epilogue import instructions
+from jaxconv.kernels.geometry import ceil_div
+from jaxconv.kernels.second_launch import second_launch_us
+
+# The cycles that an SM spends on:
+_MMA = 1.6  # One mma instruction.
+_SHARED = 1.2  # Moving 128 bytes to or from shared memory.
+_ISSUE = 0.3  # One instruction of a warp.
+
+# The cycles that a block waits for:
+_STEP_WAIT = 350  # A step's barrier and its first loads from shared memory.
+_LOAD_WAIT = 1500  # A row to arrive from memory.
+_OPERAND_WAIT = 500  # A step's operands of the epilogue.
+_BLOCK_WAIT = 3000  # The filter and the first rows, or the sums of the diagonals.
+
+_ALONE = 0.5  # The share of a step's work that a block cannot do during those waits.
+_SEGMENT_BYTES = 6  # Memory takes as long as if a block's channels of a pixel were longer by so much.
+_TRAFFIC = 0.08  # Memory's time grows by this share of the bytes that are loaded. Many of those come from L2.
+
+
+def cost_us(layout: Layout) -> float:
+    problem, is_weight, warps, vector = layout.gemm.problem, layout.gemm.is_weight, layout.warps, layout.vector
+    products = layout.block_channels * layout.slices * layout.tap_rows * ceil_div(layout.bands, 2)
+    loaded_pixels = layout.slices * layout.source_pixels + is_weight * TILE_PIXELS
+    # A lane's access takes as long as one of 16 bytes, whatever its size.
+    reads = 2 * layout.slices * (layout.bands + 1) + (4 if is_weight else 4 * ceil_div(vector, 4) + vector)
+    shared = 4 * warps * reads + loaded_pixels * layout.block_channels / 32
+    own = 2 * vector * (layout.slices * (layout.bands + 1) + is_weight * layout.tap_rows) + loaded_pixels * vector / 40
+    own = own + vector * (8 + 4 * instructions(problem)) + 20 * vector / layout.period + 40
+    busy = overlap(2, products * _MMA, shared * _SHARED, (warps * own + products) * _ISSUE)
+    waits = _STEP_WAIT + _OPERAND_WAIT * bool(problem.finish.full_dtypes[1:])
+    alone = overlap(3, busy * _ALONE + waits, _LOAD_WAIT / (layout.stages - 1))
+
+    steps = ceil_div(layout.rows, layout.shares) + layout.tap_rows
+    blocks = problem.instances * layout.other_blocks * layout.shares
+    cycles = waves_cycles(layout.gpu, blocks, layout.blocks_an_sm, steps * busy, steps * alone + _BLOCK_WAIT)
+    waste = (layout.other_blocks > 1) * _SEGMENT_BYTES / (2 * layout.block_channels)
+    memory_bytes = (
+        problem.least_bytes * (1 + waste) + blocks * steps * loaded_pixels * 2 * layout.block_channels * _TRAFFIC
+    )
+    return kernel_us(cycles, memory_bytes) + second_launch_us(problem, layout.splits, layout.shares)
