@@ -47,7 +47,9 @@ def test_version_1_migrates_with_no_choice_lost(sample, tmp_path):
     assert [(plan.family, without_stages(plan.tile)) for plan in plans(migrated)] == [
         (each["family"], without_stages(each["tile"])) for each in old
     ]
-    assert {each["family"] for each in old if each["problem"]["epilogue"]["bias"]} == planner.FAMILIES.keys()
+    assert {each["family"] for each in old if each["problem"]["epilogue"]["bias"]} == planner.FAMILIES.keys() - {
+        "banded"
+    }
     migrated.save(tmp_path / "again.json")
     assert jaxconv.Tuning.load(tmp_path / "again.json") == migrated
 
@@ -107,7 +109,7 @@ def edits(value):
         return [replace(value, **{f.name: each}) for f in fields(value) for each in edits(getattr(value, f.name))]
     if isinstance(value, tuple):
         changed = [(*value[:i], each, *value[i + 1 :]) for i, item in enumerate(value) for each in edits(item)]
-        return [*changed, value[1:], (*value, value[0])]
+        return [*changed, value[1:], (*value, value[0])] if value else [(2,), (1, 1), (2, 2), (3, 1)]
     if isinstance(value, bool):
         return [not value]
     return sorted({-1, 0, 1, 3, value - 1, value + 1, value + 8, value // 2, 2 * value, 2**40} - {value})

@@ -31,6 +31,11 @@ NAMES += [
     "stencil",
     "depthwise_large",
     "depthwise_wide",
+    "depthwise_7x7",
+    "depthwise_dilated",
+    "large_stencil",
+    "two_channels",
+    "strided_head",
 ]
 NAMES += [name for name, (way, *_) in REWRITTEN.items() if way != "trim"]
 
@@ -60,10 +65,14 @@ def allowed(problem, plan, tensor, required):
             required = within_groups(required, problem.groups, way.number - 1)
     if plan.family == "toeplitz":
         return maximum_filter1d(required, 2 * 22 + 1, -2, mode="constant")
+    if plan.family == "banded":
+        return maximum_filter1d(required, 2 * 14 * problem.axes[-1].dilation + 1, -2, mode="constant")
     if plan.family == "thin" and problem.groups > 1 and max(problem.channels, problem.features) <= 8:
         required = within_groups(required, problem.groups, 16 // max(problem.channels, problem.features) - 1)
-    if plan.family == "thin" and problem.kind is Pass.BACKWARD_DATA:
-        size = [1] * (required.ndim - rank - 1) + [2 * axis.stride - 1 for axis in problem.axes] + [1]
+    if plan.family == "thin":
+        strides = [axis.stride if problem.kind is Pass.BACKWARD_DATA else 1 for axis in problem.axes]
+        spreads = [1] * (rank - len(plan.tiling.spread)) + [*plan.tiling.spread]
+        size = [1] * (required.ndim - rank - 1) + [*2 * np.multiply(strides, spreads) - 1, 1]
         required = maximum_filter(required, size)  # Other phases.
     return required
 

@@ -28,7 +28,7 @@ NAMES = [
         "head",
         "patches",
     ),
-    *("narrow_groups", "depthwise_strided", "depthwise_large", "stencil", "tf32", "exact_f32", "f64"),
+    *("narrow_groups", "depthwise_strided", "depthwise_large", "stencil", "tf32", "exact_f32", "f64", "long_rows"),
 ]
 SEEDED = [(name, kind, 3 * i + j) for i, name in enumerate(NAMES) for j, kind in enumerate(Pass)]
 

@@ -32,7 +32,7 @@ NAMES = [
         "grouped",
     ),
     *("depthwise", "odd_channels", "stem", "head", "patches", "narrow_groups", "depthwise_strided", "depthwise_large"),
-    *("stencil", "tf32", "tf32_patches", "exact_f32", "f64"),
+    *("stencil", "tf32", "tf32_patches", "exact_f32", "f64", "depthwise_7x7", "depthwise_dilated", "long_filter"),
 ]
 SEEDED = [(name, kind, seed) for seed, (name, kind) in zip(count(), [(n, k) for n in NAMES for k in KINDS])]
 FULL = pytest.mark.exhaustive

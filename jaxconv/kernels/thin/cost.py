@@ -1,7 +1,5 @@
 """Estimates the time of a thin kernel from the products, the shared-memory reads and the copies of a tile."""
 
-from math import gcd
-
 from jaxconv.kernels.cost import kernel_us, overlap, waves_cycles
 from jaxconv.kernels.epilogue import instructions
 from jaxconv.kernels.geometry import ceil_div, round_up
@@ -12,7 +10,8 @@ from jaxconv.kernels.thin.layout import Layout
 # The cycles that an SM spends on:
 _MMA = 1.5  # One mma instruction.
 _READ = 0.81  # Reading 128 bytes of shared memory at once.
-_ELEMENT_READ = 1.4  # One read of a warp that gathers its fragment element by element.
+_ELEMENT_READ = 1.1  # One read of a warp that gathers its fragment element by element.
+_CONFLICT = 0.29  # Each further turn that such a read takes, if lanes want the same bank.
 _COPY = 0.07  # One copy into the patch.
 _TARGET_ACCESS = 0.26  # One load or store of the image that is not the patch's.
 _INSTRUCTION = 1.5  # One instruction of the epilogue, for 128 values.
@@ -66,9 +65,9 @@ def _product_cycles(layout: Layout, resident: int) -> float:
     items = patch.packs * layout.row_sections * layout.column_sections
     slices = layout.slices * (items if layout.is_weight else round_up(items, layout.warps))
     if patch.pack_channels * patch.itemsize % 16 or (layout.is_weight and patch.itemsize == 4):
-        fragment = 16 // patch.itemsize * _ELEMENT_READ
+        fragment = 16 // patch.itemsize * (_ELEMENT_READ + (patch.bank_conflicts - 1) * _CONFLICT)
     else:
-        fragment = 4 * gcd(patch.pitches[-1] * patch.itemsize * patch.windows[-1].walk.step // 16, 8) * _READ
+        fragment = 4 * patch.bank_conflicts * _READ
     uneven = round_up(layout.warps * resident, 4) / (layout.warps * resident)  # An SM has four tensor cores.
     reads = layout.warp_down * fragment + (2 * layout.warp_across + 2) * _READ
     return slices * overlap(2, layout.warp_down * layout.warp_across * uneven * _MMA, reads)

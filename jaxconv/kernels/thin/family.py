@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 from math import prod
 
 from jaxconv.gpu import Gpu
@@ -18,8 +19,10 @@ from jaxconv.plan import MAX_GRID, Launch, Plan, require
 from jaxconv.problem import Pass, Problem
 
 _MOST_CHANNELS = 32
+_FEWEST_DEPTHWISE_TAPS = 64
 _MOST_SUMS = 32  # Fragments of 16 x 8 in a warp. A weight gradient may have 4 more.
 _MOST_WARPS = 16
+_SPREADS, _MOST_SPREAD_COLUMNS = (1, 2, 4, 8), 32  # docs/numerics.md says how far a NaN goes because of them.
 _VOLUMES = (32, 64, 128, 256, 512, 1024)
 
 
@@ -48,7 +51,9 @@ class ThinConfig(Config):
 
 def layouts(problem: Problem, gpu: Gpu) -> Iterator[Layout]:
     arrangements = _weight_warps if problem.kind is Pass.BACKWARD_WEIGHT else _convolve_warps
-    for patch in (each for packed in _packings(problem, gpu)[-2:] for each in packed.with_tiles(_VOLUMES)):
+    *others, widest = _packings(problem, gpu)[-2:]
+    untiled = [*others, *[widest] * (widest.pack_columns * widest.pack_channels > 1), *_spread_out(widest)]
+    for patch in (each for packed in untiled for each in packed.with_tiles(_VOLUMES)):
         if patch.bytes > gpu.shared_bytes or patch.tiles >= 2**30:
             continue
         for whole in arrangements(problem, gpu, patch):
@@ -64,7 +69,9 @@ def layouts(problem: Problem, gpu: Gpu) -> Iterator[Layout]:
 def lay_out(problem: Problem, gpu: Gpu, tiling: Tiling) -> Layout:
     packings = {(each.pack, each.packs): each for each in _packings(problem, gpu)}
     require((tiling.pack, tiling.packs) in packings, f"pack and packs must be one of {list(packings)}")
-    patch = replace(packings[tiling.pack, tiling.packs], tile=tiling.tile)
+    packed = packings[tiling.pack, tiling.packs]
+    require(tiling.spread in (spreads := [(), *_spreads(packed)]), f"spread must be one of {spreads}")
+    patch = replace(packed, spread=tiling.spread, tile=tiling.tile)
     sizes = [window.walk.positions for window in patch.windows]
     is_inside = len(tiling.tile) == len(sizes) and all(
         1 <= n <= most for n, most in zip(tiling.tile, sizes, strict=True)
@@ -103,7 +110,7 @@ def _packings(problem: Problem, gpu: Gpu) -> list[Patch]:
     gpu.check_mma(problem)
     narrow, wide = sorted((problem.channels, problem.features))
     require(narrow <= _MOST_CHANNELS, f"a group must have at most {_MOST_CHANNELS} channels on one side")
-    require(wide > 1, "a depthwise layer leaves tensor cores nothing to do")
+    require(wide > 1 or problem.taps >= _FEWEST_DEPTHWISE_TAPS, "a small depthwise filter runs faster on FMAs")
     kind = problem.kind
     if kind is Pass.BACKWARD_WEIGHT:
         # The patch is on the narrower image. That can be y only if each of its pixels has a window of its own.
@@ -118,6 +125,34 @@ def _packings(problem: Problem, gpu: Gpu) -> list[Patch]:
         for packs in counts
         if packs == 1 or packs * pack * gemm.source_channels <= 128
     ]
+
+
+def _spreads(patch: Patch) -> list[tuple[int, ...]]:
+    """Those that are legal. They fill the columns that a narrow target leaves empty."""
+    room = _MOST_SPREAD_COLUMNS // (patch.phases * patch.pack_columns)
+    options = (
+        [
+            count
+            for count in _SPREADS
+            if count == 1 or (window.distance == 1 < window.length and count <= window.walk.positions)
+        ]
+        for window in patch.windows[1:]
+    )
+    return [each for each in product(*options) if 1 < prod(each) <= room]
+
+
+def _spread_out(patch: Patch) -> list[Patch]:
+    """For each number of pixels, the spread that reads least from shared memory, if that saves much."""
+
+    def reads(each: Patch) -> float:
+        columns = ceil_div(each.phases * each.pack_columns, 8)
+        positions = prod(window.walk.positions for window in each.windows)
+        return positions * round_up(each.depth, 32 // each.itemsize) * (3 * each.bank_conflicts + columns)
+
+    best: dict[int, Patch] = {}
+    for each in sorted((replace(patch, spread=spread) for spread in _spreads(patch)), key=reads):
+        best.setdefault(each.phases, each)
+    return [each for each in best.values() if reads(each) < 0.8 * reads(patch)]
 
 
 def _slices(patch: Patch) -> list[int]:
@@ -136,9 +171,10 @@ def _lone_warps(problem: Problem, gpu: Gpu, patch: Patch, downs: list[int]) -> I
         "pack": patch.pack,
         "packs": patch.packs,
         "tile": patch.tile,
+        "spread": patch.spread,
     }
     for width in _slices(patch):
-        eights = ceil_div(patch.gemm.phases * width, 8)
+        eights = ceil_div(patch.phases * width, 8)
         for across in sorted({ceil_div(eights, ceil_div(eights, most)) for most in (4, 8, 12)}):
             yield from (Layout(slice=width, warp_down=down, warp_across=across, **shared) for down in downs)  # type: ignore[arg-type]
 
@@ -146,7 +182,7 @@ def _lone_warps(problem: Problem, gpu: Gpu, patch: Patch, downs: list[int]) -> I
 def _convolve_warps(problem: Problem, gpu: Gpu, patch: Patch) -> Iterator[Layout]:
     for one in _lone_warps(problem, gpu, patch, [1, 2, 4]):
         # With phases, the place of each of a row's stores takes registers too.
-        places = (patch.gemm.phases > 1) * 8 * one.warp_across // one.target_vector
+        places = (patch.phases > 1) * 8 * one.warp_across // one.target_vector
         # The terms of further sums would take the registers of the epilogue's loads, which then wait for each other.
         places += 4 * one.warp_down * one.warp_across * max(0, len(problem.finish.reductions) - 2)
         if one.warp_down * one.warp_across > _MOST_SUMS or one.registers + places > 264:
@@ -171,7 +207,8 @@ def _weight_warps(problem: Problem, gpu: Gpu, patch: Patch) -> Iterator[Layout]:
 def describe(layout: Layout) -> str:
     size = f"{'x'.join(map(str, layout.tile))} warps {layout.warps} of {16 * layout.warp_down}x{8 * layout.warp_across}"
     packs = f" groups {layout.packs}x{layout.pack}" * (layout.problem.groups > 1)
-    return f"{size} stages {layout.stages}{packs}{split_words(layout.splits)}"
+    spread = f" spread {'x'.join(map(str, layout.spread))}" * bool(layout.spread)
+    return f"{size} stages {layout.stages}{packs}{spread}{split_words(layout.splits)}"
 
 
 def build(layout: Layout) -> Plan:
@@ -204,6 +241,6 @@ FAMILY = Family(
     cost_us=cost_us,
     describe=describe,
     build=build,
-    kind=lambda layout: layout.stages,
+    kind=lambda layout: (layout.stages, bool(layout.spread)),
     takes_prologues=True,
 )

@@ -27,6 +27,7 @@ class Tiling:
     warps: int = 1
     teams: int = 1
     tile_blocks: int = 1
+    spread: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +50,7 @@ class Layout(Tiling):
 
     @cached_property
     def column_sections(self) -> int:
-        return ceil_div(self.patch.gemm.phases * self.slice, 8 * self.warp_across)
+        return ceil_div(self.patch.phases * self.slice, 8 * self.warp_across)
 
     @cached_property
     def slices(self) -> int:
@@ -71,11 +72,11 @@ class Layout(Tiling):
     @cached_property
     def target_vector(self) -> int:
         """The elements in one access to the target. With all its channels, that may cross the last axis's phases."""
-        gemm, last = self.patch.gemm, self.patch.gemm.walks[-1]
-        if self.is_weight:
-            return gcd(self.slice, self.patch.pack_columns, 16 // self.patch.itemsize)
+        gemm, last = self.patch.gemm, self.patch.windows[-1].walk
         pixels = gcd(last.phases, last.target) if self.slice == gemm.problem.groups * gemm.columns else 1
         run = pixels * gcd(self.slice, self.patch.pack_columns)
+        if self.is_weight:
+            return gcd(run, 16 // self.patch.itemsize)
         return gcd(run, 2 * self.warp_across, 16 // stored_bytes(self.problem, 1))
 
     @cached_property
@@ -104,11 +105,11 @@ class Layout(Tiling):
 
     @property
     def splits(self) -> int:
-        return self.tile_blocks * self.teams if self.is_weight else 1
+        return self.tile_blocks * self.teams * self.patch.phases if self.is_weight else 1
 
     @property
     def partials(self) -> int:
-        return self.tile_blocks * self.patch.gemm.phases
+        return self.tile_blocks * self.patch.phases
 
     @property
     def shares(self) -> int:

@@ -150,6 +150,9 @@ struct PatchBlock {
             take_digit(column, axis.phases) + axis.low - (axis.start + int(tap) * axis.distance) * axis.stride;
         tap = reach / axis.dilation;
         exists &= reach % axis.dilation == 0 && tap < axis.taps;
+      } else if constexpr (axis.phases > 1) {
+        tap -= take_digit(column, axis.phases) * axis.stride;
+        exists &= tap < axis.taps;
       }
       offset += Index(tap) * pitch;
       pitch *= axis.taps;

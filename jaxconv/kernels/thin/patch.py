@@ -2,13 +2,15 @@
 
 The batch is one more axis, so that a tile may take several small images. In backward-data all phases of the stride
 share one window and become columns, with zeros in the filter where a phase has no tap. Narrow groups are packed side
-by side, with zeros between them.
+by side, with zeros between them. If the target has few channels, a position can be *spread* over several neighbouring
+pixels. These are more phases, which share a longer window.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import product
+from functools import cache, cached_property
+from itertools import product, starmap, zip_longest
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -27,10 +29,16 @@ class Window(NamedTuple):
     start: int
 
     @staticmethod
-    def of(walk: Walk) -> "Window":
+    @cache
+    def of(walk: Walk, spread: int = 1) -> "Window":
+        """Only a window with no gaps can be spread."""
         lowest, highest = walk.span
         distance = 1 if walk.tap_step < 0 and walk.stride > 1 else walk.dilation
-        return Window(walk, length=(highest - lowest) // distance + 1, distance=distance, start=lowest)
+        length = (highest - lowest) // distance + 1 + (spread - 1) * walk.step
+        wider = replace(
+            walk, positions=ceil_div(walk.positions, spread), phases=walk.phases * spread, step=walk.step * spread
+        )
+        return Window(wider, length=length, distance=distance, start=lowest)
 
     def extent(self, tile: int) -> int:
         return (tile - 1) * self.walk.step + (self.length - 1) * self.distance + 1
@@ -44,12 +52,18 @@ class Patch:
     pack: int
     packs: int
     may_skew: bool
+    spread: tuple[int, ...] = ()
     tile: tuple[int, ...] = ()
 
     @cached_property
     def windows(self) -> list[Window]:
         batch = self.gemm.problem.batch
-        return [Window.of(walk) for walk in (Walk(source=batch, target=batch, positions=batch), *self.gemm.walks)]
+        spatial = starmap(Window.of, zip_longest(self.gemm.walks, self.spread, fillvalue=1))
+        return [Window.of(Walk(source=batch, target=batch, positions=batch)), *spatial]
+
+    @cached_property
+    def phases(self) -> int:
+        return self.gemm.phases * prod(self.spread)
 
     @property
     def itemsize(self) -> int:
@@ -119,11 +133,15 @@ class Patch:
     def lines(self) -> int:
         return prod(self.extents[:-1] if self.merged else self.extents)
 
+    @property
+    def pixel_pitch(self) -> int:
+        """An odd number of 16 bytes keeps ldmatrix free of bank conflicts."""
+        return self.channels + 16 // self.itemsize * (self.channels * self.itemsize % 32 == 0)
+
     @cached_property
     def pitches(self) -> list[int]:
-        """In elements. An odd number of 16 bytes from pixel to pixel keeps ldmatrix free of bank conflicts."""
-        pixel = self.channels + 16 // self.itemsize * (self.channels * self.itemsize % 32 == 0)
-        pitches, least = [pixel], self.line if self.merged else pixel * self.extents[-1]
+        """In elements."""
+        pitches, least = [self.pixel_pitch], self.line if self.merged else self.pixel_pitch * self.extents[-1]
         for a in reversed(range(len(self.tile) - 1)):
             source_pitch = self.channels * prod(window.walk.source for window in self.windows[a + 1 :])
             pitches.insert(0, round_up(least, self.vector) + self.skewed * (source_pitch % self.vector))
@@ -133,6 +151,11 @@ class Patch:
     @cached_property
     def bytes(self) -> int:
         return round_up(self.pitches[0] * self.extents[0] * self.itemsize, 16) + 16 * self.skewed
+
+    @cached_property
+    def bank_conflicts(self) -> int:
+        """The turns that shared memory takes for 16 bytes of each of 8 positions along the last axis."""
+        return _most_in_a_bank(self.pixel_pitch * self.itemsize * self.windows[-1].walk.step)
 
     def with_tiles(self, volumes: tuple[int, ...]) -> Iterator["Patch"]:
         """For each volume, the tile of at most so many positions that loads and computes the least in vain."""
@@ -176,6 +199,7 @@ class Patch:
             )
         ]
         tail = prod(window.walk.positions + tile for window, tile in zip(self.windows, self.tile, strict=True))
+        tail *= prod(self.spread)
         roomy = Gemm.of(replace(problem, batch=problem.batch * ceil_div(tail, gemm.positions)))
         return PatchConfig.of(
             self,
@@ -187,12 +211,17 @@ class Patch:
             groups=problem.groups,
             source_channels=gemm.source_channels,
             columns=gemm.columns,
-            phases=gemm.phases,
             source_elements=problem.elements(source),
             filter_elements=problem.elements("w"),
             source_vector=self.vector,
             patch_bytes=self.bytes,
         )
+
+
+@cache
+def _most_in_a_bank(bytes_apart: int) -> int:
+    words = {position * bytes_apart // 4 + word for position in range(8) for word in range(4)}
+    return max(Counter(word % 32 for word in words).values())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,12 +1,12 @@
 // The weight gradient of layers with few channels in a group, on mma.sync.
 //
 //   rows     window x channels of the source     from the patch. The source is x or, if `backward`, y.
-//   columns  channels of the target              a tile of the other image
+//   columns  phases x channels of the target     a tile of the other image
 //   depth    positions
 //
 // The whole gradient of a block's packs stays in registers over all its tiles: a warp has 16 * warp_down rows by
 // 8 * warp_across columns of one pack. Where that leaves too few warps, `teams` of them take turns along the depth.
-// Each team of each block is one split of the sum.
+// Each phase of each team of each block is one split of the sum.
 //
 // Shared memory: `stages` times a patch and the target as [positions][target_pitch], then the table of positions.
 #pragma once
@@ -30,12 +30,14 @@ struct ThinWeight : PatchBlock<C> {
     constexpr int vectors = staged_columns / C::target_vector;
     share_out<C, length * C::packs * vectors>([&](u32 piece) {
       const int column = take_digit(piece, vectors) * C::target_vector, pack = take_digit(piece, C::packs);
-      const auto position = tile.position(piece);
-      const bool has_column = column < C::slice && this->first_column + column < Block::pack_columns;
-      const int channel = (this->first_pack + pack) * Block::pack_columns + this->first_column + column;
+      const auto position = tile.position(piece), phase = Block::Place::phase(column / C::slice);
+      const int own = this->first_column + (C::phases > 1 ? column % C::slice : column);
+      const bool has_column = phase.exists && own < Block::pack_columns;
+      const int channel = (this->first_pack + pack) * Block::pack_columns + own;
       this->template copy<!C::backward, C::target_vector>(
-          to + (piece * C::target_pitch + pack * staged_columns + column) * itemsize, position.offset + channel,
-          has_column ? channel : 0, position.exists && has_column);
+          to + (piece * C::target_pitch + pack * staged_columns + column) * itemsize,
+          position.offset + phase.offset + channel, has_column ? channel : 0,
+          position.exists_with(phase) && has_column);
     });
   }
 
@@ -84,14 +86,15 @@ struct ThinWeight : PatchBlock<C> {
     };
     this->for_tiles(load, [&] { Fragments::template write_table<length>(this->table); }, compute);
 
-    auto* result = Epilogue<C>{this->arguments, this->instance, int(this->block * C::teams + team)}.result();
+    auto* result =
+        Epilogue<C>{this->arguments, this->instance, int(this->block * C::teams + team) * C::phases}.result();
 #pragma unroll
     for (int i = 0; i < 2 * C::warp_down; ++i) {
 #pragma unroll
       for (int j = 0; j < 2 * C::warp_across; j += C::result_vector) {
         const u32 column = first_column + j / 2 * 8 + this->lane % 4 * 2 + j % 2;
         const auto offset = this->filter_offset(pack, first_row + 8 * i + this->lane / 4, column);
-        ptx::store_global(result + offset,
+        ptx::store_global(result + i64(C::phases > 1 ? column / C::slice : 0) * C::filter_elements + offset,
                           convert_all<typename Epilogue<C>::template Stored<0>, C::result_vector>(sums[i / 2][j / 2] +
                                                                                                   i % 2 * 2 + j % 2),
                           offset >= 0);
