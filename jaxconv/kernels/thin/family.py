@@ -51,8 +51,8 @@ class ThinConfig(Config):
 
 def layouts(problem: Problem, gpu: Gpu) -> Iterator[Layout]:
     arrangements = _weight_warps if problem.kind is Pass.BACKWARD_WEIGHT else _convolve_warps
-    *others, widest = _packings(problem, gpu)[-2:]
-    untiled = [*others, *[widest] * (widest.pack_columns * widest.pack_channels > 1), *_spread_out(widest)]
+    *narrower, widest = _packings(problem, gpu)[-2:]
+    untiled = [*narrower, *[widest] * (widest.pack_columns * widest.pack_channels > 1), *_spread_out(widest)]
     for patch in (each for packed in untiled for each in packed.with_tiles(_VOLUMES)):
         if patch.bytes > gpu.shared_bytes or patch.tiles >= 2**30:
             continue
