@@ -1,10 +1,11 @@
 """Chooses a plan. The choice is a pure function of the problem and the GPU: nothing is timed."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import product
+from math import inf
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -94,11 +95,12 @@ def cheapest(problem: Problem, gpu: Gpu) -> Plan:
 
 @lru_cache(maxsize=1024)
 def cheapest_on(route: Route, gpu: Gpu) -> Plan | None:
-    bests = []
+    bests: list[tuple[float, Callable[[], Plan]]] = []
     for view, family in product(views(route.inner).values(), _families(route.inner)):
         with suppress(UnservedError):
             check_served(route.inner, gpu)
-            if best := min(family.priced(view, gpu), key=itemgetter(0), default=None):
+            ceiling_us = min((cost_us for cost_us, _ in bests), default=inf)
+            if best := min(family.priced(view, gpu, ceiling_us), key=itemgetter(0), default=None):
                 bests.append((best[0], partial(family.plan, view, gpu, family.tiling(best[1]))))
     return route.completed(min(bests, key=itemgetter(0))[1]()) if bests else None
 

@@ -8,12 +8,14 @@ from functools import partial
 from hashlib import sha256
 from statistics import geometric_mean
 
+import jax
 import pytest
 
 from benchmarks import workloads
 from jaxconv import planner
 from jaxconv.epilogue import Builder, Varies
 from jaxconv.gpu import H100, TARGETS, Gpu
+from jaxconv.kernels.mma import family as mma
 from jaxconv.kernels.source import ROOT, Config, kernel_source
 from jaxconv.ops import trial
 from jaxconv.ops.convolution import Options
@@ -82,6 +84,14 @@ def test_the_short_search_misses_little(workload):
         first, *others = planner.candidates(each, H100)
         assert first == planner.cheapest(each, H100)
         assert first.cost_us <= 1.03 * others[0].cost_us
+
+
+@pytest.mark.parametrize("workload", covering.every(4, [*workloads.read("held_out"), *workloads.read("cliffs")]))
+def test_no_mma_layout_beats_the_bound_that_spares_pricing_them(workload):
+    with jax.enable_x64(workload.dtype == "float64"):
+        for each in map(workload.problem, workload.passes):
+            each = replace(each, exact=False)
+            assert mma.least_us(each, H100) <= min(map(mma.cost_us, mma.layouts(each, H100)))
 
 
 def test_a_small_weight_gradient_is_split_to_fill_the_gpu():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, fields, replace
+from math import inf
 from typing import Any, Generic, TypeVar
 
 from jaxconv.gpu import Gpu
@@ -19,7 +20,8 @@ class Family(Generic[L]):
     `layouts` lists those worth pricing, and `lay_out` makes that of a given tiling. Both raise UnservedError, with the
     reason, if the kernel cannot run that. Every plan is built through `lay_out`, so that is the one test of legality.
 
-    A family with very many has a `search`, which gives only the promising ones, each after its cost.
+    A family with very many has a `search`, which gives only the promising ones, each after its cost. It may leave
+    out all that take longer than its last argument.
 
     Only the `offered` cheapest are built, and only one of each `kind`, so that they are not one idea in variations.
     """
@@ -32,7 +34,7 @@ class Family(Generic[L]):
     describe: Callable[[L], str]
     build: Callable[[L], Plan]
     kind: Callable[[L], Hashable]
-    search: Callable[[Problem, Gpu], Iterable[tuple[float, L]]] | None = None
+    search: Callable[[Problem, Gpu, float], Iterable[tuple[float, L]]] | None = None
     offered: int = 2
     takes_prologues: bool = False
     takes_int8: bool = False
@@ -40,10 +42,10 @@ class Family(Generic[L]):
     def takes(self, problem: Problem) -> bool:
         return (self.takes_prologues or not problem.prologues) and (self.takes_int8 or problem.dtype != "int8")
 
-    def priced(self, problem: Problem, gpu: Gpu) -> Iterable[tuple[float, L]]:
-        """The layouts among which the planner chooses."""
+    def priced(self, problem: Problem, gpu: Gpu, ceiling_us: float = inf) -> Iterable[tuple[float, L]]:
+        """The layouts among which the planner chooses, if it wants none that takes longer than the ceiling."""
         if self.search:
-            return self.search(problem, gpu)
+            return self.search(problem, gpu, ceiling_us)
         return ((self.cost_us(layout), layout) for layout in self.layouts(problem, gpu))
 
     def tiling(self, layout: L) -> Any:

@@ -1,11 +1,12 @@
 """Estimates the time of an mma kernel from the products, the shared-memory reads and the copies of a step."""
 
+from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us, overlap, waves_cycles
 from jaxconv.kernels.epilogue import first_epilogue, instructions
-from jaxconv.kernels.geometry import ceil_div
+from jaxconv.kernels.geometry import Gemm, ceil_div
 from jaxconv.kernels.mma.layout import Layout
 from jaxconv.kernels.second_launch import second_launch_us
-from jaxconv.problem import ITEMSIZE
+from jaxconv.problem import ITEMSIZE, Problem
 
 # All constants are fitted to timings on an H100, by `benchmarks.fit`.
 # The cycles that an SM spends on:
@@ -29,6 +30,15 @@ _LONE_WARP = 0.61  # The time that one warp takes for a block's work, over the t
 # Narrow copies read each cache line several times. This share of their bytes adds to the time of memory:
 _KEPT_TRAFFIC = 0.26  # If L1 can keep a line for the next tap.
 _LOST_TRAFFIC = 0.33  # If it cannot.
+
+
+def least_us(problem: Problem, gpu: Gpu) -> float:
+    """No layout's estimate is less. The largest tile copies least for its products."""
+    gemm, itemsize = Gemm.of(problem), ITEMSIZE[problem.dtype]
+    sums = problem.instances * problem.groups * gemm.phases * gemm.rows * gemm.columns
+    each = gemm.depth * itemsize / 32 * (_MMA / 128 + 2 * (1 / 128 + 1 / 256) * _COPY)
+    moved = min(ITEMSIZE[problem.sum_dtype], sum(map(ITEMSIZE.__getitem__, problem.finish.full_dtypes)))
+    return kernel_us(sums * (each + moved * _RESULT_BYTE) / gpu.sms, problem.least_bytes)
 
 
 def cost_us(layout: Layout) -> float:

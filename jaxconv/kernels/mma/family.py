@@ -7,7 +7,7 @@ from jaxconv.gpu import Gpu
 from jaxconv.kernels.family import Family
 from jaxconv.kernels.gather import GatherConfig
 from jaxconv.kernels.geometry import Gemm
-from jaxconv.kernels.mma.cost import cost_us
+from jaxconv.kernels.mma.cost import cost_us, least_us
 from jaxconv.kernels.mma.layout import Layout, Tiling
 from jaxconv.kernels.second_launch import completed, split_counts, split_words
 from jaxconv.kernels.source import Config, kernel_source
@@ -61,6 +61,12 @@ def layouts(problem: Problem, gpu: Gpu) -> Iterator[Layout]:
                     yield layout
 
 
+def search(problem: Problem, gpu: Gpu, ceiling_us: float) -> Iterator[tuple[float, Layout]]:
+    """On Hopper it seldom wins, which is quick to see."""
+    if least_us(problem, gpu) <= ceiling_us:
+        yield from ((cost_us(layout), layout) for layout in layouts(problem, gpu))
+
+
 def lay_out(problem: Problem, gpu: Gpu, tiling: Tiling) -> Layout:
     _check_type(problem, gpu)
     shape = (tiling.rows, tiling.columns, tiling.warp_rows, tiling.warp_columns)
@@ -97,6 +103,7 @@ FAMILY = Family(
     name="mma",
     tiling_type=Tiling,
     layouts=layouts,
+    search=search,
     lay_out=lay_out,
     cost_us=cost_us,
     describe=describe,

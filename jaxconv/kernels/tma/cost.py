@@ -1,6 +1,7 @@
 """Estimates the time of a Hopper kernel from what bounds a step, what a tile's results add, and the rounds of tiles."""
 
 from math import gcd, prod
+from typing import NamedTuple
 
 from jaxconv.epilogue import Varies
 from jaxconv.kernels.cost import kernel_us, overlap
@@ -81,6 +82,20 @@ _NARROW_ROWS = 0.058  # Memory's, if a tile has only one cache line of each row 
 
 
 def cost_us(layout: Layout) -> float:
+    return estimate(layout).us()
+
+
+class Estimate(NamedTuple):
+    cycles: float
+    memory_bytes: float
+    second_launch_us: float
+
+    def us(self, gain: float = 1) -> float:
+        """The time if the SMs' part were faster by this factor."""
+        return kernel_us(self.cycles / gain, self.memory_bytes) + self.second_launch_us
+
+
+def estimate(layout: Layout) -> Estimate:
     gemm, warpgroups, problem = layout.gemm, layout.tiling.warpgroups, layout.gemm.problem
     multiply = _step_cycles(layout) * layout.steps / layout.splits
     finish = _FINISH + _store_cycles(layout) + _epilogue_cycles(layout)
@@ -102,8 +117,9 @@ def cost_us(layout: Layout) -> float:
     lines = warpgroups.tile_columns * ITEMSIZE[problem.out_dtype] / 128
     narrow = (warpgroups.tile_columns < gemm.columns) * _NARROW_ROWS / lines
     scatter = bool(layout.epilogue.varying(Varies.ALL)) * (warpgroups.sums * _SCATTER_A_SUM + narrow)
-    memory_bytes = problem.least_bytes * (1 + scatter)
-    return kernel_us(cycles, memory_bytes) + second_launch_us(problem, layout.splits, layout.partials)
+    return Estimate(
+        cycles, problem.least_bytes * (1 + scatter), second_launch_us(problem, layout.splits, layout.partials)
+    )
 
 
 def _crossing(pitch: int, row_bytes: int) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from operator import itemgetter
 
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.epilogue import operand_buffer
@@ -13,7 +14,7 @@ from jaxconv.kernels.second_launch import completed, split_counts, split_words
 from jaxconv.kernels.source import kernel_source
 from jaxconv.kernels.tma import transposed
 from jaxconv.kernels.tma.config import convolve_config, weight_config
-from jaxconv.kernels.tma.cost import cost_us
+from jaxconv.kernels.tma.cost import cost_us, estimate
 from jaxconv.kernels.tma.layout import Layout, has_k_major_filter, is_flat, operand_dtype, parts
 from jaxconv.kernels.tma.maps import check_addressable, tensor_maps
 from jaxconv.kernels.tma.tiling import Tiling
@@ -21,7 +22,7 @@ from jaxconv.plan import MAX_GRID, Launch, Plan, require
 from jaxconv.problem import ITEMSIZE, Pass, Problem
 
 _OPERAND_STAGES = (1, 2, 4)
-_SHARING_GAIN = 1.11  # How much more one shape may gain than another, from a cluster or from a resident 1x1 filter.
+_SHARING_GAIN = 1.2  # The factor by which a cluster, or a resident 1x1 filter, may cut a shape's cycles.
 
 
 def family(
@@ -36,7 +37,7 @@ def family(
         check_addressable(gemm := as_gemm(problem), gpu)
         every = chain(shapes(gemm), transposed.shapes(gemm, has_halo=name == "halo"))
         counts = range(len(problem.prologues), 3) if problem.prologues else [0]
-        staffed = (replace(each, prologue_warpgroups=n) if n else each for each in every for n in counts)
+        staffed = (each.but(prologue_warpgroups=n) if n else each for each in every for n in counts)
         return (Layout(gemm, gpu, each) for each in staffed if each.spare_registers(gemm.is_weight) >= 0)
 
     def layouts(problem: Problem, gpu: Gpu) -> Iterator[Layout]:
@@ -68,7 +69,7 @@ def family(
         name=name,
         tiling_type=Tiling,
         layouts=layouts,
-        search=lambda problem, gpu: _search(plain_layouts(problem, gpu)),
+        search=lambda problem, gpu, ceiling_us: _search(plain_layouts(problem, gpu), ceiling_us),
         lay_out=lay_out,
         cost_us=cost_us,
         describe=_describe,
@@ -101,18 +102,21 @@ def _legal_widths(gemm: Gemm) -> list[int]:
     return widths
 
 
-def _search(plain_layouts: Iterable[Layout]) -> Iterator[tuple[float, Layout]]:
-    """Only the shapes that come near the best try the ways to share operands that gain little."""
+def _search(plain_layouts: Iterable[Layout], ceiling_us: float) -> Iterator[tuple[float, Layout]]:
+    """The ways to share operands that gain little are tried only on shapes that they could make the best."""
     tried: list[tuple[float, Layout, list[Tiling]]] = []
     for plain in plain_layouts:
         ways, has_taps = _ways(plain), plain.gemm.problem.taps > 1
-        first = [way for way in ways if way.cluster == 1 and (has_taps or not way.resident)]
-        yield from (priced := [(cost_us(each), each) for each in _variants(plain, first)])
-        tried.append((min((cost for cost, _ in priced), default=0), plain, [way for way in ways if way not in first]))
-    near_us = _SHARING_GAIN * min((cost for cost, *_ in tried if cost), default=0)
-    for cost, plain, others in tried:
-        if cost <= near_us:
-            yield from ((cost_us(each), each) for each in _variants(plain, others))
+        first, hopes = [way for way in ways if way.cluster == 1 and (has_taps or not way.resident)], []
+        for layout in _variants(plain, first):
+            yield (time_us := (found := estimate(layout)).us()), layout
+            ceiling_us = min(ceiling_us, time_us)
+            hopes.append(found.us(_SHARING_GAIN))
+        tried.append((min(hopes, default=0), plain, [way for way in ways if way not in first]))
+    for hope_us, plain, others in sorted(tried, key=itemgetter(0)):
+        for layout in _variants(plain, others) if hope_us < ceiling_us else ():
+            yield (time_us := cost_us(layout)), layout
+            ceiling_us = min(ceiling_us, time_us)
 
 
 def _ways(alone: Layout) -> list[Tiling]:
@@ -120,11 +124,11 @@ def _ways(alone: Layout) -> list[Tiling]:
     gemm, gpu, shape = alone.gemm, alone.gpu, alone.tiling
     ways = [shape]
     if gpu.sms > 1 and alone.row_tiles > 1:
-        ways.append(replace(shape, cluster_rows=2))
+        ways.append(shape.but(cluster_rows=2))
     if gpu.sms > 1 and alone.column_tiles > 1:
-        ways.append(replace(shape, cluster_columns=2))
+        ways.append(shape.but(cluster_columns=2))
     if not gemm.is_weight and alone.parts == 1 and alone.row_tiles * gemm.phases > 1:
-        ways.append(replace(shape, resident=True))
+        ways.append(shape.but(resident=True))
     return ways
 
 
@@ -139,7 +143,7 @@ def _variants(alone: Layout, ways: Iterable[Tiling]) -> Iterator[Layout]:
         may_split = not way.resident and (gemm.is_weight or tiles < whole.slots)
         for splits in split_counts(tiles, int(whole.steps), whole.slots) if may_split else [1]:
             if shape.warpgroups.teams == 1 or tiles * splits > whole.slots:
-                varied = epilogue_variants(whole) if splits == 1 else [Layout(gemm, gpu, replace(way, splits=splits))]
+                varied = epilogue_variants(whole) if splits == 1 else [Layout(gemm, gpu, way.but(splits=splits))]
                 yield from (layout for layout in varied if layout.fits)
 
 

@@ -1,7 +1,7 @@
 """All that follows from a tiling: the slabs, the map of shared memory and the count of tiles."""
 
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 from math import gcd
 
@@ -130,7 +130,7 @@ class Layout:
     def with_epilogue(self, operand_stages: int, *, flushes: bool) -> "Layout":
         """The layout of a tiling that differs only in these. Most of this one still holds."""
         varied = copy(self)
-        varied.tiling = replace(self.tiling, operand_stages=operand_stages, flushes=flushes)
+        varied.tiling = self.tiling.but(operand_stages=operand_stages, flushes=flushes)
         varied._follow_epilogue()
         return varied
 

@@ -80,6 +80,12 @@ class Tiling:
     prologue_warpgroups: int = 0
     transposes: bool = False
 
+    def but(self, **changes: int) -> "Tiling":
+        """`dataclasses.replace`, which would take a tenth of the planner's time."""
+        changed = object.__new__(Tiling)
+        vars(changed).update(vars(self), **changes)
+        return changed
+
     @property
     def cluster(self) -> int:
         return self.cluster_rows * self.cluster_columns
