@@ -19,7 +19,7 @@ from jaxconv.kernels.epilogue import (
     split_bytes,
 )
 from jaxconv.kernels.geometry import ceil_div
-from jaxconv.kernels.source import Config, kernel_source
+from jaxconv.kernels.source import Config, kernel_source, launch_of
 from jaxconv.plan import Buffer, Launch, Plan, TensorMap
 from jaxconv.problem import ITEMSIZE, Problem
 
@@ -123,10 +123,7 @@ def _split_sum(problem: Problem, gpu: Gpu, splits: int) -> tuple[Launch, int]:
         threads=_THREADS,
         shared_bytes=max(_THREADS * vector * itemsize, reduction_shared_bytes(problem, 1, _THREADS)),
     )
-    name = "jaxconv_split_sum"
-    source = kernel_source("common/split_sum.cuh", "split_sum", name, config.members())
-    blocks = partials * ceil_div(row // vector, lanes)
-    return Launch(name=name, source=source, blocks=blocks, threads=_THREADS, shared_bytes=config.shared_bytes), partials
+    return launch_of("common/split_sum", "split_sum", config, partials * ceil_div(row // vector, lanes)), partials
 
 
 def _merge(problem: Problem, epilogue: EpilogueConfig) -> Launch:

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from jaxconv.epilogue import Epilogue, Node
 from jaxconv.operations import RULES
+from jaxconv.plan import Launch
 
 ROOT = Path(__file__).parent
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
@@ -50,6 +51,13 @@ class Config:
         for name, value in vars(self).items():
             found |= value.members() if isinstance(value, Config) else {name: value}
         return found
+
+
+def launch_of(header: str, name: str, config: Config, blocks: int, min_blocks: int = 1, function: str = "") -> Launch:
+    """The config must have `threads` and `shared_bytes`. By default the function is named like its header."""
+    members: dict[str, Any] = config.members()
+    source = kernel_source(f"{header}.cuh", function or Path(header).name, f"jaxconv_{name}", members, min_blocks)
+    return Launch(f"jaxconv_{name}", source, blocks, members["threads"], members["shared_bytes"])
 
 
 def kernel_source(header: str, function: str, name: str, members: Mapping[str, object], min_blocks: int = 1) -> str:

@@ -11,9 +11,9 @@ from jaxconv.kernels.epilogue import EpilogueConfig, epilogue_config
 from jaxconv.kernels.family import Family
 from jaxconv.kernels.geometry import Gemm, GemmConfig
 from jaxconv.kernels.second_launch import completed, split_words
-from jaxconv.kernels.source import Config, kernel_source
+from jaxconv.kernels.source import Config, launch_of
 from jaxconv.kernels.truncation import longest_run
-from jaxconv.plan import MAX_GRID, Launch, Plan, require
+from jaxconv.plan import MAX_GRID, Plan, require
 from jaxconv.problem import ITEMSIZE, MAX_EXTENT, Axis, Problem
 
 _VECTORS, _WARPS, _LINE_PIXELS, _STAGES = (2, 4, 8), (4, 6, 8, 12, 16), (16, 32, 64, 128), (2, 3, 4, 5, 6)
@@ -107,14 +107,8 @@ def build(layout: Layout) -> Plan:
         epilogue=epilogue_config(problem, layout.splits, layout.shares),
         start=tuple(walk.span[0] for walk in gemm.walks),
     )
-    name = f"jaxconv_banded_{problem.kind}"
-    launch = Launch(
-        name=name,
-        source=kernel_source("banded/banded.cuh", "banded", name, config.members(), layout.blocks_an_sm),
-        blocks=layout.other_blocks * layout.shares,
-        threads=layout.threads,
-        shared_bytes=layout.shared_bytes,
-    )
+    blocks = layout.other_blocks * layout.shares
+    launch = launch_of("banded/banded", f"banded_{problem.kind}", config, blocks, layout.blocks_an_sm)
     return completed(launch, problem, layout.gpu, layout.splits, layout.shares)
 
 

@@ -14,8 +14,8 @@ from jaxconv.kernels.family import Family
 from jaxconv.kernels.geometry import ceil_div, even_extents
 from jaxconv.kernels.prologue import OperandsConfig, operands_config
 from jaxconv.kernels.second_launch import completed, split_words
-from jaxconv.kernels.source import Config, CType, kernel_source
-from jaxconv.plan import MAX_GRID, Launch, Plan, require
+from jaxconv.kernels.source import Config, CType, launch_of
+from jaxconv.plan import MAX_GRID, Plan, require
 from jaxconv.problem import ITEMSIZE, Pass, Problem
 
 _MOST_MULTIPLIER = 8
@@ -171,14 +171,8 @@ def build(layout: Layout) -> Plan:
         lead=layout.slides[-1].start % ceil_div(streamed_piece, layout.widths[1]),
         filter_piece=gcd(layout.features, 16 // ITEMSIZE[problem.dtype]),
     )
-    name = f"jaxconv_depthwise_{problem.kind}"
-    launch = Launch(
-        name=name,
-        source=kernel_source("depthwise/depthwise.cuh", "depthwise", name, config.members(), layout.blocks_an_sm),
-        blocks=layout.other_blocks * layout.tile_blocks,
-        threads=layout.threads,
-        shared_bytes=layout.shared_bytes,
-    )
+    blocks = layout.other_blocks * layout.tile_blocks
+    launch = launch_of("depthwise/depthwise", f"depthwise_{problem.kind}", config, blocks, layout.blocks_an_sm)
     return completed(launch, problem, layout.gpu, layout.splits, layout.tile_blocks)
 
 

@@ -10,8 +10,8 @@ from jaxconv.kernels.geometry import Gemm
 from jaxconv.kernels.mma.cost import cost_us, least_us
 from jaxconv.kernels.mma.layout import Layout, Tiling
 from jaxconv.kernels.second_launch import completed, split_counts, split_words
-from jaxconv.kernels.source import Config, kernel_source
-from jaxconv.plan import Launch, Plan, require
+from jaxconv.kernels.source import Config, launch_of
+from jaxconv.plan import Plan, require
 from jaxconv.problem import ITEMSIZE, Pass, Problem
 
 # Rows and columns of a block's tile, then of a warp's.
@@ -86,14 +86,8 @@ def describe(layout: Layout) -> str:
 
 def build(layout: Layout) -> Plan:
     tile, problem = layout.tile, layout.gemm.problem
-    name, config = f"jaxconv_mma_{problem.kind}", MmaConfig.of(layout, gather=tile.config(layout.splits))
-    launch = Launch(
-        name=name,
-        source=kernel_source("mma/mma.cuh", "mma", name, config.members(), layout.blocks_an_sm),
-        blocks=tile.tiles * layout.splits,
-        threads=layout.threads,
-        shared_bytes=layout.shared_bytes,
-    )
+    config = MmaConfig.of(layout, gather=tile.config(layout.splits))
+    launch = launch_of("mma/mma", f"mma_{problem.kind}", config, tile.tiles * layout.splits, layout.blocks_an_sm)
     plan = completed(launch, problem, layout.gpu, layout.splits, tile.partials)
     swaps_filter = problem.dtype == "int8" and problem.kind is Pass.FORWARD
     return replace(plan, swapped_shape=problem.shape("w")) if swaps_filter else plan

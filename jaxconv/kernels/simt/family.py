@@ -12,8 +12,8 @@ from jaxconv.kernels.gather import GatherConfig, GemmTile
 from jaxconv.kernels.geometry import Gemm, ceil_div, round_up
 from jaxconv.kernels.prologue import OperandsConfig, load_of, operands_config
 from jaxconv.kernels.second_launch import completed, second_launch_us, split_counts, split_words
-from jaxconv.kernels.source import Config, kernel_source
-from jaxconv.plan import Launch, Plan, require
+from jaxconv.kernels.source import Config, launch_of
+from jaxconv.plan import Plan, require
 from jaxconv.problem import ITEMSIZE, Problem
 
 # Rows and columns of a block's tile, then of a thread's.
@@ -117,15 +117,8 @@ def describe(layout: Layout) -> str:
 
 def build(layout: Layout) -> Plan:
     tile, problem = layout.tile, layout.gemm.problem
-    name = f"jaxconv_simt_{problem.kind}"
     config = SimtConfig.of(layout, gather=tile.config(layout.splits), images=operands_config(problem))
-    launch = Launch(
-        name=name,
-        source=kernel_source("simt/simt.cuh", "simt", name, config.members()),
-        blocks=tile.tiles * layout.splits,
-        threads=layout.threads,
-        shared_bytes=layout.shared_bytes,
-    )
+    launch = launch_of("simt/simt", f"simt_{problem.kind}", config, tile.tiles * layout.splits)
     return completed(launch, problem, layout.gpu, layout.splits, tile.partials)
 
 

@@ -18,8 +18,8 @@ from jaxconv.kernels.epilogue import (
 from jaxconv.kernels.family import Family
 from jaxconv.kernels.geometry import ceil_div, round_up
 from jaxconv.kernels.second_launch import completed, second_launch_us
-from jaxconv.kernels.source import Config, CType, kernel_source
-from jaxconv.plan import Buffer, Launch, Plan, require
+from jaxconv.kernels.source import Config, CType, launch_of
+from jaxconv.plan import Buffer, Plan, require
 from jaxconv.problem import ITEMSIZE, Problem
 
 _THREADS, _RESIDENT = 256, 2  # That leaves each thread 128 registers.
@@ -116,17 +116,11 @@ def cost_us(layout: Layout) -> float:
 
 
 def build(layout: Layout) -> Plan:
-    problem, name = layout.problem, "jaxconv_sweep"
+    problem = layout.problem
     config = SweepConfig.of(layout, epilogue=epilogue_config(problem, partials=layout.down), In=CType[problem.dtype])
     full = (operand_buffer(i) for i, each in enumerate(problem.finish.operands) if each.varies is Varies.ALL)
-    launch = Launch(
-        name=name,
-        source=kernel_source("sweep/sweep.cuh", "sweep", name, config.members(), _RESIDENT),
-        blocks=layout.across * layout.down,
-        threads=layout.threads,
-        shared_bytes=layout.shared_bytes,
-        in_place=(Buffer.FIRST.value, *full),
-    )
+    launch = launch_of("sweep/sweep", "sweep", config, layout.across * layout.down, _RESIDENT)
+    launch = replace(launch, in_place=(Buffer.FIRST.value, *full))
     return completed(launch, problem, layout.gpu, 1, layout.down)
 
 

@@ -11,11 +11,11 @@ from jaxconv.kernels.family import Family
 from jaxconv.kernels.geometry import Gemm, ceil_div, round_up
 from jaxconv.kernels.prologue import OperandsConfig, operands_config
 from jaxconv.kernels.second_launch import completed, split_words
-from jaxconv.kernels.source import Config, kernel_source
+from jaxconv.kernels.source import Config, launch_of
 from jaxconv.kernels.thin.cost import cost_us
 from jaxconv.kernels.thin.layout import Layout, Tiling
 from jaxconv.kernels.thin.patch import Patch, PatchConfig
-from jaxconv.plan import MAX_GRID, Launch, Plan, require
+from jaxconv.plan import MAX_GRID, Plan, require
 from jaxconv.problem import Pass, Problem
 
 _MOST_CHANNELS = 32
@@ -220,16 +220,9 @@ def build(layout: Layout) -> Plan:
         images=operands_config(problem),
         result_vector=1 if patch.backward or problem.features % 2 else 2,
     )
-    name, kernel = f"jaxconv_thin_{problem.kind}", "weight" if layout.is_weight else "convolve"
-    launch = Launch(
-        name=name,
-        source=kernel_source(
-            f"thin/{kernel}.cuh", f"thin_{kernel}", name, config.members(), max(1, layout.blocks_an_sm)
-        ),
-        blocks=layout.other_blocks * layout.tile_blocks,
-        threads=layout.threads,
-        shared_bytes=layout.shared_bytes,
-    )
+    kernel, blocks = "weight" if layout.is_weight else "convolve", layout.other_blocks * layout.tile_blocks
+    resident = max(1, layout.blocks_an_sm)
+    launch = launch_of(f"thin/{kernel}", f"thin_{problem.kind}", config, blocks, resident, f"thin_{kernel}")
     return completed(launch, problem, layout.gpu, layout.splits, layout.partials)
 
 

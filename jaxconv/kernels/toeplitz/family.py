@@ -11,8 +11,8 @@ from jaxconv.kernels.family import Family
 from jaxconv.kernels.geometry import Gemm, GemmConfig, ceil_div, even_extents, round_up
 from jaxconv.kernels.prologue import OperandsConfig, load_of, operands_config
 from jaxconv.kernels.second_launch import completed, second_launch_us, split_words
-from jaxconv.kernels.source import Config, kernel_source
-from jaxconv.plan import MAX_GRID, Launch, Plan, UnservedError, require
+from jaxconv.kernels.source import Config, launch_of
+from jaxconv.plan import MAX_GRID, Plan, UnservedError, require
 from jaxconv.problem import ITEMSIZE, Problem
 
 _THREADS = 256
@@ -175,14 +175,8 @@ def build(layout: Layout) -> Plan:
         start=tuple(walk.span[0] for walk in gemm.walks),
         threads=_THREADS,
     )
-    name = f"jaxconv_toeplitz_{problem.kind}"
-    launch = Launch(
-        name=name,
-        source=kernel_source("toeplitz/toeplitz.cuh", "toeplitz", name, config.members(), layout.blocks_an_sm),
-        blocks=problem.groups // 8 * layout.tile_blocks,
-        threads=_THREADS,
-        shared_bytes=layout.shared_bytes,
-    )
+    blocks = problem.groups // 8 * layout.tile_blocks
+    launch = launch_of("toeplitz/toeplitz", f"toeplitz_{problem.kind}", config, blocks, layout.blocks_an_sm)
     return completed(launch, problem, layout.gpu, layout.splits, layout.tile_blocks)
 
 
