@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from math import prod
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
@@ -15,7 +16,7 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
-    "div": lambda a, b: a / b if a.dtype.kind == "f" else np.trunc(a / b),
+    "div": lambda a, b: (a - np.fmod(a, b)) // b if jnp.issubdtype(a.dtype, np.integer) else a / b,
     "rem": np.fmod,
     "abs": np.abs,
     "max": np.maximum,
@@ -60,8 +61,19 @@ class Constants:
         if not function or aval.size != max(aval.shape, default=1):
             return None
         inputs = [self.of(each, depth) for each in equation.invars]
-        is_division = equation.primitive.name in ("div", "rem")
-        if any(each is None for each in inputs) or (is_division and not np.all(inputs[1])):
+        known = [each for each in inputs if each is not None]
+        if len(known) < len(inputs) or _differs_from_xla(equation, known):
             return None
         with np.errstate(all="ignore"):
-            return np.asarray(function(*inputs)).astype(aval.dtype).reshape(aval.shape)
+            return np.asarray(function(*known)).astype(aval.dtype).reshape(aval.shape)
+
+
+def _differs_from_xla(equation: JaxprEqn, inputs: list[np.ndarray]) -> bool:
+    """NumPy does so in a division by zero, in a product of another type, and in a cast that XLA saturates."""
+    name, dtype = equation.primitive.name, type_of(equation.outvars[0]).dtype
+    if name in ("div", "rem"):
+        return not inputs[1].all()
+    if name == "convert_element_type" and jnp.issubdtype(dtype, np.integer):
+        wide, limits = inputs[0].real.astype(np.float64), jnp.iinfo(dtype)
+        return not np.all((limits.min <= wide) & (wide < limits.max + 1))
+    return name == "mul" and any(each.dtype != dtype for each in inputs)

@@ -179,6 +179,23 @@ def test_what_only_looks_like_one_is_still_right(name):
     check(training(lambda x, w, b: conv(NOT_COPIES[name](x), w) + b), X, W, B)
 
 
+NOT_ZERO = {
+    "quotient": lambda: jnp.asarray(114, "bfloat16") / 255,
+    "saturated": lambda: lax.convert_element_type(jnp.float32(256), "uint8"),
+    "wide_product": lambda: lax.mul(jnp.int8(16), jnp.int8(16), out_dtype="int32"),
+    "whole_quotient": lambda: lax.div(jnp.int32(-1), jnp.int32(2)) + lax.div(jnp.int32(3), jnp.int32(2)),
+}
+
+
+@pytest.mark.parametrize("name", NOT_ZERO)
+def test_a_computed_padding_value_is_not_taken_for_zero(name):
+    def layer(x, w):
+        padded = lax.pad(x, NOT_ZERO[name]().astype(x.dtype), [(0, 0, 0), (1, 1, 0), (1, 1, 0), (0, 0, 0)])
+        return conv(padded, w, 1, "VALID")
+
+    check(layer, jnp.zeros(X.shape, "bfloat16"), jnp.ones(W.shape, "bfloat16"))
+
+
 def test_the_option_turns_it_off():
     with fusing(fuse=False):
         traced = jax.jit(jaxconv.accelerate(lambda x, w: conv(resized(x, (1, 2, 2, 1)), w))).trace(X, W)
