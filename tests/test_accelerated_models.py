@@ -112,3 +112,41 @@ def test_an_nnx_modules_state_changes_as_it_would():
     assert_equal(ours.seen.get_value(), (jnp.full(2, 2.0),))
     ours.eval()
     assert jax.grad(lambda x: jaxconv.accelerate(ours)(x).sum())(IMAGES).shape == IMAGES.shape
+
+
+def grow(model):
+    model.head = nnx.BatchNorm(3, rngs=nnx.Rngs(KEY))
+    model.head(model(IMAGES))
+
+
+RESTRUCTURINGS = {
+    "cache": lambda model: setattr(model, "cache", nnx.Cache(model(IMAGES))),
+    "array": lambda model: setattr(model, "cache", model(IMAGES)),
+    "reset": lambda model: setattr(model, "seen", None),
+    "pop": lambda model: nnx.pop(model, nnx.Intermediate),
+    "eval": lambda model: model.eval(),
+    "grow": grow,
+}
+
+
+@pytest.mark.parametrize("name", RESTRUCTURINGS)
+def test_an_nnx_modules_structure_changes_as_it_would(name):
+    ours, theirs = nnx_model(), nnx_model()
+    for model, change in ((ours, jaxconv.accelerate(RESTRUCTURINGS[name])), (theirs, RESTRUCTURINGS[name])):
+        model.cache, model.seen, norm = nnx.data(None), nnx.Intermediate(jnp.ones(2)), model.layers[1]
+        change(model)
+        model(IMAGES)
+        assert model.layers[1] is norm
+    assert nnx.graphdef(ours) == nnx.graphdef(theirs)
+    numbers = (jax.tree.leaves(nnx.state(each, nnx.Not(nnx.RngKey))) for each in (ours, theirs))
+    for got, wanted in zip(*numbers, strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+def test_a_returned_nnx_module_is_the_callers_and_one_from_an_outer_trace_stays_whole():
+    model, returning = nnx_model(), jaxconv.accelerate(lambda model, x: (model, x + 1))
+    assert returning(model, IMAGES)[0] is model
+    for each in (model, nnx.Dropout(0.1)):
+        before = nnx.graphdef(each)
+        np.testing.assert_array_equal(jax.jit(lambda x, each=each: returning(each, x)[1])(IMAGES), IMAGES + 1)
+        assert nnx.graphdef(each) == before
