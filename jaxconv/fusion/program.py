@@ -68,14 +68,18 @@ def _with_views_before_sums(equations: Sequence[JaxprEqn], results: Sequence[Any
     written: list[JaxprEqn] = []
 
     def viewed(step: JaxprEqn, term: Var, result: Var) -> None:
-        if (maker := makers[term]).primitive.name == "add_any":
-            terms = [Var(result.aval) for _ in maker.invars]
-            for old, new in zip(maker.invars, terms, strict=True):
-                viewed(step, old, new)
-            written.append(maker.replace(invars=terms, outvars=[result]))
-        else:
-            written.append(step.replace(invars=[term], outvars=[result]))
-        makers[result] = written[-1]
+        """A sum can be as deep as a loop is long, so this does not recurse."""
+        todo, backwards = [(term, result)], []
+        while todo:
+            old, new = todo.pop()
+            if (maker := makers[old]).primitive.name == "add_any":
+                terms = [Var(new.aval) for _ in maker.invars]
+                todo += zip(maker.invars, terms, strict=True)
+                makers[new] = maker.replace(invars=terms, outvars=[new])
+            else:
+                makers[new] = step.replace(invars=[old], outvars=[new])
+            backwards.append(makers[new])
+        written.extend(reversed(backwards))
 
     for equation in equations:
         name, inputs = equation.primitive.name, variables(equation.invars)

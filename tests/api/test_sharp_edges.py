@@ -166,3 +166,15 @@ def test_a_jit_with_a_sharding_is_kept():
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), ("data",)), jax.P("data"))
     inner = jax.jit(lambda x: conv(x, W), out_shardings=sharding)
     assert jax.jit(jaxconv.accelerate(lambda x: inner(x)))(X).sharding == sharding
+
+
+@pytest.mark.exhaustive
+def test_a_reversed_filter_may_be_shared_by_more_layers_than_python_can_recurse():
+    def loss(w, x):
+        w = w[::-1]
+        for _ in range(1100):
+            x = lax.conv_general_dilated(x, w, (1,), "SAME", dimension_numbers=("NWC", "WIO", "NWC"))
+        return x.sum()
+
+    traced = jax.jit(jaxconv.accelerate(jax.grad(loss))).trace(jnp.ones((3, 8, 8)), jnp.ones((2, 16, 8)))
+    assert "conv_general_dilated" not in {each.primitive.name for each in traced.jaxpr.eqns}
