@@ -81,6 +81,8 @@ REWRITTEN = {
     "odd_head": ("pad", layer(2, (9, 7), 32, 21, (3, 3)), {}),
     "odd_groups": ("pad", layer(2, (9, 7), 26, 38, (2, 3), groups=2, window_strides=(2, 1)), {"maps": BOTH}),
     "joined": ("join", layer(2, (8, 7), 48, 96, (3, 2), groups=4), {}),
+    "volume_stem": ("unfold", layer(2, (6, 5, 9), 1, 16, (5, 3, 3), window_strides=(2, 1, 1)), {}),
+    "large_head": ("unfold", layer(2, (9, 8), 32, 4, (7, 4), groups=2, rhs_dilation=(2, 1)), {"maps": BOTH}),
 }
 
 

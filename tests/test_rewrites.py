@@ -144,3 +144,11 @@ def test_no_awkward_layer_is_estimated_far_from_its_floor(workload):
         problems = [*map(workload.problem, workload.passes)]
     for problem in problems:
         assert planner.cheapest(problem, H100).cost_us < 5 * floor_us(problem) + 10
+
+
+@pytest.mark.parametrize(("channels", "features", "taps"), [(1, 48, 7), (1, 128, 5), (32, 2, 5)])
+@pytest.mark.parametrize("kind", Pass)
+def test_no_stem_or_head_of_a_volume_is_estimated_far_from_its_floor(kind, channels, features, taps):
+    axes = (Axis(64, taps, low=taps // 2, high=taps // 2),) * 3
+    problem = Problem(kind, 1, 4, 1, channels, features, axes, "bfloat16", "bfloat16")
+    assert planner.cheapest(problem, H100).cost_us < 7 * floor_us(problem)

@@ -15,10 +15,10 @@ from jaxconv.problem import ITEMSIZE, Problem
 from jaxconv.rewrites.blocks import Blocks
 from jaxconv.rewrites.channels import Join, Pad
 from jaxconv.rewrites.taps import Span, Trim
+from jaxconv.rewrites.unfold import Unfold
 from jaxconv.rewrites.way import Way
 
-_WAYS: dict[str, type[Way]] = {"trim": Trim, "span": Span, "blocks": Blocks, "join": Join, "pad": Pad}
-_COPY_FACTOR = 1.3  # XLA's copies of odd rows take so much longer than their bytes.
+_WAYS: dict[str, type[Way]] = {"trim": Trim, "span": Span, "unfold": Unfold, "blocks": Blocks, "join": Join, "pad": Pad}
 _MARGIN = 1.08  # So that a pass stays as it is unless the rewrite clearly gains.
 
 
@@ -68,7 +68,8 @@ class Route:
             own = outer.elements(result) * sum(map(ITEMSIZE.__getitem__, outer.finish.full_dtypes))
             sizes.append(inner.elements(result) * ITEMSIZE[inner.out_dtype] + own)
             reducing_us = LAUNCH_US * len(outer.finish.reductions)
-        return reducing_us + sum(kernel_us(0, _COPY_FACTOR * outer.instances * size) for size in sizes)
+        factor = max((way.copy_factor for way in self.ways), default=1)
+        return reducing_us + sum(kernel_us(0, factor * outer.instances * size) for size in sizes)
 
     def cost_us(self, inner_us: float) -> float:
         return _MARGIN * inner_us + self.copies_us if self.rewrites else inner_us
@@ -119,5 +120,6 @@ def routes(problem: Problem) -> list[Route]:
         return [direct]
     found = longer([direct], "trim") or [direct]
     found += longer(found, "span")
+    found += longer(found, "unfold")
     found += longer(found, "blocks", "join")
     return [*dict.fromkeys([direct, *found, *longer(found, "pad")])]

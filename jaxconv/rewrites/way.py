@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ class Way(ABC):
 
     outer: Problem
     number: int
+    copy_factor: ClassVar[float] = 1.3  # XLA's copies of odd rows take so much longer than their bytes.
 
     @staticmethod
     @abstractmethod
