@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import errors, nnx
 from flax import linen as nn
-from flax import nnx
 
 import jaxconv
 from tests import covering
@@ -126,6 +126,8 @@ RESTRUCTURINGS = {
     "pop": lambda model: nnx.pop(model, nnx.Intermediate),
     "eval": lambda model: model.eval(),
     "grow": grow,
+    "tie": lambda model: setattr(model.layers[1], "scale", model.layers[0].bias),
+    "draw": lambda model: setattr(model, "cache", model.rngs.normal(2)),
 }
 
 
@@ -134,6 +136,7 @@ def test_an_nnx_modules_structure_changes_as_it_would(name):
     ours, theirs = nnx_model(), nnx_model()
     for model, change in ((ours, jaxconv.accelerate(RESTRUCTURINGS[name])), (theirs, RESTRUCTURINGS[name])):
         model.cache, model.seen, norm = nnx.data(None), nnx.Intermediate(jnp.ones(2)), model.layers[1]
+        model.rngs = nnx.Rngs(KEY)
         change(model)
         model(IMAGES)
         assert model.layers[1] is norm
@@ -150,3 +153,38 @@ def test_a_returned_nnx_module_is_the_callers_and_one_from_an_outer_trace_stays_
         before = nnx.graphdef(each)
         np.testing.assert_array_equal(jax.jit(lambda x, each=each: returning(each, x)[1])(IMAGES), IMAGES + 1)
         assert nnx.graphdef(each) == before
+
+
+def test_the_containers_around_nnx_modules_are_the_callers():
+    def through_all(layers, seen):
+        for name, each in layers.items():
+            seen[name] = each(IMAGES)
+
+    seen = {}
+    jaxconv.accelerate(through_all)({"stem": nnx_model(), 1: nnx_model()}, seen)
+    assert list(seen) == ["stem", 1]
+    np.testing.assert_allclose(seen["stem"], nnx_model()(IMAGES), atol=1e-5)
+
+
+def test_an_nnx_module_from_an_outer_trace_may_be_differentiated_but_not_changed():
+    model = nnx_model()
+    gradient = jaxconv.accelerate(nnx.grad(lambda model, x: model.layers[0](x).sum()))
+    assert_equal(jax.jit(lambda x: gradient(model, x))(IMAGES).layers[0].bias[...], jnp.full(8, 64.0))
+    with pytest.raises(errors.TraceContextError):
+        jax.jit(lambda x: jaxconv.accelerate(model)(x))(IMAGES)
+    np.testing.assert_array_equal(model(IMAGES), nnx_model()(IMAGES))
+
+
+def test_an_error_leaves_an_nnx_module_as_it_was():
+    model = nnx_model()
+    with pytest.raises(jax.errors.ConcretizationTypeError):
+        jaxconv.accelerate(lambda model: float(model(IMAGES).sum()))(model)
+    np.testing.assert_array_equal(model(IMAGES), nnx_model()(IMAGES))
+
+
+def test_the_statistics_of_our_own_nnx_layer_reach_the_caller():
+    ours, theirs = (jaxconv.nnx.ConvBatchNorm(3, 8, (3, 3), rngs=nnx.Rngs(KEY)) for _ in "ab")
+    nnx.jit(jaxconv.accelerate(lambda layer: layer(IMAGES)))(ours)
+    theirs(IMAGES)
+    for got, wanted in zip(*(jax.tree.leaves(each) for each in (ours, theirs)), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-5)

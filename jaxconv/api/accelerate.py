@@ -29,8 +29,7 @@ def accelerate(fn: Callable[..., T]) -> Callable[..., T]:
     `custom_jvp` or a `custom_vjp` only if `fn` takes the derivative itself. `explain` lists what is left on lax.
 
     `fn` is traced, so its Python control flow may depend on its arguments, but not on what it computes from arrays.
-    Changes to the state of nnx modules reach the caller if the modules are among the arguments, or if `fn` is one of
-    them or its method. If `fn` comes from `jax.jit`, so does the result, with the same options.
+    Its changes to nnx modules reach the caller. If `fn` comes from `jax.jit`, so does the result, with its options.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {fn!r}")
@@ -79,15 +78,15 @@ def _check_is_no_keras_loop(fn: Any) -> None:
 
 
 def _call(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    run = partial(_run, roots=[fn, args, kwargs, *escapes.used_globals(fn)])
+    thunk, roots = partial(fn, *args, **kwargs), [fn, args, kwargs, *escapes.used_globals(fn)]
     if "flax.nnx" not in sys.modules:
-        return run(lambda: fn(*args, **kwargs))
-    from jaxconv.api.nnx_state import call_with_state
+        return _run(thunk, roots)
+    from jaxconv.api import nnx_state
 
-    return call_with_state(run, fn, args, kwargs)
+    return _run(nnx_state.lending(thunk, roots), roots, is_leaf=nnx_state.has_state)
 
 
-def _run(thunk: Callable[[], T], roots: list[Any]) -> T:
+def _run(thunk: Callable[[], T], roots: list[Any], is_leaf: Callable[[Any], bool] | None = None) -> T:
     """All that the thunk closes over stays as it is, so no argument has to be told from a static one.
 
     Values take the place of its tracers, in its result and in the objects that `roots` lead to.
@@ -97,7 +96,7 @@ def _run(thunk: Callable[[], T], roots: list[Any]) -> T:
     kept: list[Any] = []
 
     def traced(probe: Any) -> list[jax.core.Tracer]:
-        trace, (leaves, tree) = probe._trace, jax.tree.flatten(thunk())
+        trace, (leaves, tree) = probe._trace, jax.tree.flatten(thunk(), is_leaf)
         tracers, gaps = escapes.withdraw([leaves, *roots], lambda tracer: tracer._trace is trace)
         kept[:] = leaves, tree, gaps
         return tracers

@@ -100,7 +100,11 @@ def _contents(owner: Any) -> Iterator[tuple[Holder, Any]]:
     if isinstance(owner, FunctionType):
         for cell in owner.__closure__ or ():
             yield from _attributes(cell, ["cell_contents"])
-    elif type(owner).__module__.partition(".")[0] not in ("jax", "jaxlib", "jaxconv"):
+    elif (home := type(owner).__module__).partition(".")[0] not in (
+        "jax",
+        "jaxlib",
+        "jaxconv",
+    ) or home == "jaxconv.nnx":
         if isinstance(owner, dict | list | deque):
             items = list(dict.items(owner) if isinstance(owner, dict) else enumerate(owner))
             yield from (

@@ -1,74 +1,67 @@
-"""Carries the state of nnx modules across a trace, which nnx does not let them be changed in."""
+"""Lets a traced function change nnx modules, as it could if it were not traced.
+
+Each module and variable records the trace that it belongs to, and nnx refuses changes from any other. Its own
+transformations work on copies, which would lose the identity of modules and of the containers around them. So the
+modules are lent to the function's trace, for which nnx has no public way.
+"""
 
 from collections.abc import Callable
-from itertools import compress
-from types import MethodType
-from typing import Any
+from threading import RLock
+from typing import Any, TypeVar
 
 import jax
-from flax import nnx
+from flax import errors, nnx
+from flax.nnx.tracers import TraceState
 
-_GAP = object()  # Holds the place of a module.
+from jaxconv.api import escapes
 
+T = TypeVar("T")
 
-def call_with_state(run: Callable[[Callable[[], Any]], Any], fn: Any, args: Any, kwargs: Any) -> Any:
-    """`run(lambda: fn(*args, **kwargs))`. The call gets copies of the modules, and what it changes is written back.
-
-    nnx writes back whole the modules that the call returns or restructures. The others get only their new values.
-    """
-    if isinstance(fn, MethodType) and _has_state(fn.__self__):
-        fn, args = fn.__func__, (fn.__self__, *args)
-    call, tag = (fn, args, kwargs), object()
-    if not (originals := _modules(call)):
-        return run(lambda: fn(*args, **kwargs))
-    writable = [*map(_is_writable, originals)]
-
-    def on_copies(given: Any) -> tuple[Any, Any, Any]:
-        with nnx.merge_context(tag, inner=True) as context:
-            copies = context.merge(*given)
-        graphs, before = [*map(nnx.graphdef, copies)], dict(_values(copies))
-        fn, args, kwargs = _with_modules(call, copies)
-        result = fn(*args, **kwargs)
-        is_whole = [may and nnx.graphdef(copy) != old for may, copy, old in zip(writable, copies, graphs, strict=True)]
-        returned = _modules(result) if all(writable) else []
-        with nnx.split_context(tag) as context:
-            whole = context.split((returned, [*compress(copies, is_whole)]))
-        others = [None if skipped else copy for copy, skipped in zip(copies, is_whole, strict=True)]
-        same = {path for path, values in _values(others) if [*map(id, values)] == [*map(id, before.get(path, [None]))]}
-        return _with_modules(result, [_GAP] * len(returned)), nnx.state(others, lambda path, _: path not in same), whole
-
-    with nnx.update_context(tag):
-        with nnx.split_context(tag) as context:
-            given = context.split(originals)
-        result, values, whole = run(lambda: on_copies(given))
-        nnx.update(originals, values)
-        with nnx.merge_context(tag, inner=False) as context:
-            return _with_modules(result, context.merge(*whole)[0])
+_LENDING = RLock()  # Threads may share a module, and it can belong to only one trace at a time.
 
 
-def _has_state(value: Any) -> bool:
-    return isinstance(value, nnx.Pytree | nnx.Variable) or value is _GAP
+def has_state(value: Any) -> bool:
+    return isinstance(value, nnx.Pytree | nnx.Variable)
 
 
-def _is_writable(module: Any) -> bool:
-    """One from an outer trace may only be read. nnx has no public way to ask, and empties it in an attempt to write."""
-    traces = (
-        getattr(node, "_trace_state", None) or getattr(getattr(node, "_pytree__state", None), "trace_state", None)
-        for _, node in nnx.iter_graph(module)
-        if _has_state(node)
-    )
-    return all(trace and trace.is_valid() for trace in traces)
+def lending(thunk: Callable[[], T], roots: list[Any]) -> Callable[[], T]:
+    """The thunk, with the modules that `roots` lead to on loan. Those that it makes go to the current trace."""
+    outer = TraceState().jax_trace
+
+    def lent() -> T:
+        inner, results = TraceState().jax_trace, []
+        with _LENDING:
+            before = [*escapes.reachable(roots)]
+            traces = {id(each): (each, each.jax_trace) for _, each in before if isinstance(each, TraceState)}
+            slots = [(holder, value) for holder, value in before if isinstance(holder.owner, nnx.Variable)]
+            nodes = {id(holder.owner): holder.owner for holder, _ in before if has_state(holder.owner)}
+            foreign = [(each, jax.tree.leaves(each)) for each in nodes.values() if _trace_of(each) != outer]
+            for each, _ in traces.values():
+                each._jax_trace = inner
+            try:
+                results.append(thunk())
+                for node, leaves in foreign:
+                    _check_is_unchanged(node, leaves)
+            except BaseException:  # No value will take the place of the tracers.
+                for holder, value in slots:
+                    holder.put(value)
+                raise
+            finally:
+                for _, each in escapes.reachable([results, *roots]):
+                    if isinstance(each, TraceState) and each.jax_trace == inner:
+                        each._jax_trace = outer
+                for each, trace in traces.values():
+                    each._jax_trace = trace
+        return results[0]
+
+    return lent
 
 
-def _modules(tree: Any) -> list[Any]:
-    return [leaf for leaf in jax.tree.leaves(tree, _has_state) if _has_state(leaf)]
+def _trace_of(node: Any) -> Any:
+    return (node._trace_state if isinstance(node, nnx.Variable) else node._pytree__state.trace_state).jax_trace
 
 
-def _with_modules(tree: Any, modules: list[Any]) -> Any:
-    """With these in the place of its first modules."""
-    remaining = iter(modules)
-    return jax.tree.map(lambda leaf: next(remaining, leaf) if _has_state(leaf) else leaf, tree, is_leaf=_has_state)
-
-
-def _values(modules: list[Any]) -> list[tuple[Any, list[Any]]]:
-    return [(path, jax.tree.leaves(variable)) for path, variable in nnx.to_flat_state(nnx.state(modules))]
+def _check_is_unchanged(node: Any, leaves: list[Any]) -> None:
+    """One from further out may be read and differentiated, but a new value would be a leaked tracer."""
+    if [*map(id, jax.tree.leaves(node))] != [*map(id, leaves)]:
+        raise errors.TraceContextError(f"Cannot mutate {type(node).__name__} from a different trace level")
