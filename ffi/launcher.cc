@@ -104,17 +104,22 @@ void Program::run(CUstream stream, Arguments& arguments) const {
     const CUfunction function = launch.kernel->function(driver, scope.context());
     for (size_t i = 0; i < launch.maps.size(); ++i) encode(driver, launch.maps[i], arguments, arguments.maps[i]);
 
-    CUlaunchAttribute cluster{};
-    cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    cluster.value.clusterDim = {launch.cluster, 1, 1};
+    CUlaunchAttribute attributes[2] = {};
     CUlaunchConfig config{};
+    const auto add = [&](CUlaunchAttributeID id) -> auto& {
+      attributes[config.numAttrs].id = id;
+      return attributes[config.numAttrs++].value;
+    };
+    if (launch.cluster > 1) add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {launch.cluster, 1, 1};
+    if (launch.starts_early && driver.version >= 12030) {  // Older drivers' graphs have no such edge.
+      add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION).programmaticStreamSerializationAllowed = 1;
+    }
     config.gridDimX = std::min(launch.blocks * arguments.instances, launch.max_blocks);
     config.blockDimX = launch.threads;
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
     config.sharedMemBytes = launch.shared_bytes;
     config.hStream = stream;
-    config.attrs = &cluster;
-    config.numAttrs = launch.cluster > 1;
+    config.attrs = attributes;
     void* parameters[] = {&arguments};
     driver.check(driver.cuLaunchKernelEx(&config, function, parameters, nullptr), "launch a kernel");
   }

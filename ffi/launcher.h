@@ -45,6 +45,7 @@ struct Launch {
   unsigned threads, cluster, shared_bytes;
   std::vector<TensorMapSpec> maps;
   std::vector<int> in_place;
+  bool starts_early;
 };
 
 // Its methods throw std::runtime_error.

@@ -52,6 +52,7 @@ Program read_program(nb::handle loaded) {
         .shared_bytes = shared_bytes,
         .maps = {},
         .in_place = field<std::vector<int>>(launch, "in_place"),
+        .starts_early = field<bool>(launch, "starts_early"),
     });
     for (nb::handle map : launch.attr("maps")) launches.back().maps.push_back(read_map(map));
   }

@@ -51,6 +51,7 @@ class Launch:
     """One kernel. Its grid is `blocks` for each instance, up to `max_blocks` in all.
 
     It has read any part of the buffers `in_place` before it stores that part of a result, so a result may be one.
+    If it `starts_early`, it may begin while the launch before it still runs, and waits for that itself.
     """
 
     name: str
@@ -62,6 +63,7 @@ class Launch:
     cluster: int = 1
     maps: tuple[TensorMap, ...] = ()
     in_place: tuple[int, ...] = ()
+    starts_early: bool = False
 
 
 @dataclass(frozen=True)

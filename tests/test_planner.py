@@ -13,7 +13,7 @@ import pytest
 
 from benchmarks import workloads
 from jaxconv import planner
-from jaxconv.epilogue import Builder, Varies
+from jaxconv.epilogue import Action, Builder, Varies
 from jaxconv.gpu import H100, TARGETS, Gpu
 from jaxconv.kernels.mma import family as mma
 from jaxconv.kernels.source import ROOT, Config, kernel_source
@@ -184,3 +184,19 @@ def test_a_bound_on_a_pass_agrees_with_its_cheapest_plan(kind):
     ):
         time_us = planner.cheapest(each, H100).cost_us
         assert [planner.takes_at_most(each, H100, time_us * scale) for scale in (0.999, 1)] == [False, True]
+
+
+@pytest.mark.parametrize("gpu", [H100, TARGETS["sm_80"]], ids=str)
+def test_launches_overlap_only_within_a_call(gpu):
+    builder = Builder()
+    builder.reduce(Action.MOMENTS, builder.store(builder.sum, "bfloat16"))
+    small = problem(Pass.FORWARD, 1, 7, 512, 512)
+    depthwise = problem(Pass.BACKWARD_WEIGHT, 64, 28, 1, 1, taps=7, groups=64)
+    problems = (small, replace(small, batch=256), replace(small, epilogue=builder.build()), depthwise)
+    plans = [plan for each in problems for plan in planner.candidates(each, gpu)]
+    assert {len(plan.launches) for plan in plans} == {1, 2, 3}
+    for launches in (plan.launches for plan in plans):
+        is_later = [index > 0 for index in range(len(launches))]
+        assert ["ptx::allow_next_launch();" in each.source for each in launches] == is_later[::-1]
+        assert ["ptx::await_last_launch();" in each.source for each in launches] == is_later
+        assert [each.starts_early for each in launches] == [each and gpu == H100 for each in is_later]

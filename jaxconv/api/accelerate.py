@@ -1,7 +1,9 @@
 """Moves the lax convolutions of a function to our kernels, by tracing it and rewriting its jaxpr."""
 
+import gc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial, wraps
 from typing import Any, TypeVar
 
@@ -104,13 +106,26 @@ def _run(thunk: Callable[[], T], roots: list[Any], is_leaf: Callable[[Any], bool
     jaxpr = jax.make_jaxpr(traced)(False)
     # Outside jit the equations run one by one, so those in a `jit` had better stay there.
     own = options.current()
-    jaxpr = Fuser(own, own.gpu if own.fuse else None, inlines=isinstance(_probe(), jax.core.Tracer))(jaxpr)
+    with _collector_paused():
+        jaxpr = Fuser(own, own.gpu if own.fuse else None, inlines=isinstance(_probe(), jax.core.Tracer))(jaxpr)
     if own.strict and not is_installed():
         jaxpr = Warner()(jaxpr)
     leaves, tree, gaps = kept
     kept.clear()  # JAX's caches hold on to `traced`.
     escapes.fill(gaps, jaxpr_as_fun(jaxpr)(False))
     return jax.tree.unflatten(tree, leaves)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The fuser makes very many objects and few cycles, so Python's collector would search them in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _probe() -> jax.Array:

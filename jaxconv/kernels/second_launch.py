@@ -87,6 +87,7 @@ def completed(launch: Launch, problem: Problem, gpu: Gpu, splits: int, partials:
     config = epilogue_config(problem, partials=partials, added_splits=splits)
     if problem.finish.reductions:
         launches.append(_merge(problem, config))
+    launches[1:] = (replace(each, starts_early=gpu.capability >= 90) for each in launches[1:])
     return Plan(tuple(launches), problem.siblings * (config.split_bytes + config.partials_bytes))
 
 

@@ -1,8 +1,8 @@
 """The `plan` attribute of a custom call: all that another process needs to compile and run it.
 
 Exported programs and JAX's persistent cache store this text, so every released version must stay readable.
-Version 2 adds a launch's `in_place`. Its kernels take more buffers and tensor maps than an older launcher gives them,
-and those of version 1 read only the start of today's arguments.
+Version 2 adds a launch's `in_place` and `starts_early`. Its kernels take more buffers and tensor maps than an older
+launcher gives them, and those of version 1 read only the start of today's arguments.
 """
 
 import json

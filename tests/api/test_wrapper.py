@@ -1,5 +1,6 @@
 """What a wrapper like accelerate must not change. Each case runs bare and wrapped, with the fuser on."""
 
+import gc
 from contextlib import redirect_stdout
 from functools import partial
 from io import StringIO
@@ -207,3 +208,12 @@ def test_it_holds(name):
         with jaxconv.options(target="sm_90a"):
             got = CASES[name](jaxconv.accelerate)
     jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-4, strict=True, equal_nan=False), got, wanted)
+
+
+@pytest.mark.parametrize("is_enabled", [False, True])
+def test_pythons_collector_stays_as_it_was(is_enabled, request):
+    request.addfinalizer(gc.enable)
+    (gc.enable if is_enabled else gc.disable)()
+    seen = []
+    jaxconv.accelerate(lambda x, w: (seen.append(gc.isenabled()), layer(x, w)))(X, W)
+    assert [*seen, gc.isenabled()] == [is_enabled] * 2

@@ -57,7 +57,8 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute, int bytes
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** parameters, void**) {
   std::scoped_lock lock(mutex);
-  const unsigned cluster = config->numAttrs ? config->attrs[0].value.clusterDim.x : 1;
+  const bool has_cluster = config->numAttrs && config->attrs[0].id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+  const unsigned cluster = has_cluster ? config->attrs[0].value.clusterDim.x : 1;
   if (config->gridDimX == 0 || config->gridDimX % cluster || cluster > 2 || config->blockDimX % 32 ||
       config->blockDimX > 1024 || config->sharedMemBytes > shared_limits[function]) {
     return CUDA_ERROR_INVALID_VALUE;

@@ -212,12 +212,14 @@ JAXCONV_INLINE void probe_math(const Arguments& arguments) {
 template <class C>
 JAXCONV_INLINE void probe_bytes(const Arguments& arguments) {
   const Probe<C> probe{arguments};
+  ptx::await_last_launch();
   ptx::store_shared(probe.base + probe.thread, ptx::load_in_order<u8>(arguments.buffer<u8>(0) + probe.thread * 3));
   ptx::store_shared(probe.base + probe.thread, u8(probe.thread), probe.thread % 3 == 0);
   ptx::sync_block();
   const u32 base = ptx::settled(probe.base);
   probe.output(probe.thread,
                ptx::load_settled(base + probe.thread / 4 * 4) + ptx::load_shared<u8>(base + (probe.thread ^ 5)));
+  ptx::allow_next_launch();
 }
 
 }  // namespace jaxconv

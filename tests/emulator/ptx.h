@@ -42,6 +42,8 @@ constexpr auto type_of = is_same<T, bf16>  ? emulator::Type::bf16
                          : is_same<T, f16> ? emulator::Type::f16
                                            : emulator::Type::tf32;
 
+inline void allow_next_launch() {}
+inline void await_last_launch() {}
 inline void sync_warp() { warp_uniform(0); }
 inline bool elect_one() { return warp_uniform(thread_index()) == thread_index(); }
 inline float exchange(float value, u32 mask) {

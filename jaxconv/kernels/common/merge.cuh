@@ -36,8 +36,8 @@ JAXCONV_INLINE void merge_sink(const Arguments& arguments, i64 owner, i64 block)
   for (i64 first = 0; first < count; first += slots) {
     const u64 i = first + slot, sibling = joined > 1 ? i / C::partials : 0;
     const Result* partials = partials_of<C, merge.sink>(arguments, index * joined + sibling);
-    all.merge(ptx::load_global<Result>(partials + (i - sibling * C::partials) * C::channels + channel,
-                                       channel < C::channels && i < count));
+    all.merge(ptx::load_in_order<Result>(partials + (i - sibling * C::partials) * C::channels + channel,
+                                         channel < C::channels && i < count));
   }
 #pragma unroll
   for (int half = slots / 2; half > 0; half /= 2) {
@@ -58,6 +58,7 @@ JAXCONV_INLINE void merge_sink(const Arguments& arguments, i64 owner, i64 block)
 
 template <MergeConfig C>
 JAXCONV_INLINE void merge_partials(const Arguments& arguments) {
+  ptx::await_last_launch();
   for (i64 work = ptx::block_index(); work < i64(C::blocks) * arguments.instances; work += ptx::block_count()) {
     unroll<C::merge_count>([&](auto m) {
       constexpr Merge merge = C::merges[m];

@@ -29,6 +29,7 @@ JAXCONV_INLINE void split_sum(const Arguments& arguments) {
     for (int i = 0; i < C::vector; ++i) sums.at[i] += more.at[i];
   };
 
+  ptx::await_last_launch();
   for (i64 block = ptx::block_index(); block < across * down * instance_count<C>(arguments);
        block += ptx::block_count()) {
     const i64 instance = block / (across * down), column = block % across * C::lanes + lane,
@@ -43,7 +44,7 @@ JAXCONV_INLINE void split_sum(const Arguments& arguments) {
       if (exists) {
 #pragma unroll 8
         for (int split = team; split < C::added_splits; split += C::teams) {
-          add(sums, ptx::load_global<Sums>(splits + split * vectors + index));
+          add(sums, ptx::load_in_order<Sums>(splits + split * vectors + index));
         }
       }
       if constexpr (C::teams > 1) {

@@ -26,4 +26,17 @@ JAXCONV_INLINE void arrive_named(u32 name, u32 threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
+// A launch that `starts_early` (jaxconv/plan.py) can begin once each block of the one before it has allowed that. It
+// must await that launch before it reads its results, and then read them with load_in_order.
+JAXCONV_INLINE void allow_next_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+JAXCONV_INLINE void await_last_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 }  // namespace jaxconv::ptx
