@@ -19,6 +19,8 @@ template <SplitSumConfig C>
 JAXCONV_INLINE void split_sum(const Arguments& arguments) {
   using Sums = Vector<typename C::Sum, C::vector>;
   constexpr int width = C::threads / C::teams, slots = width / C::lanes;
+  // A thread waits for memory once for each `together` of its splits.
+  constexpr int own = ceil_div(C::added_splits, C::teams), together = ceil_div(own, ceil_div(own, 8));
   constexpr i64 vectors = C::result_elements / C::vector, rows = vectors / C::row_vectors;
   constexpr i64 across = ceil_div<i64>(C::row_vectors, C::lanes), down = ceil_div<i64>(rows, slots * C::rounds);
   const int team = ptx::thread_index() / width, slot = ptx::thread_index() % width / C::lanes;
@@ -41,11 +43,14 @@ JAXCONV_INLINE void split_sum(const Arguments& arguments) {
       const i64 row = (band * C::rounds + round) * slots + slot, index = row * C::row_vectors + column;
       const bool exists = row < rows && column < C::row_vectors;
       Sums sums{};
-      if (exists) {
-#pragma unroll 8
-        for (int split = team; split < C::added_splits; split += C::teams) {
-          add(sums, ptx::load_in_order<Sums>(splits + split * vectors + index));
-        }
+#pragma unroll 1
+      for (int first = team; first < C::added_splits; first += together * C::teams) {
+        Sums loaded[together];
+        unroll<together>([&](auto i) {
+          const int split = first + i * C::teams;
+          loaded[i] = ptx::load_in_order<Sums>(splits + split * vectors + index, exists && split < C::added_splits);
+        });
+        unroll<together>([&](auto i) { add(sums, loaded[i]); });
       }
       if constexpr (C::teams > 1) {
         ptx::store_shared(staged, sums);
