@@ -11,8 +11,8 @@ from jaxconv.ops.primitives import KINDS
 
 _POINTWISE = """
     abs add add_any and broadcast_in_dim clamp convert_element_type copy cos div eq erf erfc exp expm1 ge gt integer_pow
-    le log log1p logistic lt max min mul ne neg not one_minus_square or pow rsqrt select_n sign sin sqrt square sub tanh
-    xor
+    le log log1p logistic lt max min mul ne neg not one_minus_square or pow reduce_precision rsqrt select_n sign sin
+    sqrt square sub tanh xor
 """
 _OTHERS = (
     "concatenate conv_general_dilated floor gather iota pad reduce_max reduce_min reduce_sum reshape rev slice squeeze "

@@ -14,11 +14,13 @@ from jaxconv.fusion.casts import with_casts_joined
 from jaxconv.fusion.epilogues import with_epilogues
 from jaxconv.fusion.flatten import Equations, leading_to
 from jaxconv.fusion.inputs import with_inputs
+from jaxconv.fusion.layers import with_plain_layers
 from jaxconv.fusion.passes import is_transposed
 from jaxconv.fusion.program import with_passes
 from jaxconv.fusion.rescaling import with_float_sums
 from jaxconv.gpu import Gpu
 from jaxconv.ops.convolution import Options
+from jaxconv.ops.fused import FUSED
 from jaxconv.ops.group import GROUP
 from jaxconv.ops.policies import AsForLax, is_mark
 from jaxconv.ops.primitives import KINDS
@@ -31,7 +33,7 @@ class Fuser(Walk):
     It gives the passes epilogues if it has a `gpu` for which to price them.
     """
 
-    wanted = frozenset(each.name for each in (lax.conv_general_dilated_p, *KINDS))
+    wanted = frozenset(each.name for each in (lax.conv_general_dilated_p, FUSED, *KINDS))
 
     options: Options
     gpu: Gpu | None = None
@@ -49,8 +51,10 @@ class Fuser(Walk):
         rescaled = with_float_sums(equations, results) if self.gpu and self.inlines else equations
         equations, results = with_passes(rescaled, results, self.options, self.gradient)
         if self.gpu and self.inlines:
-            if self.gradient or any(is_transposed(each.source_info.name_stack) for each in equations):
+            is_differentiated = self.gradient or any(is_transposed(each.source_info.name_stack) for each in equations)
+            if is_differentiated:
                 equations, results = _without_marks(equations, results)
+            equations, results = with_plain_layers(equations, results, is_differentiated=is_differentiated)
             equations, results = with_epilogues(*with_inputs(equations, results, self.gpu), self.gpu)
             equations = with_casts_joined(equations, results, self.options)
         # JAX expands the high primitives of a jaxpr only if that says so, and a checkpoint's name can be one.

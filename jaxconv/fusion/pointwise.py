@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from math import inf, log, prod
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
@@ -71,6 +72,7 @@ _TRANSLATIONS: dict[str, Translation] = {
     **dict.fromkeys(("copy", "name", "stop_gradient", "pvary"), lambda builder, _, a: a),
     **COMPARISONS,
     "convert_element_type": _cast,
+    "reduce_precision": lambda builder, equation, a: _rounded(builder, a, equation.invars[0]),
     **{name: _whole(name) for name in ("floor", "ceil", "round")},
     "integer_pow": _power,
     "square": lambda builder, _, a: builder.apply("multiply", a, a),
@@ -94,6 +96,9 @@ def is_pointwise(equation: JaxprEqn) -> bool:
         return _is_int8_cast(equation)
     if name == "round":
         return parameters["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
+    if name == "reduce_precision":  # Only one that keeps the bits of its type, and so just insists on that rounding.
+        own = jnp.finfo(type_of(equation.outvars[0]).dtype)
+        return parameters["exponent_bits"] >= own.nexp and parameters["mantissa_bits"] >= own.nmant
     if name != "custom_jvp_call":
         return name in _TRANSLATIONS and (name != "select_n" or len(equation.invars) == 3)
     rank = type_of(equation.outvars[0]).ndim

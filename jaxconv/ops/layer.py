@@ -68,13 +68,11 @@ def unfused(layer: Layer, out_dtype: np.dtype, sums: jax.Array, addends: Sequenc
 
 
 def fusion_of(layer: Layer, kind: Pass, convolution: Convolution, out_dtype: np.dtype) -> Fusion:
-    return Fusion(
-        kind, replace(convolution, epilogue=layer_epilogue(layer, out_dtype.name)), out_dtype, _AsLayer(layer)
-    )
+    return Fusion(kind, replace(convolution, epilogue=layer_epilogue(layer, out_dtype.name)), out_dtype, AsLayer(layer))
 
 
 @dataclass(frozen=True)
-class _AsLayer(Meaning):
+class AsLayer(Meaning):
     layer: Layer
 
     def finish(self, fusion: Fusion, sums: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
@@ -86,7 +84,7 @@ class _AsLayer(Meaning):
 
 
 def _layer(fusion: Fusion) -> Layer:
-    return cast(_AsLayer, fusion.meaning).layer
+    return cast(AsLayer, fusion.meaning).layer
 
 
 def _bind_for_tangents(fusion: Fusion, *operands: Any) -> tuple[list[jax.Array], Outputs]:
