@@ -21,6 +21,11 @@ class Gpu:
     def architecture(self) -> str:
         return architecture(self.capability)
 
+    @property
+    def has_fast_tensor_cores(self) -> bool:
+        """Whether they beat FMAs even on float64, and on the six products of parts that exact float32 takes."""
+        return self.capability in (80, 90, 100)
+
     def __str__(self) -> str:
         return f"{self.architecture} with {self.sms} SMs"
 
@@ -40,7 +45,7 @@ class Gpu:
         if (
             problem.dtype not in types
             or problem.out_dtype == "float64"
-            or (problem.dtype == "float32" and problem.exact)
+            or (problem.is_exact_float32 and not self.has_fast_tensor_cores)
         ):
             raise UnservedError(f"mma.sync on {self.architecture} cannot multiply {problem.dtype} at this precision")
 

@@ -114,6 +114,10 @@ class Problem:
         records = [(self.kind.result, self.finish), *((each.tensor, each.record) for each in self.prologues)]
         return tuple((tensor, operand) for tensor, record in records for operand in record.operands)
 
+    @property
+    def is_exact_float32(self) -> bool:
+        return self.dtype == "float32" and self.exact
+
     @cached_property
     def sum_dtype(self) -> str:
         if self.out_dtype in ("int8", "int32"):

@@ -63,6 +63,8 @@ LAYERS = {
     "tf32_patches": (layer(2, (6, 12), 16, 40, (2, 3), window_strides=(2, 3)), {"dtype": "float32"}),
     "exact_f32": (layer(2, (14, 13), 132, 132, (2, 1), precision="highest"), {"dtype": "float32"}),
     "exact_instances": (layer(2, (9, 8), 64, 36, (3, 3), precision="highest"), {"dtype": "float32", "maps": BOTH}),
+    "exact_stem": (layer(2, (21, 18), 3, 20, (5, 3), window_strides=(2, 2), precision="highest"), {"dtype": "float32"}),
+    "exact_groups": (layer(2, (7, 9), 24, 12, (3, 2), groups=3, precision="highest"), {"dtype": "float32"}),
     "f64": (layer(2, (5, 6, 7), 6, 20, (2, 3, 2), window_strides=(1, 2, 2)), {"dtype": "float64"}),
     "f64_odd": (layer(3, (9, 8), 35, 67, (2, 2)), {"dtype": "float64", "maps": BOTH}),
 }

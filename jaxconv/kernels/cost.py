@@ -22,3 +22,11 @@ def kernel_us(cycles: float, memory_bytes: float) -> float:
     """Tensors that fit in L2 are mostly there already, and move about twice as fast."""
     cached = 0.5 / (1 + (memory_bytes / _L2_BYTES) ** 6)
     return LAUNCH_US + overlap(3, cycles / CYCLES_PER_US, memory_bytes * (1 - cached) / BYTES_PER_US)
+
+
+def parts_cycles(registers: float, products: float) -> float:
+    """What exact float32 adds to mma.sync: cutting a warp's registers into parts, and adding up the products.
+
+    These count instructions, and are not fitted.
+    """
+    return 2.5 * registers + 1.2 * products

@@ -7,26 +7,36 @@ passes the bound in docs/numerics.md.
 
 from math import inf, sqrt
 
+from jaxconv.plan import require
 from jaxconv.problem import Pass, Problem
 
 _LOSS = 1.25  # What one instruction adds to the relative error, in float32 epsilons, measured on an H100.
+_FEW_TERMS = 8
 _SHORT_SUM = 200  # Up to about so many terms, the error is within the bound by itself.
 _TF32_ALLOWANCE = 2.0**13  # The bound's 2**-10, in the same unit.
 
 
 def longest_run(problem: Problem, operand_bits: int = 11) -> float:
     """The instructions that may add to a whole sum. float32 operands keep `operand_bits` of their significands."""
-    terms = {
-        Pass.FORWARD: problem.taps * problem.channels,
-        Pass.BACKWARD_DATA: problem.taps * problem.features / problem.phases,
-        Pass.BACKWARD_WEIGHT: problem.elements("y") / (problem.groups * problem.features),
-    }[problem.kind]
-    return _allowed(problem, terms, operand_bits)
+    return _allowed(problem, _terms(problem), operand_bits)
 
 
 def partial_run(problem: Problem, operand_bits: int) -> float:
     """The same for a part of a sum. It suits sums of any length, as those at a padded border have fewer terms."""
     return _allowed(problem, _SHORT_SUM, operand_bits)
+
+
+def check_terms(problem: Problem) -> None:
+    """One truncation loses twice as much as one rounding, so FMAs are much more exact on a very short sum."""
+    require(not problem.is_exact_float32 or _terms(problem) > _FEW_TERMS, "so short an exact sum needs FMAs")
+
+
+def _terms(problem: Problem) -> float:
+    return {
+        Pass.FORWARD: problem.taps * problem.channels,
+        Pass.BACKWARD_DATA: problem.taps * problem.features / problem.phases,
+        Pass.BACKWARD_WEIGHT: problem.elements("y") / (problem.groups * problem.features),
+    }[problem.kind]
 
 
 def _allowed(problem: Problem, terms: float, operand_bits: int) -> float:

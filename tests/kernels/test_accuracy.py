@@ -8,7 +8,7 @@ from jax import lax
 
 import jaxconv
 from jaxconv.problem import Pass
-from tests import oracle
+from tests import covering, oracle
 from tests.harness import Expectation, abstract_inputs, describe, draw, every_candidate, layer, passes
 
 
@@ -21,17 +21,16 @@ def fma_error(first, second):
     return np.sqrt(np.mean((total - first @ second) ** 2))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("channels", [32, 256, 1024])
+@pytest.mark.parametrize("channels", covering.every(4, [16, 32, 256, 1024]))
 @pytest.mark.parametrize("mean", [0, 3], ids=["centred", "positive"])
-def test_error_at_the_highest_precision(channels, mean):
+def test_error_at_the_highest_precision(backend, channels, mean):
     """Positive terms show the bias of tensor cores, which truncate as they add."""
     case = layer(1, (channels,), channels, channels, (1,), precision="highest")
     inputs = [each + np.float32(mean) for each in draw(case, "float32", integers=False)]
     x, w, y = (each[0] for each in inputs)
     bounds = [fma_error(first[:64], second) for first, second in ((x, w), (y, w.T), (x.T, y))]
     wanted = oracle.passes(case, *inputs)
-    program, runs = every_candidate("gpu", passes(case), inputs)
+    program, runs = every_candidate(backend, passes(case), inputs, among=covering.one_of_each_family)
     for results, plans in zip(program(*inputs), runs, strict=True):
         for kind, want, bound in zip(Pass, wanted, bounds, strict=True):
             ratio = np.sqrt(np.mean((np.float64(results[kind]) - want) ** 2)) / bound

@@ -24,6 +24,7 @@ NAMES = ["3x3", "pointwise", "strided", "causal_3d", "grouped", "depthwise", "od
 NAMES += [
     "tf32",
     "exact_instances",
+    "exact_stem",
     "stem",
     "odd_rows",
     "narrow_groups",

@@ -1,7 +1,7 @@
 """Estimates the time of an mma kernel from the products, the shared-memory reads and the copies of a step."""
 
 from jaxconv.gpu import Gpu
-from jaxconv.kernels.cost import kernel_us, overlap, waves_cycles
+from jaxconv.kernels.cost import kernel_us, overlap, parts_cycles, waves_cycles
 from jaxconv.kernels.epilogue import first_epilogue, instructions
 from jaxconv.kernels.geometry import Gemm, ceil_div
 from jaxconv.kernels.mma.layout import Layout
@@ -47,14 +47,15 @@ def cost_us(layout: Layout) -> float:
     itemsize, warps = ITEMSIZE[problem.dtype], layout.threads // 32
     slices = tile.depth * itemsize // 32
     reads = slices * warps * (layout.warp_rows + layout.warp_columns) / 4
-    products = slices * tile.rows * tile.columns / 128 * (_WIDE_MMA if itemsize == 8 else _MMA)
+    pieces = slices * tile.rows * tile.columns / 128
+    products = pieces * (_WIDE_MMA if itemsize == 8 else _MMA * (3 if layout.in_parts else 1))
     step = overlap(3, products, (reads + layout.step_bytes / 128) * _READ)
-    step = step + tile.loads * _COPY + (itemsize == 4) * reads * _ROUNDING
+    rounding = (itemsize == 4) * reads * _ROUNDING + layout.promotes * pieces * _PROMOTION
+    step = step + tile.loads * _COPY + (parts_cycles(reads, pieces) if layout.in_parts else rounding)
     step = step + tile.depth * tile.rows / tile.vectors[0] * (
         _PADDED_COPY + (tile.vectors[0] * itemsize <= 2) * _SHORT_COPY
     )
     is_hidden = layout.stages > 2 and min(tile.vectors) * itemsize > 2
-    step = step + layout.promotes * slices * tile.rows * tile.columns / 128 * _PROMOTION
     steps, epilogue = ceil_div(tile.steps, layout.splits), first_epilogue(problem, layout.splits)
     moved = sum(map(ITEMSIZE.__getitem__, epilogue.full_dtypes))
     busy = steps * step + tile.rows * tile.columns * (moved * _RESULT_BYTE + instructions(problem, layout.splits) / 128)

@@ -11,6 +11,7 @@ from jaxconv.kernels.mma.cost import cost_us, least_us
 from jaxconv.kernels.mma.layout import Layout, Tiling
 from jaxconv.kernels.second_launch import completed, split_counts, split_words
 from jaxconv.kernels.source import Config, launch_of
+from jaxconv.kernels.truncation import check_terms
 from jaxconv.plan import Plan, require
 from jaxconv.problem import ITEMSIZE, Pass, Problem
 
@@ -23,7 +24,6 @@ _SHAPES = (
     *((64, 32, 16, 32), (64, 16, 16, 16), (32, 32, 16, 16)),
 )
 _PIPELINES = ((128, 2), (128, 3), (64, 3), (64, 4))  # The bytes of depth in a step, and the stages.
-_FAST_FLOAT64 = (80, 90, 100)  # The capabilities whose tensor cores multiply it faster than FMAs do.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,13 +35,15 @@ class MmaConfig(Config):
     result_vector: int
     rereads: bool
     promotes: bool
+    in_parts: bool
     threads: int
     shared_bytes: int
 
 
 def _check_type(problem: Problem, gpu: Gpu) -> None:
-    if problem.dtype != "int8" and not (problem.dtype == "float64" and gpu.capability in _FAST_FLOAT64):
+    if problem.dtype != "int8" and not (problem.dtype == "float64" and gpu.has_fast_tensor_cores):
         gpu.check_mma(problem)
+        check_terms(problem)
 
 
 def layouts(problem: Problem, gpu: Gpu) -> Iterator[Layout]:

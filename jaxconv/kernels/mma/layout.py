@@ -42,11 +42,15 @@ class Layout(Tiling):
         return problem.taps > 1 and self.gemm.source_channels * ITEMSIZE[problem.dtype] < 128
 
     @property
+    def in_parts(self) -> bool:
+        return self.gemm.problem.is_exact_float32
+
+    @property
     def promotes(self) -> bool:
         """Whether the sum is too long for tensor cores to keep."""
         gemm = self.gemm
         instructions = gemm.depth * gemm.heaviest_phase * ITEMSIZE[gemm.problem.dtype] / 32 / self.splits
-        return instructions > longest_run(gemm.problem)
+        return self.in_parts or instructions > longest_run(gemm.problem)
 
     @property
     def most_splits(self) -> int:
@@ -84,6 +88,7 @@ class Layout(Tiling):
         copies = self.tile.loads / self.threads * words
         lines = self.rows * min(8, self.depth // self.tile.vectors[0]) / self.threads * (len(gemm.walks) + 1)
         rest = (28 if gpu.capability >= 100 else 24) + 16 * self.promotes
+        rest += self.in_parts * (self.warp_rows + self.warp_columns + 16)
         finishing = sums / 2 + width * self.result_vector * channel_values(first_epilogue(gemm.problem, self.splits))
         return int(max(sums + (self.warp_rows + self.warp_columns) / 2 + copies + lines, finishing) + rest)
 

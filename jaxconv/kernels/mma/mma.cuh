@@ -16,7 +16,7 @@ namespace jaxconv {
 // A warp's copies go through L1 if it `rereads`. A run of results is C::result_vector values.
 template <class C>
 concept MmaConfig = GatherConfig<C> && requires {
-  are<bool>(C::rereads, C::promotes);
+  are<bool>(C::rereads, C::promotes, C::in_parts);
   are_counts(C::warp_rows, C::warp_columns, C::stages, C::result_vector, C::threads, C::shared_bytes);
 };
 
@@ -76,7 +76,7 @@ struct MmaTile {
           fragment, tile + (k_major ? offset(place, 32 * k, within) : offset(16 * k, 2 * place, within)));
     }
 #pragma unroll
-    for (u32& bits : fragment) bits = ptx::mma_operand<In>(bits);
+    for (u32& bits : fragment) bits = as_operand<C>(bits);
   }
 };
 

@@ -67,7 +67,7 @@ struct ThinConvolve : PatchBlock<C> {
         bits |= pair == 1 ? ptx::load_global<u32>(w + offset, offset >= 0)
                           : u32(ptx::load_global<u16>(w + offset, offset >= 0)) << 16 * e;
       }
-      ptx::store_shared(filter() + 4 * word, ptx::mma_operand<In>(bits));
+      ptx::store_shared(filter() + 4 * word, as_operand<C>(bits));
     });
   }
 

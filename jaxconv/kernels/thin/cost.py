@@ -1,6 +1,6 @@
 """Estimates the time of a thin kernel from the products, the shared-memory reads and the copies of a tile."""
 
-from jaxconv.kernels.cost import kernel_us, overlap, waves_cycles
+from jaxconv.kernels.cost import kernel_us, overlap, parts_cycles, waves_cycles
 from jaxconv.kernels.epilogue import instructions
 from jaxconv.kernels.geometry import ceil_div, round_up
 from jaxconv.kernels.second_launch import second_launch_us
@@ -70,4 +70,6 @@ def _product_cycles(layout: Layout, resident: int) -> float:
         fragment = 4 * patch.bank_conflicts * _READ
     uneven = round_up(layout.warps * resident, 4) / (layout.warps * resident)  # An SM has four tensor cores.
     reads = layout.warp_down * fragment + (2 * layout.warp_across + 2) * _READ
-    return slices * overlap(2, layout.warp_down * layout.warp_across * uneven * _MMA, reads)
+    pieces = layout.warp_down * layout.warp_across * uneven
+    cutting = layout.in_parts * parts_cycles(4 * layout.warp_down + 2 * layout.warp_across, pieces)
+    return slices * (overlap(2, pieces * _MMA * (3 if layout.in_parts else 1), reads) + cutting)

@@ -15,6 +15,7 @@ from jaxconv.kernels.source import Config, launch_of
 from jaxconv.kernels.thin.cost import cost_us
 from jaxconv.kernels.thin.layout import Layout, Tiling
 from jaxconv.kernels.thin.patch import Patch, PatchConfig
+from jaxconv.kernels.truncation import check_terms
 from jaxconv.plan import MAX_GRID, Plan, require
 from jaxconv.problem import Pass, Problem
 
@@ -39,6 +40,7 @@ class ThinConfig(Config):
     teams: int
     unrolled: int
     promotes: bool
+    in_parts: bool
     stages: int
     stage_bytes: int
     target_vector: int
@@ -108,6 +110,7 @@ def lay_out(problem: Problem, gpu: Gpu, tiling: Tiling) -> Layout:
 def _packings(problem: Problem, gpu: Gpu) -> list[Patch]:
     """Patches with no tile yet, by their rising number of packs."""
     gpu.check_mma(problem)
+    check_terms(problem)
     narrow, wide = sorted((problem.channels, problem.features))
     require(narrow <= _MOST_CHANNELS, f"a group must have at most {_MOST_CHANNELS} channels on one side")
     require(wide > 1 or problem.taps >= _FEWEST_DEPTHWISE_TAPS, "a small depthwise filter runs faster on FMAs")

@@ -59,15 +59,21 @@ class Layout(Tiling):
         return round_up(ceil_div(depth * self.patch.itemsize, 32), self.teams)
 
     @property
+    def in_parts(self) -> bool:
+        return self.problem.is_exact_float32
+
+    @property
     def promotes(self) -> bool:
         """Whether the sum is too long for tensor cores to keep. A weight gradient's goes on through a block's tiles."""
         rounds = ceil_div(self.patch.tiles, self.tile_blocks) if self.is_weight else 1
-        return rounds * self.slices / self.teams > longest_run(self.problem)
+        return self.in_parts or rounds * self.slices / self.teams > longest_run(self.problem)
 
     @property
     def unrolled(self) -> int:
         """Enough slices for the loads of one to overlap the products of another."""
-        return max(1, min(self.slices // self.teams, 64 // (self.warp_down * self.warp_across), 9))
+        return max(
+            1, min(self.slices // self.teams, (16 if self.in_parts else 64) // (self.warp_down * self.warp_across), 9)
+        )
 
     @cached_property
     def target_vector(self) -> int:
@@ -121,9 +127,8 @@ class Layout(Tiling):
         """An estimate. Each column takes a fragment of the filter, and what the epilogue keeps for a channel."""
         column = 1 + channel_values(self.problem.finish) + moments_count(self.problem.finish)
         loading = sum(16 * (1 + each.further_images) + 8 * each.channel_values for each in self.loads if each.record)
-        return (
-            4 * self.warp_down * self.warp_across + 12 * self.warp_down + 2 * self.warp_across * column + loading + 64
-        )
+        fragments = 12 * self.warp_down + self.in_parts * (8 * self.warp_down + 16)
+        return 4 * self.warp_down * self.warp_across + fragments + 2 * self.warp_across * column + loading + 64
 
     @cached_property
     def loads(self) -> tuple[Load, Load]:

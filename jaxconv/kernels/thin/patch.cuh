@@ -31,7 +31,7 @@ concept PatchConfig = requires {
 // A pack's GEMM is cut into C::row_sections x C::column_sections of a warp's size.
 template <class C>
 concept ThinConfig = PatchConfig<C> && EpilogueConfig<C> && OperandsConfig<C> && requires {
-  are<bool>(C::promotes);
+  are<bool>(C::promotes, C::in_parts);
   are_counts(C::slice, C::warp_down, C::warp_across, C::row_sections, C::column_sections, C::teams, C::unrolled);
   are_counts(C::stages, C::stage_bytes, C::target_vector, C::target_pitch, C::result_vector);
   are_counts(C::tile_blocks, C::threads, C::shared_bytes);
@@ -289,7 +289,7 @@ struct PatchFragments {
       }
     }
 #pragma unroll
-    for (int i = 0; i < 4 * count; ++i) fragments[i / 4][i % 4] = ptx::mma_operand<In>(fragments[i / 4][i % 4]);
+    for (int i = 0; i < 4 * count; ++i) fragments[i / 4][i % 4] = as_operand<C>(fragments[i / 4][i % 4]);
   }
 };
 

@@ -50,7 +50,7 @@ struct ThinWeight : PatchBlock<C> {
 #pragma unroll
       for (int i = 0; i < (half ? 2 : 4); ++i) {
         const u32 element = (i % 2 * 4 + lane % 4) * C::target_pitch + i / 2 * 8 + lane / 4;
-        b[i] = ptx::mma_operand<In>(ptx::load_shared<u32>(address + 4 * element));
+        b[i] = as_operand<C>(ptx::load_shared<u32>(address + 4 * element));
       }
     }
   }

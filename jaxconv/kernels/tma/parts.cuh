@@ -1,10 +1,10 @@
 // Splits float32 operands into bfloat16 parts, which wgmma takes in either major and multiplies without error.
 //
-// Three parts hold all 24 bits of a significand, and two hold 16. TMA fills a raw stage, with the layout of a bfloat16
-// stage at twice the size, and the producer's spare warps write each part of it to a plane with that bfloat16 layout.
+// TMA fills a raw stage, with the layout of a bfloat16 stage at twice the size, and the producer's spare warps write
+// each part of it to a plane with that bfloat16 layout.
 #pragma once
 
-#include "common/ptx/convert.cuh"
+#include "common/accumulate.cuh"
 #include "common/ptx/memory.cuh"
 #include "tma/slab.cuh"
 
@@ -31,12 +31,7 @@ JAXCONV_INLINE void store_parts(u32 to, Vector<float, 4> (&values)[2]) {
     Vector<u32, 4> pairs;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      // Only the last part may be infinite. It meets only the first part of the other operand, which has that
-      // operand's sign and is not zero by chance.
-      float &low = values[i / 2].at[i % 2 * 2], &high = values[i / 2].at[i % 2 * 2 + 1];
-      pairs.at[i] = part + 1 < C::parts ? ptx::pack_finite(low, high) : ptx::pack<bf16>(low, high);
-      low -= ptx::unpack<bf16>(pairs.at[i], false);
-      high -= ptx::unpack<bf16>(pairs.at[i], true);
+      pairs.at[i] = take_part(values[i / 2].at[i % 2 * 2], values[i / 2].at[i % 2 * 2 + 1], part + 1 == C::parts);
     }
     ptx::store_shared(to + part * C::plane_bytes, pairs);
   }
