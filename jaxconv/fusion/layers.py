@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import jax
+from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxconv.epilogue import Action, Sink
@@ -23,7 +24,8 @@ from jaxconv.ops.layer import AsLayer
 from jaxconv.ops.primitives import KINDS, PRIMITIVES
 from jaxconv.rewrites.route import for_instances
 
-_PASSES = {each.name for each in (FUSED, *KINDS)}
+# Leaky ReLU's derivative reads a sign bit, which no epilogue can. Out of its checkpoint, that would be stored.
+_KEEP_CLOSED = {each.name for each in (FUSED, *KINDS, lax.bitcast_convert_type_p)}
 
 
 def with_plain_layers(
@@ -44,7 +46,7 @@ def with_plain_layers(
         inputs = written.read(equation.invars)
         if opens(equation):
             settings = Fusion(**equation.params), tuple(each.aval for each in equation.outvars)
-            written.replace(equation.outvars, inlined(written, equation, _composed, settings, inputs))
+            written.replace(equation.outvars, inlined(written, equation, plain_layer, settings, inputs))
         elif _is_spent_checkpoint(equation):
             written.replace(equation.outvars, written.inline(equation.params["jaxpr"], inputs, equation.source_info))
         else:
@@ -58,7 +60,7 @@ def _as_pass(equation: JaxprEqn) -> JaxprEqn:
     return equation.replace(primitive=primitive, invars=equation.invars[:2], outvars=equation.outvars[:1])
 
 
-def _composed(settings: tuple[Fusion, Sequence[Any]], *operands: jax.Array) -> list[jax.Array]:
+def plain_layer(settings: tuple[Fusion, Sequence[Any]], *operands: jax.Array) -> list[jax.Array]:
     """The layer's own statistics are behind a barrier, which would hide them from the later stages."""
     fusion, types = settings
     assert isinstance(fusion.meaning, AsLayer)
@@ -74,4 +76,8 @@ def _is_spent_checkpoint(equation: JaxprEqn) -> bool:
     """A layer's derivative is in such a one. It has done its work, and XLA would only inline it."""
     given = equation.params
     is_spent = equation.primitive.name == "remat2" and given["differentiated"] and given["prevent_cse"] is False
-    return is_spent and not (equation.effects or any(placement(equation))) and _PASSES.isdisjoint(primitives_in(given))
+    return (
+        is_spent
+        and not (equation.effects or any(placement(equation)))
+        and _KEEP_CLOSED.isdisjoint(primitives_in(given))
+    )

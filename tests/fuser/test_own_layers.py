@@ -92,6 +92,13 @@ def test_the_gradients_of_norms_and_activations_are_epilogues(name):
     assert ["sum" in row.layer for row in rows][:-1] == [True] * (len(rows) - 1) != []
 
 
+def test_leaky_relu_stores_no_mask():
+    layer = partial(jaxconv.fused_conv, activation="leaky_relu")
+    left = explained(training(lambda x, w, b: layer(layer(x, w, b), w, b)), *LARGE).left
+    assert left
+    assert not any("int" in str(each) or "bool" in str(each) or "shift" in str(each) for each in left)
+
+
 def test_in_inference_a_norm_takes_its_sums_from_a_layer_with_a_bias():
     def model(x, w, b):
         return group_norm(Conv(64, (3, 3)).apply({"params": {"kernel": w, "bias": b}}, x), b)
