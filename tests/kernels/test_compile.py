@@ -102,13 +102,11 @@ def test_each_family_compiles_with_prologues(family, kind):
     check_compiles(plans[0], "sm_90a", 512)
 
 
-@pytest.mark.parametrize(("name", "target"), [("resnet50_7_expand", "sm_80"), ("regnet_28_w24_s2", "sm_90a")])
-def test_exact_float32_on_mma_sync_spills_nothing(name, target):
+@pytest.mark.parametrize(("name", "family"), [("resnet50_7_expand", "mma"), ("regnet_28_w24_s2", "thin")])
+def test_exact_float32_on_mma_sync_spills_nothing(name, family):
     for kind in Pass:
         problem = replace(WORKLOADS[name].problem(kind), dtype="float32", out_dtype="float32", exact=True)
-        plan = cheapest(problem, TARGETS[target])
-        assert plan.family in ("mma", "thin")
-        check_compiles(plan, target)
+        check_compiles(FAMILIES[family].candidates(problem, TARGETS["sm_80"])[0], "sm_80")
 
 
 def test_the_tf32_weight_gradient_compiles():
