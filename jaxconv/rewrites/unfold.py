@@ -24,8 +24,8 @@ class Unfold(Way):
     The lowest bit of `number` is set if that image is y, and the bits above it name the axes.
     """
 
-    # Not fitted. Each shift touches a few bytes of every sector of the copy, so a high price leaves only clear gains.
-    copy_factor = 4.0
+    # Each shift touches a few bytes of every sector of the copy. One timed pass suggests less, but this is not fitted.
+    copy_factor = 2.5
 
     @staticmethod
     def numbers(outer: Problem) -> Iterator[int]:

@@ -6,20 +6,23 @@ from jaxconv.kernels.epilogue import instructions
 from jaxconv.kernels.geometry import ceil_div
 from jaxconv.kernels.second_launch import second_launch_us
 
+# The constants follow 68 timings of seven passes on an H100, which are too few for `benchmarks.fit` to keep.
 # The cycles that an SM spends on:
-_MMA = 1.6  # One mma instruction.
-_SHARED = 1.2  # Moving 128 bytes to or from shared memory.
-_ISSUE = 0.3  # One instruction of a warp.
+_MMA = 1.3  # One mma instruction.
+_SHARED = 0.7  # Moving 128 bytes to or from shared memory.
+_ISSUE = 0.14  # One instruction of a warp.
+_PIXEL = 0.35  # Loading or storing a block's channels of one pixel, however few they are.
 
 # The cycles that a block waits for:
-_STEP_WAIT = 350  # A step's barrier and its first loads from shared memory.
-_LOAD_WAIT = 1500  # A row to arrive from memory.
+_STEP_WAIT = 260  # A step's barrier and its first loads from shared memory.
+_LOAD_WAIT = 1300  # A row to arrive from memory.
 _OPERAND_WAIT = 500  # A step's operands of the epilogue.
-_BLOCK_WAIT = 3000  # The filter and the first rows, or the sums of the diagonals.
+_BLOCK_WAIT = 2700  # The filter and the first rows, or the sums of the diagonals.
 
-_ALONE = 0.5  # The share of a step's work that a block cannot do during those waits.
-_SEGMENT_BYTES = 6  # Memory takes as long as if a block's channels of a pixel were longer by so much.
-_TRAFFIC = 0.08  # Memory's time grows by this share of the bytes that are loaded. Many of those come from L2.
+_ALONE = 1.1  # The time that a block alone takes for a step's work, over the time that it keeps the SM busy.
+_SEGMENT_BYTES = 17  # Memory takes as long as if a block's channels of a pixel were longer by so much.
+_BROKEN_SECTORS = 0.5  # It grows by this share if those are no multiple of 32 bytes.
+_TRAFFIC = 0.076  # Memory's time grows by this share of the bytes that are loaded. Many of those come from L2.
 
 
 def cost_us(layout: Layout) -> float:
@@ -31,15 +34,15 @@ def cost_us(layout: Layout) -> float:
     shared = 4 * warps * reads + loaded_pixels * layout.block_channels / 32
     own = 2 * vector * (layout.slices * (layout.bands + 1) + is_weight * layout.tap_rows) + loaded_pixels * vector / 40
     own = own + vector * (8 + 4 * instructions(problem)) + 20 * vector / layout.period + 40
-    busy = overlap(2, products * _MMA, shared * _SHARED, (warps * own + products) * _ISSUE)
+    pixels = loaded_pixels + (not is_weight) * TILE_PIXELS
+    busy = overlap(2, products * _MMA, shared * _SHARED, (warps * own + products) * _ISSUE, pixels * _PIXEL)
     waits = _STEP_WAIT + _OPERAND_WAIT * bool(problem.finish.full_dtypes[1:])
     alone = overlap(3, busy * _ALONE + waits, _LOAD_WAIT / (layout.stages - 1))
 
     steps = ceil_div(layout.rows, layout.shares) + layout.tap_rows
     blocks = problem.instances * layout.other_blocks * layout.shares
     cycles = waves_cycles(layout.gpu, blocks, layout.blocks_an_sm, steps * busy, steps * alone + _BLOCK_WAIT)
-    waste = (layout.other_blocks > 1) * _SEGMENT_BYTES / (2 * layout.block_channels)
-    memory_bytes = (
-        problem.least_bytes * (1 + waste) + blocks * steps * loaded_pixels * 2 * layout.block_channels * _TRAFFIC
-    )
+    segment = 2 * layout.block_channels
+    waste = (layout.other_blocks > 1) * (_SEGMENT_BYTES / segment + _BROKEN_SECTORS * (segment % 32 > 0))
+    memory_bytes = problem.least_bytes * (1 + waste) + blocks * steps * loaded_pixels * segment * _TRAFFIC
     return kernel_us(cycles, memory_bytes) + second_launch_us(problem, layout.splits, layout.shares)

@@ -201,6 +201,8 @@ def _weight_warps(problem: Problem, gpu: Gpu, patch: Patch) -> Iterator[Layout]:
     for one in _lone_warps(
         problem, gpu, patch, sorted({ceil_div(sixteens, ceil_div(sixteens, n)) for n in (2, 3, 5, 9)})
     ):
+        if one.in_parts and one.registers > 264:
+            continue
         team = one.shares * one.row_sections
         for teams in sorted({ceil_div(warps, team) for warps in (4, 8)}):
             if one.warp_down * one.warp_across <= _MOST_SUMS + 4 and team * teams <= _MOST_WARPS:
