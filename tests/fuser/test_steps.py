@@ -34,11 +34,7 @@ CASES = {
     "diffwave": ([(2, 1, 64), (2, 512)], 0.07),
     "esrgan": ([(1, 3, 8, 8)], 0.15),
 }
-
-
-def jit_on_lax(step):
-    """The tests' allocator waits for the GPU to free a buffer, which breaks any recording of cuDNN in a CUDA graph."""
-    return jax.jit(step, compiler_options={"xla_gpu_enable_command_buffer": ""})
+ON_GPU = [pytest.mark.gpu, pytest.mark.autotuned]
 
 
 def flat(results):
@@ -46,15 +42,16 @@ def flat(results):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=ON_GPU)])
 @pytest.mark.parametrize("name", STEPS)
 def test_a_small_step_is_as_close_to_float64_as_on_lax(name, platform):
+    """With XLA's autotuner off, lax would run small float32 layers without TF32, and be no fair measure."""
     step = STEPS[name]()
     small = [jax.ShapeDtypeStruct(shape, step.inputs[0].dtype) for shape in CASES[name][0]]
     with jax.default_device(jax.devices(platform)[0]), jaxconv.options(target="sm_90a", strict=True):
         arguments = step._replace(inputs=small).arguments()
         ours = jax.jit(jaxconv.accelerate(step.function))
-        got, again, on_lax = (flat(each(*arguments)) for each in (ours, ours, jit_on_lax(step.function)))
+        got, again, on_lax = (flat(each(*arguments)) for each in (ours, ours, jax.jit(step.function)))
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         wanted = flat(jax.jit(step.function)(*jax.tree.map(np.float64, arguments)))
     np.testing.assert_array_equal(got, again)
@@ -125,7 +122,7 @@ def small_unet(x):
 
 @pytest.mark.parametrize(
     ("platform", "size"),
-    [pytest.param("cpu", 8, marks=pytest.mark.exhaustive), pytest.param("cuda", 32, marks=pytest.mark.gpu)],
+    [pytest.param("cpu", 8, marks=pytest.mark.exhaustive), pytest.param("cuda", 32, marks=ON_GPU)],
 )
 @pytest.mark.parametrize("body", [small_resnet, small_unet])
 def test_the_losses_of_300_steps_track_those_on_lax(body, platform, size):
@@ -152,7 +149,7 @@ def test_the_losses_of_300_steps_track_those_on_lax(body, platform, size):
         return np.reshape(values, (15, 20)).mean(1)
 
     with jax.default_device(jax.devices(platform)[0]), jaxconv.options(target="sm_90a", strict=True):
-        got, wanted = losses(jax.jit(jaxconv.accelerate(step))), losses(jit_on_lax(step))
+        got, wanted = losses(jax.jit(jaxconv.accelerate(step))), losses(jax.jit(step))
     print(got, wanted)
     np.testing.assert_allclose(got, wanted, 0.03)
     assert got[-1] < 0.6 * got[0]
