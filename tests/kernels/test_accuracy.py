@@ -122,3 +122,14 @@ def test_tf32_rounds_the_largest_float_to_infinity_as_lax_does():
     assert ours[0, 5, 5, 0] == theirs[0, 5, 5, 0] == np.inf
     exact = jaxconv.conv_general_dilated(x, w, **case.arguments, precision="highest")
     assert exact[0, 5, 5, 0] == x.max() / 2
+
+
+def test_the_largest_float_stays_finite_at_the_highest_precision(backend):
+    case = layer(1, (20,), 16, 16, (3,), precision="highest")
+    x, w = np.zeros(case.lhs_shape, np.float32), np.full(case.rhs_shape, 0.5, np.float32)
+    x[0, 5, 0] = np.finfo(np.float32).max
+    inputs = x, w, np.zeros(case.out_shape, np.float32)
+    forward = passes(case, kinds=[Pass.FORWARD])
+    program, runs = every_candidate(backend, forward, inputs, among=covering.one_of_each_family)
+    assert {"halo", "thin", "mma"} <= {plan.family for plans in runs for plan in plans.values()}
+    assert {float(results[Pass.FORWARD][0, 5, 0]) for results in program(*inputs)} == {x.max() / 2}

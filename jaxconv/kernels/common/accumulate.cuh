@@ -42,7 +42,8 @@ struct Parts {
 
 // Six products of parts matter. Each instruction takes two of them, one in each half of its depth, the smallest first.
 // The compiler splits a fragment only once for all the products that share it.
-JAXCONV_INLINE void multiply_in_parts(float (&product)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+template <class Sum>
+JAXCONV_INLINE void multiply_in_parts(Sum (&product)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   const Parts upper(a[0], a[2]), lower(a[1], a[3]), column(b0, b1);
   const auto add = [&](int row_part, int column_part, int other_row_part, int other_column_part) {
     const u32 rows[] = {upper.at[row_part], lower.at[row_part], upper.at[other_row_part], lower.at[other_row_part]};
