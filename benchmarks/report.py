@@ -25,6 +25,8 @@ _TABLES: dict[str, tuple[str, Callable[[Sequence[results.Row]], str]]] = {
     "families": ("layers", tables.families),
     "losses": ("layers", tables.losses),
     "layers": ("layers", tables.layers),
+    "cliffs": ("cliffs", tables.awkward),
+    "sweep": ("sweep", tables.awkward),
     "picks": ("held_out", tables.picks),
     "fusion": ("fusion", tables.fusion),
     "fusion_by_layer": ("fusion", tables.fusion_by_layer),

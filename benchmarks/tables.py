@@ -74,6 +74,19 @@ def losses(rows: Sequence[Row]) -> str:
     return table(("Layer", "Pass", "Over lax", "Over PyTorch"), cells)
 
 
+def awkward(rows: Sequence[Row]) -> str:
+    """Against lax, with each pass that is more than 2% slower."""
+    paired = [row for row in rows if row["lax_us"]]
+    slower = sorted(
+        (row for row in paired if row["us"] > 1.02 * row["lax_us"]), key=lambda row: row["lax_us"] / row["us"]
+    )
+    cells = ([row["name"], row["pass"], row["us"], row["lax_us"], ratio([row], "lax_us")] for row in slower)
+    return (
+        f"These {len(paired)} passes are {ratio(paired, 'lax_us'):.1f} times as fast as lax, and {len(slower)} lose:\n\n"
+        + table(("Layer", "Pass", "jaxconv, us", "lax, us", "Over lax"), cells)
+    )
+
+
 def layers(rows: Sequence[Row]) -> str:
     def times(row: Row) -> str:
         return " / ".join(f"{row[key]:.0f}" if row.get(key) else "-" for key in ("us", "lax_us", "torch_us"))
