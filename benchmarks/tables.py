@@ -81,10 +81,8 @@ def awkward(rows: Sequence[Row]) -> str:
         (row for row in paired if row["us"] > 1.02 * row["lax_us"]), key=lambda row: row["lax_us"] / row["us"]
     )
     cells = ([row["name"], row["pass"], row["us"], row["lax_us"], ratio([row], "lax_us")] for row in slower)
-    return (
-        f"These {len(paired)} passes are {ratio(paired, 'lax_us'):.1f} times as fast as lax, and {len(slower)} lose:\n\n"
-        + table(("Layer", "Pass", "jaxconv, us", "lax, us", "Over lax"), cells)
-    )
+    gain, losers = ratio(paired, "lax_us"), table(("Layer", "Pass", "jaxconv, us", "lax, us", "Over lax"), cells)
+    return f"These {len(paired)} passes are {gain:.1f} times as fast as lax, and {len(slower)} lose:\n\n{losers}"
 
 
 def layers(rows: Sequence[Row]) -> str:
