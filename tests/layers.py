@@ -80,6 +80,16 @@ REWRITTEN = {
     "fir": ("blocks", layer(1, (333,), 1, 1, (37,)), {"dtype": "float16"}),
     "aligned_fir": ("blocks", layer(2, (3, 64), 2, 4, (2, 11)), {}),
     "grouped_fir": ("blocks", layer(2, (90,), 6, 12, (13,), groups=3, window_strides=(2,), padding=[(3, 7)]), {}),
+    "strided_stem": (
+        "strides",
+        layer(2, (23, 19), 3, 16, (7, 11), window_strides=(4, 4), padding=[(3, 2), (-1, 5)]),
+        {},
+    ),
+    "strided_volume": (
+        "strides",
+        layer(2, (9, 8, 13), 8, 16, (3, 2, 4), groups=2, window_strides=(3, 2, 3), rhs_dilation=(1, 2, 1)),
+        {"maps": BOTH},
+    ),
     "odd_head": ("pad", layer(2, (9, 7), 32, 21, (3, 3)), {}),
     "odd_groups": ("pad", layer(2, (9, 7), 26, 38, (2, 3), groups=2, window_strides=(2, 1)), {"maps": BOTH}),
     "joined": ("join", layer(2, (8, 7), 48, 96, (3, 2), groups=4), {}),

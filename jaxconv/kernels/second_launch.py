@@ -108,7 +108,8 @@ def _split_sum(problem: Problem, gpu: Gpu, splits: int) -> tuple[Launch, int]:
     vector = gcd(row, 16 // itemsize)
     # A small result has too few vectors to fill the GPU, so threads share out its splits too.
     teams, spare = 1, 1024 * gpu.sms * vector / (problem.instances * elements)
-    while teams < 32 and 8 * teams <= splits and teams < spare:
+    # Past 32 teams a warp's loads scatter, which pays only where it saves many waits.
+    while teams < 128 and (8 if teams < 32 else 48) * teams <= splits and teams < spare:
         teams *= 2
     lanes = min(_THREADS // teams, 8 if row < elements else _THREADS)
     rounds = max(1, min(8, int(1 / spare))) if row < elements else 1
@@ -140,7 +141,7 @@ def _merge(problem: Problem, epilogue: EpilogueConfig) -> Launch:
         epilogue=epilogue, merges=tuple(merges), merge_count=len(merges), blocks=blocks, threads=_THREADS
     )
     name, shared_bytes = "jaxconv_merge_partials", _THREADS * 4 * ITEMSIZE[problem.sum_dtype]
-    source = kernel_source("common/merge.cuh", "merge_partials", name, config.members())
+    source = kernel_source("common/merge.cuh", "merge_partials", name, config.members(), is_last=True)
     return Launch(name=name, source=source, blocks=blocks, threads=_THREADS, shared_bytes=shared_bytes)
 
 

@@ -60,13 +60,15 @@ def launch_of(header: str, name: str, config: Config, blocks: int, min_blocks: i
     return Launch(f"jaxconv_{name}", source, blocks, members["threads"], members["shared_bytes"])
 
 
-def kernel_source(header: str, function: str, name: str, members: Mapping[str, object], min_blocks: int = 1) -> str:
+def kernel_source(
+    header: str, function: str, name: str, members: Mapping[str, object], min_blocks: int = 1, *, is_last: bool = False
+) -> str:
     """A whole translation unit whose entry point `name` calls `function<Config>`. `members` must hold `threads`.
 
     A kernel that leaves splits or partial results lets the launch that joins them start early. The last one of a call
     must not, because XLA's next kernel may then load its results too soon.
     """
-    is_followed = "merges" not in members and (members.get("partials") or members.get("splits", 1) != 1)
+    is_followed = not is_last and (members.get("partials") or members.get("splits", 1) != 1)
     body = "ptx::allow_next_launch(); " * bool(is_followed) + f"{function}<Config>(arguments);"
     return (
         f'{_flattened(header)}#line 1 "config"\nnamespace jaxconv {{\nstruct Config {{\n{_members(members)}}};\n'

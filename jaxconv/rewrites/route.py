@@ -14,11 +14,20 @@ from jaxconv.plan import Plan, Rewrite, require
 from jaxconv.problem import ITEMSIZE, Problem
 from jaxconv.rewrites.blocks import Blocks
 from jaxconv.rewrites.channels import Join, Pad
+from jaxconv.rewrites.strides import Strides
 from jaxconv.rewrites.taps import Span, Trim
 from jaxconv.rewrites.unfold import Unfold
 from jaxconv.rewrites.way import Way
 
-_WAYS: dict[str, type[Way]] = {"trim": Trim, "span": Span, "unfold": Unfold, "blocks": Blocks, "join": Join, "pad": Pad}
+_WAYS: dict[str, type[Way]] = {
+    "trim": Trim,
+    "span": Span,
+    "unfold": Unfold,
+    "strides": Strides,
+    "blocks": Blocks,
+    "join": Join,
+    "pad": Pad,
+}
 _MARGIN = 1.08  # So that a pass stays as it is unless the rewrite clearly gains.
 
 
@@ -120,6 +129,7 @@ def routes(problem: Problem) -> list[Route]:
         return [direct]
     found = longer([direct], "trim") or [direct]
     found += longer(found, "span")
+    folded = longer(found, "strides")
     found += longer(found, "unfold")
-    found += longer(found, "blocks", "join")
+    found += longer(found, "blocks", "join") + folded
     return [*dict.fromkeys([direct, *found, *longer(found, "pad")])]

@@ -1,4 +1,4 @@
-"""Seeded random layers for the kernels whose filter is a banded matrix: `banded`, and `thin` with a spread."""
+"""Seeded random layers for kernels whose filter has zeros: `banded`, `toeplitz`, and `thin` with margins or spreads."""
 
 from random import Random
 
@@ -32,6 +32,24 @@ def test_banded(backend, seed):
     (sizes, arguments), groups = geometry(random, taps, (1, 1, 1, 2, 3)), random.choice((8, 24, 56))
     case = layer(random.randint(1, 5), sizes, groups, groups, taps, groups=groups, **arguments)
     check_layer(backend, case, family="banded", sms=random.choice((1, 3, 7)), maps=BOTH * (seed % 3 == 0))
+
+
+@pytest.mark.parametrize("seed", covering.cases(range(24), lambda index, _: index < 2))
+def test_toeplitz(backend, seed):
+    random = Random(seed)
+    taps = random.choice([(2, 9), (17, 13), (16, 31), (33, 10), (3, 27)])
+    sizes, arguments = geometry(random, taps, (1,))
+    check_layer(backend, layer(2, sizes, 8, 8, taps, groups=8, **arguments), family="toeplitz")
+
+
+@pytest.mark.parametrize("seed", covering.cases(range(24), lambda index, _: index < 2))
+def test_rows_that_are_read_as_words(backend, seed):
+    """With an odd number of channels, each row of a window takes in a margin before it, after it, both or neither."""
+    random = Random(seed)
+    taps, channels = random.choice([(3, 3), (7, 7), (2, 4), (1, 6), (5, 5)]), random.choice((1, 3, 3, 5))
+    sizes, padding = (9, 2 * random.randint(6, 20)), [(1, 1), (random.randint(-3, 4), random.randint(0, 3))]
+    case = layer(2, sizes, channels, 24, taps, window_strides=(1, random.choice((2, 4))), padding=padding)
+    check_layer(backend, case, family="thin", maps=BOTH * (seed % 3 == 0))
 
 
 def spread(_, plans):

@@ -29,6 +29,7 @@ _ISSUE_CYCLES = 0.89  # For one instruction of a warp, if other warps keep the S
 _LONE_WARP_CYCLES = 0.95  # For one instruction of a warp that runs alone.
 _LOAD_LATENCY = 310  # The wait for one turn's loads.
 _EPILOGUE_WAIT = 1.6  # For each instruction of the epilogue, during which a warp has no load under way.
+_STRAY_SECTOR = 3.0  # For each further sector that a warp's store touches, if its lanes' places lie apart.
 
 # Memory takes as long as if each run of a pixel's channels were longer by so many bytes:
 _SEGMENT_BYTES = 6.1  # If other blocks take the pixel's other channels.
@@ -60,7 +61,7 @@ def cost_us(layout: Layout) -> float:
 
     rounds = ceil_div(layout.tiles, layout.slots * layout.tile_blocks)
     thread = rounds * tile + taps * (_TAP_SUM if layout.is_weight else _TAP_LOAD) + 100
-    busy = thread * _ISSUE_CYCLES * layout.threads / 128
+    busy = thread * _ISSUE_CYCLES * layout.threads / 128 + rounds * _stray_sectors(layout) * _STRAY_SECTOR
     alone = thread * _LONE_WARP_CYCLES + rounds * (kept * turns * _LOAD_LATENCY + epilogue * _EPILOGUE_WAIT)
     blocks = problem.instances * layout.other_blocks * layout.tile_blocks
     cycles = waves_cycles(gpu, blocks, layout.blocks_an_sm, busy, alone)
@@ -74,3 +75,14 @@ def cost_us(layout: Layout) -> float:
     loaded = loaded * (1 + load_of(problem, 0).further_images)
     memory_bytes = problem.least_bytes * (1 + waste) + loaded * _WINDOW_TRAFFIC
     return kernel_us(cycles, memory_bytes) + second_launch_us(problem, layout.splits, layout.tile_blocks)
+
+
+def _stray_sectors(layout: Layout) -> float:
+    """Those that a block's stores touch in one round, beyond what their bytes fill."""
+    problem, width, piece = layout.problem, layout.widths[0], layout.pieces[0]
+    itemsize, last = ITEMSIZE[problem.out_dtype], layout.slides[-1].held
+    pixel = problem.groups * width // layout.vector * itemsize
+    if layout.is_weight or (piece == width and pixel >= 32):
+        return 0
+    apart = width * itemsize if pixel >= 32 else pixel * (last.count if last.spacing == 1 else 1) / layout.lanes
+    return layout.threads * layout.pixels[0] * width / piece * max(0, min(32, apart) - piece * itemsize) / 32

@@ -65,7 +65,9 @@ def _product_cycles(layout: Layout, resident: int) -> float:
     items = patch.packs * layout.row_sections * layout.column_sections
     slices = layout.slices * (items if layout.is_weight else round_up(items, layout.warps))
     if patch.pack_channels * patch.itemsize % 16 or (layout.is_weight and patch.itemsize == 4):
-        fragment = 16 // patch.itemsize * (_ELEMENT_READ + (patch.bank_conflicts - 1) * _CONFLICT)
+        fragment = (4 if patch.paired else 16 // patch.itemsize) * (
+            _ELEMENT_READ + (patch.bank_conflicts - 1) * _CONFLICT
+        )
     else:
         fragment = 4 * patch.bank_conflicts * _READ
     uneven = round_up(layout.warps * resident, 4) / (layout.warps * resident)  # An SM has four tensor cores.

@@ -101,7 +101,7 @@ class Layout(Tiling):
     @cached_property
     def shared_bytes(self) -> int:
         used = self.stages * self.stage_bytes + 128 // self.patch.itemsize * self.slices + self.filter_bytes
-        return max(used, reduction_shared_bytes(self.problem, 1, self.threads))
+        return max(used, (self.teams > 1) * 16 * self.threads, reduction_shared_bytes(self.problem, 1, self.threads))
 
     @property
     def other_blocks(self) -> int:
@@ -111,7 +111,7 @@ class Layout(Tiling):
 
     @property
     def splits(self) -> int:
-        return self.tile_blocks * self.teams * self.patch.phases if self.is_weight else 1
+        return self.partials if self.is_weight else 1
 
     @property
     def partials(self) -> int:

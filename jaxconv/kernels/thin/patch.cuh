@@ -22,7 +22,8 @@ concept PatchConfig = requires {
   typename C::In;
   typename C::Index;
   are<const PatchAxis*>(C::axes);
-  are<bool>(C::backward, C::merged, C::skewed);
+  are<const int*>(C::margins);
+  are<bool>(C::backward, C::merged, C::skewed, C::paired);
   are_counts(C::rank, C::groups, C::source_channels, C::columns, C::phases, C::pack, C::packs);
   are_counts(C::source_elements, C::filter_elements, C::source_vector, C::patch_bytes);
   are_counts(C::depth, C::positions, C::tiles, C::lead, C::line, C::lines);
@@ -53,6 +54,8 @@ struct PatchBlock {
   using Index = typename C::Index;
   static constexpr int axes = C::rank + 1, last = C::rank, itemsize = sizeof(In), slice_depth = 32 / itemsize;
   static constexpr int pack_channels = C::pack * C::source_channels, pack_columns = C::pack * C::columns;
+  static constexpr int window_row = pack_channels * C::axes[last].window, margin = C::margins[0],
+                       depth_row = margin + window_row + C::margins[1];
 
   const Arguments& arguments;
   u32 work = ptx::block_index();  // The members that follow take its digits in turn.
@@ -124,7 +127,9 @@ struct PatchBlock {
   template <int run>
   static JAXCONV_INLINE u32 depth_offset(u32 depth) {
     depth = lesser<u32>(depth, C::depth - run);
-    u32 offset = take_digit(depth, pack_channels);
+    u32 offset = 0;
+    if constexpr (depth_row > window_row) offset = take_digit(depth, depth_row) - margin, depth *= window_row;
+    offset += take_digit(depth, pack_channels);
     unroll_down<axes>([&](auto a) {
       constexpr PatchAxis axis = C::axes[a];
       offset += take_digit(depth, axis.window) * axis.distance * axis.pitch;
@@ -132,9 +137,14 @@ struct PatchBlock {
     return offset * itemsize;
   }
 
+  static JAXCONV_INLINE bool is_in_window(u32 depth) {
+    return depth < C::depth && (depth_row == window_row || depth % depth_row - margin < window_row);
+  }
+
   // Where an element of a pack's matrix is in the instance's filter, or -1 if it is a structural zero.
   JAXCONV_INLINE Index filter_offset(int pack, u32 depth, u32 column) const {
-    bool exists = depth < C::depth && column < C::phases * C::slice;
+    bool exists = is_in_window(depth) && column < C::phases * C::slice;
+    if constexpr (depth_row > window_row) depth = depth / depth_row * window_row + depth % depth_row - margin;
     const u32 source = take_digit(depth, pack_channels), target = first_column + take_digit(column, C::slice);
     exists &= source / C::source_channels == target / C::columns;
     constexpr int features = C::backward ? C::source_channels : C::columns;
@@ -242,28 +252,57 @@ struct PatchBlock {
 
 // `count` fragments of mma's first operand, one below the other. Their rows are positions and their depth the window's
 // elements, or the other way round if `transposed`. A table in shared memory has the offset of each place of the depth.
+//
+// If the patch is `paired`, a lane reads two of the window's elements as one word. Untransposed, the table then has a
+// mask in place of every other offset, which clears the margins. Transposed, the word serves the lane's two rows.
 template <class C, int count, bool transposed>
 struct PatchFragments {
   using Block = PatchBlock<C>;
   using In = typename C::In;
   // ldmatrix needs 16 aligned bytes of channels, and cannot transpose 32-bit values.
   static constexpr bool matrices = Block::pack_channels * sizeof(In) % 16 == 0 && !(transposed && sizeof(In) == 4);
-  static constexpr int run = matrices ? 16 / sizeof(In) : 1;
+  static constexpr bool words = C::paired && !matrices;
+  static constexpr int run = matrices ? 16 / sizeof(In) : words ? 2 : 1;
 
   u32 rows[count][2], lane = ptx::thread_index() % 32;
 
   template <int length>
   static JAXCONV_INLINE void write_table(u32 table) {
     share_out<C, length>([&](u32 i) {
-      ptx::store_shared(table + 4 * i, transposed ? Block::position_offset(i) : Block::template depth_offset<run>(i));
+      const u32 mask = Block::is_in_window(i - 1) * 0xffffu | Block::is_in_window(i) * 0xffff0000u;
+      const u32 entry = words && i % 2 ? mask : Block::template depth_offset<run>(i);
+      ptx::store_shared(table + 4 * i, transposed ? Block::position_offset(i) : entry);
     });
+  }
+
+  // The i-th of the rows for which this lane gets the sums.
+  JAXCONV_INLINE u32 own_row(int i) const {
+    return i / 2 * 16 + (words && transposed ? lane / 4 * 2 + i % 2 : i % 2 * 8 + lane / 4);
   }
 
   JAXCONV_INLINE PatchFragments(u32 start, u32 first_row) {
 #pragma unroll
     for (int i = 0; i < 2 * count; ++i) {
-      const u32 row = first_row + i / 2 * 16 + (!matrices ? i % 2 * 8 + lane / 4 : transposed ? lane & 8 : lane % 16);
+      const u32 row = first_row + (matrices ? i / 2 * 16 + (transposed ? lane & 8 : lane % 16) : own_row(i));
       rows[i / 2][i % 2] = start + (transposed ? Block::template depth_offset<run>(row) : Block::position_offset(row));
+    }
+  }
+
+  // A register for each of two rows, from the table's entries for its one or two elements.
+  static JAXCONV_INLINE void gather(u32* registers, u32 upper, u32 lower, u32 first, u32 second) {
+    if constexpr (words && transposed) {
+      const u32 one = ptx::load_shared<u32>(upper + first), other = ptx::load_shared<u32>(upper + second);
+      registers[0] = ptx::halves(one, other, false), registers[1] = ptx::halves(one, other, true);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const u32 row = i ? lower : upper;
+        if constexpr (words || sizeof(In) == 4) {
+          registers[i] = ptx::load_shared<u32>(row + first) & (Block::depth_row > Block::window_row ? second : ~0u);
+        } else {
+          registers[i] = ptx::load_shared<u16>(row + first) | u32(ptx::load_shared<u16>(row + second)) << 16;
+        }
+      }
     }
   }
 
@@ -279,12 +318,8 @@ struct PatchFragments {
       for (int half = 0; half < 2; ++half) {
         const auto depths = ptx::load_shared<Vector<u32, pair>>(table + 4 * pair * (4 * half + lane % 4));
 #pragma unroll
-        for (int i = 0; i < 2 * count; ++i) {
-          const u32 row = patch + rows[i / 2][i % 2];
-          fragments[i / 2][2 * half + i % 2] = pair == 1
-                                                   ? ptx::load_shared<u32>(row + depths.at[0])
-                                                   : ptx::load_shared<u16>(row + depths.at[0]) |
-                                                         u32(ptx::load_shared<u16>(row + depths.at[pair - 1])) << 16;
+        for (int i = 0; i < count; ++i) {
+          gather(fragments[i] + 2 * half, patch + rows[i][0], patch + rows[i][1], depths.at[0], depths.at[pair - 1]);
         }
       }
     }

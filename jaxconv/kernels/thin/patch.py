@@ -78,8 +78,35 @@ class Patch:
         return self.pack * self.gemm.columns
 
     @cached_property
+    def margins(self) -> tuple[int, int]:
+        """The elements before and after each row of a window that the depth takes in, so that it is whole words.
+
+        That needs rows which all start alike, and room for those elements in the last slice of the depth.
+        """
+        *outer, last = self.windows
+        rows, length = prod(window.length for window in outer), self.pack_channels * last.length
+        before, after = last.start % 2, (last.start + length) % 2
+        fits = rows * (before + length + after) <= round_up(rows * length, 16)
+        return (before, after) if self.pack_channels % 2 and self._rows_start_alike and fits else (0, 0)
+
+    @cached_property
+    def paired(self) -> bool:
+        """Whether each two 16-bit elements of the depth are one aligned word of the patch."""
+        last = self.windows[-1]
+        is_whole = self._rows_start_alike and (any(self.margins) or last.start % 2 == last.length % 2 == 0)
+        return self.itemsize == 2 and (self.pack_channels % 2 == 0 or is_whole)
+
+    @property
+    def _rows_start_alike(self) -> bool:
+        """Whether the rows of all windows are runs of 16-bit elements that start in the same half of a word."""
+        last = self.windows[-1]
+        is_run = self.pack == self.gemm.problem.groups and last.distance == 1
+        return self.itemsize == 2 and is_run and last.walk.source % 2 == last.walk.step % 2 == 0
+
+    @cached_property
     def depth(self) -> int:
-        return self.pack_channels * prod(window.length for window in self.windows)
+        *outer, last = (window.length for window in self.windows)
+        return prod(outer) * (self.pack_channels * last + sum(self.margins))
 
     @cached_property
     def positions(self) -> int:
@@ -263,6 +290,8 @@ class PatchConfig(Config):
     pack: int
     packs: int
     depth: int
+    margins: tuple[int, int]
+    paired: bool
     positions: int
     tiles: int
     merged: bool

@@ -6,7 +6,7 @@
 //
 // The whole gradient of a block's packs stays in registers over all its tiles: a warp has 16 * warp_down rows by
 // 8 * warp_across columns of one pack. Where that leaves too few warps, `teams` of them take turns along the depth.
-// Each phase of each team of each block is one split of the sum.
+// They add up their sums at the end, and each phase of each block is one split of the whole sum.
 //
 // Shared memory: `stages` times a patch and the target as [positions][target_pitch], then the table of positions.
 #pragma once
@@ -55,6 +55,34 @@ struct ThinWeight : PatchBlock<C> {
     }
   }
 
+  // Leaves the totals with the first team. The others' sums pass through shared memory, as many at a time as fit.
+  JAXCONV_INLINE void join_teams(float (&sums)[C::warp_down][C::warp_across][4], u32 team) const {
+    using Fragment = Vector<float, 4>;
+    constexpr int count = C::warp_down * C::warp_across, team_bytes = 16 * C::threads / C::teams;
+    constexpr int batch = C::shared_bytes / (16 * C::threads);
+    const auto own = [&](int i) { return sums[i / C::warp_across][i % C::warp_across]; };
+    const auto staged = [&](int i) { return this->stages + 16 * (i % batch * C::threads + ptx::thread_index()); };
+#pragma unroll
+    for (int first = 0; first < count; first += batch) {
+      ptx::sync_block();
+#pragma unroll
+      for (int i = first; i < first + batch; ++i) {
+        if (i < count) ptx::store_shared(staged(i), convert_all<float, 4>(own(i)), team > 0);
+      }
+      ptx::sync_block();
+#pragma unroll 1
+      for (int other = 1; other < (team == 0 ? C::teams : 0); ++other) {
+#pragma unroll
+        for (int i = first; i < first + batch; ++i) {
+          if (i >= count) continue;
+          const auto more = ptx::load_shared<Fragment>(staged(i) + other * team_bytes);
+#pragma unroll
+          for (int e = 0; e < 4; ++e) own(i)[e] += more.at[e];
+        }
+      }
+    }
+  }
+
   JAXCONV_INLINE void run() const {
     u32 team = this->warp;
     const u32 first_row = take_digit(team, C::row_sections) * 16 * C::warp_down;
@@ -86,14 +114,16 @@ struct ThinWeight : PatchBlock<C> {
     };
     this->for_tiles(load, [&] { Fragments::template write_table<length>(this->table); }, compute);
 
-    auto* result =
-        Epilogue<C>{this->arguments, this->instance, int(this->block * C::teams + team) * C::phases}.result();
+    if constexpr (C::teams > 1) join_teams(sums, team);
+    if (team > 0) return;
+
+    auto* result = Epilogue<C>{this->arguments, this->instance, this->block * C::phases}.result();
 #pragma unroll
     for (int i = 0; i < 2 * C::warp_down; ++i) {
 #pragma unroll
       for (int j = 0; j < 2 * C::warp_across; j += C::result_vector) {
         const u32 column = first_column + j / 2 * 8 + this->lane % 4 * 2 + j % 2;
-        const auto offset = this->filter_offset(pack, first_row + 8 * i + this->lane / 4, column);
+        const auto offset = this->filter_offset(pack, first_row + rows.own_row(i), column);
         ptx::store_global(result + i64(C::phases > 1 ? column / C::slice : 0) * C::filter_elements + offset,
                           convert_all<typename Epilogue<C>::template Stored<0>, C::result_vector>(sums[i / 2][j / 2] +
                                                                                                   i % 2 * 2 + j % 2),

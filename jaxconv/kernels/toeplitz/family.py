@@ -65,9 +65,41 @@ class Layout(Tiling):
         return 16 * self.down + self.kernel_rows - 1
 
     @property
+    def spans_rows(self) -> bool:
+        """Whether a tile takes whole rows, so that all patches have their padding in the same columns."""
+        return self.tile_columns == self.gemm.walks[1].target
+
+    @property
+    def lead(self) -> int:
+        """Further zeros ahead of the kernel's rows, if they have room, so that the image starts at an eight."""
+        wanted = self.gemm.walks[1].span[0] % 8
+        return wanted if self.spans_rows and self.shapes[0][1] + wanted + 15 <= self.kernel_pitch else 0
+
+    @property
+    def skipped(self) -> int:
+        return self.spans_rows * max(0, self.lead - self.gemm.walks[1].span[0]) // 8
+
+    @property
+    def start(self) -> tuple[int, int]:
+        top, left = (walk.span[0] for walk in self.gemm.walks)
+        return top, left - self.lead + 8 * self.skipped
+
+    @property
+    def eights(self) -> int:
+        read = self.across + self.kernel_pitch // 8 - 2 - self.skipped
+        inside = ceil_div(self.gemm.walks[1].source - self.start[1], 8) if self.spans_rows else read
+        return round_up(max(1, min(read, inside)), 2)
+
+    @property
     def patch_pitch(self) -> int:
         """An odd number of eights keeps ldmatrix free of bank conflicts."""
-        return round_up(8 * self.across + self.kernel_pitch - 16, 16) + 8
+        return 8 * (max(self.eights, self.across) | 1)
+
+    @property
+    def row_products(self) -> int:
+        """A warp's mma instructions for one row of the kernel."""
+        pairs = product(range(self.skipped, self.skipped + self.eights, 2), range(self.across))
+        return self.down * sum(-1 <= eight - column < self.kernel_pitch // 8 - 1 for eight, column in pairs)
 
     @property
     def shared_bytes(self) -> int:
@@ -82,6 +114,11 @@ class Layout(Tiling):
     @property
     def blocks_an_sm(self) -> int:
         return self.gpu.resident_blocks(_THREADS, 4 * self.down * self.across + 88, self.shared_bytes)
+
+    @property
+    def most_loads(self) -> int:
+        """The pixels that a thread asks for before it waits. A block alone on its SM has registers for more."""
+        return 16 if self.blocks_an_sm == 1 and not self.gemm.problem.prologues else 8
 
     @property
     def tile_blocks(self) -> int:
@@ -107,8 +144,12 @@ class ToeplitzConfig(Config):
     across: int
     kernel_rows: int
     kernel_pitch: int
+    lead: int
     patch_rows: int
     patch_pitch: int
+    skipped: int
+    eights: int
+    most_loads: int
     threads: int
     shared_bytes: int
 
@@ -150,7 +191,7 @@ def lay_out(problem: Problem, gpu: Gpu, tiling: Tiling) -> Layout:
 
 def cost_us(layout: Layout) -> float:
     problem, blocks, pixels = layout.gemm.problem, layout.tile_blocks, layout.tile_rows * layout.tile_columns
-    products = 8 * layout.kernel_rows * layout.down * layout.across * layout.kernel_pitch / 16
+    products = 8 * layout.kernel_rows * layout.row_products
     moved = layout.shared_bytes / 16 * _PLANE_PIXEL + (1 + len(problem.finish.full_dtypes)) * pixels * _GLOBAL_PIXEL
     planes = layout.patch_rows * layout.patch_pitch, layout.kernel_rows * layout.kernel_pitch
     moved += sum(size * load_of(problem, index).unshared for index, size in enumerate(planes)) / 16
@@ -172,7 +213,6 @@ def build(layout: Layout) -> Plan:
         gemm=gemm.config(),
         epilogue=epilogue_config(problem, layout.splits, layout.tile_blocks),
         images=operands_config(problem),
-        start=tuple(walk.span[0] for walk in gemm.walks),
         threads=_THREADS,
     )
     blocks = problem.groups // 8 * layout.tile_blocks

@@ -9,7 +9,8 @@
 // row in each column, one place further down each time. A block takes 8 channels, and each warp one of them.
 //
 // Shared memory, a plane for each channel: 8 x [patch_rows][patch_pitch], then 8 x [kernel_rows][kernel_pitch] with
-// 8 zeros ahead of each row. A finished tile is staged in place of the patch.
+// 8 + lead zeros ahead of each row. A finished tile is staged in place of the patch. The patch has `eights` times 8
+// columns, and lacks the `skipped` eights before them and those behind them, which are only padding.
 #pragma once
 
 #include "common/epilogue.cuh"
@@ -22,12 +23,13 @@
 
 namespace jaxconv {
 
-// A warp sums C::down x C::across fragments. Position 0 of each axis reads the source from C::start on.
+// A warp sums C::down x C::across fragments. The first tile's patch starts at C::start in the source.
 template <class C>
 concept ToeplitzConfig = GemmConfig<C> && EpilogueConfig<C> && OperandsConfig<C> && requires {
   are<const int*>(C::start);
   are_counts(C::tile_rows, C::tile_columns, C::tiles, C::tile_blocks, C::down, C::across);
-  are_counts(C::kernel_rows, C::kernel_pitch, C::patch_rows, C::patch_pitch, C::threads, C::shared_bytes);
+  are_counts(C::kernel_rows, C::kernel_pitch, C::lead, C::patch_rows, C::patch_pitch, C::skipped, C::eights);
+  are_counts(C::most_loads, C::threads, C::shared_bytes);
 };
 
 template <class C>
@@ -58,7 +60,8 @@ struct Toeplitz {
   template <int index, int height, int pitch, class PixelOf>
   JAXCONV_INLINE void load_planes(u32 planes, i64 start, PixelOf&& pixel_of) const {
     const Operand<C, index> operand{arguments, index && !weight ? instance / C::siblings : instance};
-    constexpr u32 pairs = height * pitch / 2, batch = 4;
+    constexpr int rounds = ceil_div(height * pitch / 2, C::threads);
+    constexpr u32 pairs = height * pitch / 2, batch = ceil_div(rounds, ceil_div(rounds, C::most_loads / 2));
 #pragma unroll 1
     for (u32 first = thread; first < pairs; first += batch * C::threads) {
       Pixel pixels[batch][2];
@@ -83,30 +86,44 @@ struct Toeplitz {
     return row < rows && column < columns ? int(row * columns + column) : -1;
   }
 
-  JAXCONV_INLINE void multiply() {
+  // Takes each of these rows of the kernel with those that follow it at steps of 16, `count` in all. They meet the
+  // same fragments of the patch.
+  template <int count>
+  JAXCONV_INLINE void multiply_rows(u32 first, u32 end) {
     const u32 patch = patches + warp * patch_bytes + 2 * (lane % 16 * C::patch_pitch + lane / 16 * 8);
     const u32 kernel = kernels + warp * kernel_bytes + 2 * (8 + lane % 4 * 2 - lane / 4);
-#pragma unroll 2
-    for (u32 row = 0; row < C::kernel_rows; ++row) {
-      u32 b[bands + 2] = {};  // With a zero at either end, since mma takes two eights at a time.
+#pragma unroll(count > 1 ? 1 : 2)
+    for (u32 row = first; row < end; ++row) {
+      u32 b[count][bands + 2] = {};  // With a zero at either end, since mma takes two eights at a time.
 #pragma unroll
-      for (int band = 0; band < bands; ++band) {
-        const u32 at = kernel + 2 * (row * C::kernel_pitch + 8 * band);
-        b[band + 1] = ptx::halves(ptx::load_shared<u16>(at), ptx::load_shared<u16>(at + 2), false);
+      for (int n = 0; n < count * bands; ++n) {
+        const u32 at = kernel + 2 * ((row + n / bands * 16) * C::kernel_pitch + n % bands * 8);
+        b[n / bands][n % bands + 1] = ptx::halves(ptx::load_shared<u16>(at), ptx::load_shared<u16>(at + 2), false);
       }
 #pragma unroll
-      for (int eight = 0; eight < C::across + bands - 1; eight += 2) {
+      for (int eight = 0; eight < C::eights; eight += 2) {
 #pragma unroll
-        for (int i = 0; i < C::down; ++i) {
+        for (int sixteen = 0; sixteen < C::down + count - 1; ++sixteen) {
           u32 a[4];
-          ptx::load_matrices<false>(a, patch + 2 * ((row + 16 * i) * C::patch_pitch + 8 * eight));
+          ptx::load_matrices<false>(a, patch + 2 * ((row + 16 * sixteen) * C::patch_pitch + 8 * eight));
 #pragma unroll
-          for (int j = 0; j < C::across; ++j) {
-            const int band = eight - j + 1;
-            if (band >= 0 && band <= bands) ptx::mma<In>(sums[i][j], a, b[band], b[band + 1]);
+          for (int n = 0; n < count * C::across; ++n) {
+            const int k = n / C::across, i = sixteen - k, j = n % C::across, band = C::skipped + eight - j + 1;
+            if (i >= 0 && i < C::down && band >= 0 && band <= bands)
+              ptx::mma<In>(sums[i][j], a, b[k][band], b[k][band + 1]);
           }
         }
       }
+    }
+  }
+
+  JAXCONV_INLINE void multiply() {
+    constexpr int whole = C::kernel_rows / 16, rest = C::kernel_rows % 16;
+    if constexpr (C::down == 1 || whole == 0 || C::kernel_rows > 64) {
+      multiply_rows<1>(0, C::kernel_rows);
+    } else {
+      if constexpr (rest > 0) multiply_rows<whole + 1>(0, rest);
+      multiply_rows<whole>(rest, 16);
     }
   }
 
@@ -193,7 +210,8 @@ struct Toeplitz {
                   target_elements = i64(rows) * columns * C::groups;
     if constexpr (!weight) {
       load_planes<1, C::kernel_rows, C::kernel_pitch>(kernels, 0, [](int i, int j) {
-        return pixel_in(tap_rows, tap_columns, backward ? tap_rows - 1 - i : i, backward ? tap_columns + 7 - j : j - 8);
+        j -= 8 + C::lead;
+        return pixel_in(tap_rows, tap_columns, backward ? tap_rows - 1 - i : i, backward ? tap_columns - 1 - j : j);
       });
     }
 #pragma unroll 1
@@ -206,7 +224,8 @@ struct Toeplitz {
       });
       if constexpr (weight) {
         load_planes<1, C::kernel_rows, C::kernel_pitch>(kernels, example * target_elements, [&](int i, int j) {
-          return u32(j - 8) < C::tile_columns ? pixel_in(rows, columns, top + i, left + j - 8) : -1;
+          j -= 8 + C::lead;
+          return u32(j) < C::tile_columns ? pixel_in(rows, columns, top + i, left + j) : -1;
         });
       }
       ptx::sync_block();
