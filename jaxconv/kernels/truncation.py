@@ -26,6 +26,11 @@ def partial_run(problem: Problem, operand_bits: int) -> float:
     return _allowed(problem, _SHORT_SUM, operand_bits)
 
 
+def may_split(problem: Problem) -> bool:
+    """Partial sums of integers would not be exact as floats."""
+    return problem.dtype != "int8" or problem.sum_dtype == "int32"
+
+
 def check_terms(problem: Problem) -> None:
     """One truncation loses twice as much as one rounding, so FMAs are much more exact on a very short sum."""
     require(not problem.is_exact_float32 or _terms(problem) > _FEW_TERMS, "so short an exact sum needs FMAs")

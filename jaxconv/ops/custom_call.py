@@ -36,7 +36,7 @@ def call_plan(
     if problem.is_sweep:  # Its kernel reads no filter, so none is made.
         second = jnp.zeros((*leading, 0), second.dtype)
     route = Route(problem, plan.rewrites)
-    inner, (first, second) = route.inner, map(route.mapped, problem.kind.operands, (first, second))
+    inner, (first, second) = route.inner, map(route.operand, problem.kind.operands, (first, second))
     if plan.swapped_shape:
         second = swap_filter(second.reshape(*leading, *plan.swapped_shape), inner.groups)
 

@@ -46,7 +46,7 @@ class Pad(Way):
 
 def _multiple(problem: Problem) -> int:
     """TMA takes rows in multiples of 16 bytes, and in a grouped layer of 32."""
-    if problem.dtype == "int8":  # It runs on cp.async, which moves 4 to 16.
+    if problem.dtype == "int8":  # Its stems run on cp.async, which can move 4.
         return 4 if problem.channels <= 4 else 16
     return 16 * min(2, problem.groups) // min(ITEMSIZE[problem.dtype], ITEMSIZE[problem.out_dtype])
 

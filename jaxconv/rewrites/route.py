@@ -93,6 +93,17 @@ class Route:
         own = len(self.problem.shape(tensor))
         return for_instances(partial(self._mapped, tensor), array.ndim - own)(array) if self.ways else array
 
+    def operand(self, tensor: str, array: jax.Array) -> jax.Array:
+        """The bytes of `mapped`. XLA copies four elements a thread, so it repeats a 16-bit filter faster in pairs."""
+        problem = self.problem
+        moves_rows = all(isinstance(way, Trim | Span) for way in self.ways) and any(
+            way.repeats(tensor) for way in self.ways
+        )
+        if not moves_rows or array.dtype.itemsize != 2 or problem.features % 2:
+            return self.mapped(tensor, array)
+        pairs = jax.lax.bitcast_convert_type(array.reshape(*array.shape[:-1], -1, 2), "uint32")
+        return Route(replace(problem, features=problem.features // 2), self.rewrites).mapped(tensor, pairs)
+
     def restored(self, result: jax.Array) -> jax.Array:
         """From the inner pass's result to the outer one's."""
         tensor = self.problem.kind.result

@@ -7,7 +7,7 @@ namespace emulator {
 using u32 = unsigned;
 using u64 = unsigned long long;
 
-enum class Type { bf16, f16, tf32 };
+enum class Type { bf16, f16, tf32, i8 };
 
 // scheduler.cc
 u32 thread_index();
@@ -40,7 +40,7 @@ void tma_store_wait(int pending);
 
 // wgmma.cc
 void wgmma_fence();
-void wgmma(float* d, int n, Type type, u64 a, bool a_k_major, u64 b, bool b_k_major, bool accumulate);
+void wgmma(void* d, int n, Type type, u64 a, bool a_k_major, u64 b, bool b_k_major, bool accumulate);
 void wgmma_from_registers(float* d, int n, const u32* a, u64 b);
 void wgmma_commit();
 void wgmma_wait(int pending);

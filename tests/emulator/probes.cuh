@@ -102,7 +102,7 @@ JAXCONV_INLINE void probe_wgmma(const Arguments& arguments) {
   } else {
     ptx::claim_registers<232>();
     ptx::sync_named(1, C::threads);
-    float sums[C::n / 2];
+    Accumulator<typename C::In> sums[C::n / 2];
     const u64 a = u64(C::a_fields) << 16 | (probe.base + C::a_start) / 16;
     const u64 b = u64(C::b_fields) << 16 | (probe.base + C::b_start) / 16;
     ptx::wgmma_fence();

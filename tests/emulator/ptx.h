@@ -40,6 +40,7 @@ using emulator::wgmma_fence;
 template <class T>
 constexpr auto type_of = is_same<T, bf16>  ? emulator::Type::bf16
                          : is_same<T, f16> ? emulator::Type::f16
+                         : is_same<T, i8>  ? emulator::Type::i8
                                            : emulator::Type::tf32;
 
 inline void allow_next_launch() {}
@@ -203,13 +204,14 @@ void claim_registers() {
 }
 constexpr bool wgmma_needs_defined_sums = false;
 inline void pin(float&) {}
+inline void pin(i32&) {}
 inline void pin(u32&) {}
 template <int pending>
 void wgmma_wait() {
   emulator::wgmma_wait(pending);
 }
 template <class T, int n, bool a_k_major, bool b_k_major>
-void wgmma(float (&d)[n / 2], u64 a, u64 b, bool accumulate) {
+void wgmma(Accumulator<T> (&d)[n / 2], u64 a, u64 b, bool accumulate) {
   emulator::wgmma(d, n, type_of<T>, a, a_k_major, b, b_k_major, accumulate);
 }
 template <int n>

@@ -31,7 +31,7 @@ struct Meeting {
 };
 
 struct Product {
-  float* d[32];
+  void* d[32];  // Of floats or, for int8, of integers.
   int n;
   Type type;
   u64 a, b;

@@ -131,6 +131,7 @@ CASES = {
     "mma_i8": exact_mma("int8", "int32"),
     "mma_f64": exact_mma("float64", "float64"),
     "wgmma_n256": wgmma("float16", 256, 128, False, True),
+    "wgmma_int8": wgmma("int8", 256, 64, True, True, 1),
     "wgmma_tf32": wgmma("float32", 16, 128, True, True, 1),
     "wgmma_tf32_from_registers": wgmma("float32", 96, 32, True, True),
     **{

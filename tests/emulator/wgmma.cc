@@ -7,22 +7,24 @@
 namespace emulator {
 namespace {
 
+u32 size_of(Type type) { return type == Type::tf32 ? 4 : type == Type::i8 ? 1 : 2; }
+
 // Element k of the operand's row or column `place`.
 float element(Block& block, u64 descriptor, Type type, bool k_major, u32 place, u32 k) {
   const u32 start = (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4;
-  const u32 stride = (descriptor >> 32 & 0x3fff) << 4, span = 256 >> (descriptor >> 62),
-            size = type == Type::tf32 ? 4 : 2;
+  const u32 stride = (descriptor >> 32 & 0x3fff) << 4, span = 256 >> (descriptor >> 62), size = size_of(type);
   const u32 offset = k_major ? place / 8 * stride + place % 8 * span + k * size
                              : place * size / span * leading + k / 8 * stride + k % 8 * span + place * size % span;
   const unsigned char* data = block.async_read(swizzled(start + offset, span), size);
   if (type == Type::tf32) return std::bit_cast<float>(*reinterpret_cast<const u32*>(data) & ~0x1fffu);
+  if (type == Type::i8) return static_cast<signed char>(*data);
   return widen(*reinterpret_cast<const unsigned short*>(data), type);
 }
 
 void multiply(const Product& product) {
   Block& block = *self().block;
-  const int depth = product.type == Type::tf32 ? 8 : 16, first_row = self().index / 32 % 4 * 16;
-  float a[16][16], b[16][256];
+  const int depth = 32 / size_of(product.type), first_row = self().index / 32 % 4 * 16;
+  float a[16][32], b[32][256];  // Floats hold a sum of 32 products of int8 exactly.
   for (int k = 0; k < depth; ++k) {
     for (int m = 0; m < 16; ++m) {
       a[m][k] = product.has_registers
@@ -37,8 +39,15 @@ void multiply(const Product& product) {
       for (int n = 0; n < product.n; ++n) row[n] += a[m][k] * b[k][n];
     }
     for (int n = 0; n < product.n; ++n) {
-      float& sum = product.d[m % 8 * 4 + n % 8 / 2][n / 8 * 4 + m / 8 * 2 + n % 2];
-      sum = product.accumulate ? truncated_sum(sum, row[n]) : row[n];
+      void* const lane = product.d[m % 8 * 4 + n % 8 / 2];
+      const int index = n / 8 * 4 + m / 8 * 2 + n % 2;
+      if (product.type == Type::i8) {
+        u32& sum = static_cast<u32*>(lane)[index];
+        sum = (product.accumulate ? sum : 0) + int(row[n]);
+      } else {
+        float& sum = static_cast<float*>(lane)[index];
+        sum = product.accumulate ? truncated_sum(sum, row[n]) : row[n];
+      }
     }
   }
 }
@@ -47,7 +56,7 @@ void multiply(const Product& product) {
 
 void wgmma_fence() { self().wgmma_fenced = true; }
 
-void wgmma(float* d, int n, Type type, u64 a, bool a_k_major, u64 b, bool b_k_major, bool accumulate) {
+void wgmma(void* d, int n, Type type, u64 a, bool a_k_major, u64 b, bool b_k_major, bool accumulate) {
   Thread& thread = self();
   require(thread.wgmma_fenced, "a wgmma with no fence since its accumulators were last free");
   constexpr u64 fields = 0xc0003fff3fff3fff;

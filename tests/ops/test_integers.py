@@ -22,7 +22,9 @@ SMALL = {
 }
 LAYERS = SMALL | {
     "wide": layer(3, (11, 9), 144, 136, (3, 3)),
-    "long_sum": layer(1, (3, 3), 1040, 20, (3, 3)),
+    "aligned": layer(3, (13, 12), 160, 144, (3, 3)),
+    "aligned_transposed": layer(2, (9, 10), 64, 32, (4, 3), groups=2, lhs_dilation=(2, 1), padding=[(2, 2), (1, 1)]),
+    "long_sum": layer(1, (3, 3), 1040, 48, (3, 3)),
     "stem": layer(2, (21, 20), 3, 37, (7, 7), window_strides=(2, 2)),
     "depthwise": layer(2, (9, 10), 96, 96, (3, 3), groups=96),
     "wide_transposed": layer(2, (5, 4, 3), 24, 40, (2, 3, 4), lhs_dilation=(1, 2, 2), padding=[(1, 1)] * 3),

@@ -6,12 +6,6 @@
 
 namespace jaxconv {
 
-// The type in which tensor cores add products of T.
-template <class T>
-using Accumulator = Named<is_same<T, i8>    ? Type::i32
-                          : is_same<T, f64> ? Type::f64
-                                            : Type::f32>;
-
 // Takes the next bfloat16 part off two values. Three parts hold all 24 bits of a significand, and two hold 16.
 //
 // Only the last part may be infinite. It meets only the first part of the other operand, which has that operand's sign

@@ -46,6 +46,12 @@ constexpr auto example_of() {
 template <Type type>
 using Named = decltype(example_of<type>());
 
+// The type in which tensor cores add products of T.
+template <class T>
+using Accumulator = Named<is_same<T, i8>    ? Type::i32
+                          : is_same<T, f64> ? Type::f64
+                                            : Type::f32>;
+
 // A kernel's config is a generated struct, whose members the concepts named ...Config declare with these. Each concept
 // has a dataclass of the same name in Python.
 template <class T, class... Members>

@@ -9,7 +9,7 @@ from jaxconv.kernels.epilogue import channel_values, first_epilogue, reduction_s
 from jaxconv.kernels.gather import GemmTile, index_type
 from jaxconv.kernels.geometry import Gemm
 from jaxconv.kernels.source import CType
-from jaxconv.kernels.truncation import longest_run
+from jaxconv.kernels.truncation import longest_run, may_split
 from jaxconv.problem import ITEMSIZE
 
 
@@ -54,9 +54,7 @@ class Layout(Tiling):
 
     @property
     def most_splits(self) -> int:
-        """Partial sums of integers would not be exact as floats."""
-        problem = self.gemm.problem
-        return 1 if problem.dtype == "int8" and problem.sum_dtype != "int32" else self.tile.steps
+        return self.tile.steps if may_split(self.gemm.problem) else 1
 
     @property
     def threads(self) -> int:

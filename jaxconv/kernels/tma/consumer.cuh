@@ -34,7 +34,7 @@ struct Consumer : Seat<C> {
   static constexpr bool promotes = C::run_steps > 0;
 
   int warp, lane;
-  float sums[blocks][n / 2], totals[blocks][n / 2];
+  Accumulator<typename C::In> sums[blocks][n / 2], totals[blocks][n / 2];
 
   JAXCONV_INLINE explicit Consumer(int block_warp)
       : Seat<C>{int(u32(block_warp) / 4)}, warp(u32(block_warp) % 4), lane(ptx::thread_index() % 32) {}
@@ -51,21 +51,21 @@ struct Consumer : Seat<C> {
 
   // A tile's first wgmma overwrites the sums, so they need zeros only if it may have none.
   JAXCONV_INLINE void begin() {
-    if constexpr (promotes) for_sums([](float&, float& total) { total = 0; });
+    if constexpr (promotes) for_sums([](auto&, auto& total) { total = 0; });
     if constexpr (ptx::wgmma_needs_defined_sums || (C::may_be_empty && !promotes)) {
-      for_sums([](float& sum, float&) { sum = 0; });
+      for_sums([](auto& sum, auto&) { sum = 0; });
     }
   }
   JAXCONV_INLINE void fence() {
-    for_sums([](float& sum, float&) { ptx::pin(sum); });
+    for_sums([](auto& sum, auto&) { ptx::pin(sum); });
     ptx::wgmma_fence();
   }
   JAXCONV_INLINE void wait() {
     ptx::wgmma_wait<0>();
-    for_sums([](float& sum, float&) { ptx::pin(sum); });
+    for_sums([](auto& sum, auto&) { ptx::pin(sum); });
   }
   JAXCONV_INLINE void promote() {
-    for_sums([](float& sum, float& total) { total += sum; });
+    for_sums([](auto& sum, auto& total) { total += sum; });
   }
 
   // Issues the products of the slabs at these addresses.

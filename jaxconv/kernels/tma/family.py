@@ -77,6 +77,7 @@ def family(
         kind=kind,
         offered=4,
         takes_prologues=True,
+        takes_int8=True,
     )
 
 

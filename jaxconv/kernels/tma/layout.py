@@ -11,7 +11,7 @@ from jaxconv.kernels.epilogue import first_epilogue, moments_count, stored_bytes
 from jaxconv.kernels.geometry import Gemm, ceil_div, round_up
 from jaxconv.kernels.prologue import Load, load_of
 from jaxconv.kernels.tma.tiling import PROLOGUE_REGISTERS, Tiling
-from jaxconv.kernels.truncation import longest_run, partial_run
+from jaxconv.kernels.truncation import longest_run, may_split, partial_run
 from jaxconv.plan import MAX_MAPS
 from jaxconv.problem import ITEMSIZE, Pass
 
@@ -99,8 +99,8 @@ def operand_dtype(gemm: Gemm) -> str:
 
 
 def has_k_major_filter(gemm: Gemm) -> bool:
-    """wgmma takes TF32 only K-major, so the forward pass asks for its filter with the channel axes swapped."""
-    return gemm.problem.kind is Pass.BACKWARD_DATA or operand_dtype(gemm) == "float32"
+    """wgmma takes TF32 and int8 only K-major, so the forward pass asks for its filter with the channel axes swapped."""
+    return gemm.problem.kind is Pass.BACKWARD_DATA or ITEMSIZE[operand_dtype(gemm)] != 2
 
 
 def has_addressable_target(gemm: Gemm) -> bool:
@@ -305,6 +305,7 @@ class Layout:
         self.is_legal = (
             self.stages >= (2 if self.parts > 1 else 3)
             and self.is_accurate
+            and (self.splits == 1 or may_split(self.gemm.problem))
             and not (self.run_steps and self.tiling.transposes)
             and self._has_threads
             and spare >= 0

@@ -23,6 +23,7 @@ _ELEMENTS = {
     "bfloat16": Element.BFLOAT16,
     "float16": Element.FLOAT16,
     "float32": Element.FLOAT32,
+    "int32": Element.FLOAT32,  # Only stores have it, and they move the bits as they are.
 }
 
 
@@ -42,6 +43,8 @@ def check_addressable(gemm: Gemm, gpu: Gpu) -> None:
         raise UnservedError("it needs a Hopper GPU")
     if problem.sum_dtype == "float64":
         raise UnservedError("wgmma has no float64")
+    if problem.dtype == "int8" and (problem.prologues or problem.finish.varying(Varies.BORDER)):
+        raise UnservedError("int8 takes no prologue and no border")
     narrowest = min(ITEMSIZE[problem.dtype], ITEMSIZE[problem.out_dtype])
     if problem.channels * narrowest % 16 or problem.features * narrowest % 16:
         raise UnservedError("TMA needs the channels of a group in multiples of 16 bytes")

@@ -239,7 +239,7 @@ struct Pipeline {
     TransposedConsumer<C> consumer(warp);
     for (u32 index = first; index < end; index += stride) {
       Tile tile(arguments, index, peer);
-      consumer.for_sums([](float& sum, float&) { sum = 0; });
+      consumer.for_sums([](auto& sum, auto&) { sum = 0; });
 #pragma unroll 1
       for (int step = 0; step < tile.steps; ++step, tile.advance(), loaded.advance(), split.advance()) {
         loaded.wait_until_full();

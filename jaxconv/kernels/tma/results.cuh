@@ -42,7 +42,8 @@ struct Results {
 #pragma unroll
     for (int i = 0; i < fragments; ++i) {
       const int m = i / across * 64, n = i % across * 16;
-      body(i, &sums[(m_start + m) / 64][(n_start + n) / 2], Subtiles<C>::spot(m, n));
+      body(i, convert_all<typename C::Sum, 8>(&sums[(m_start + m) / 64][(n_start + n) / 2]).at,
+           Subtiles<C>::spot(m, n));
     }
   }
   JAXCONV_INLINE Spot in_warp(Spot spot) const { return spot + Subtiles<C>::spot(16 * consumer.warp, 0); }
@@ -71,7 +72,7 @@ struct Results {
       if constexpr (first_staged < C::sink_count) first_buffer = staging.template acquire<Stored<first_staged>>().start;
       if constexpr (C::operand_stages > 0) operands.wait_until_full();
 
-      for_fragments(start, [&](int f, const float* sums, Spot spot) {
+      for_fragments(start, [&](int f, const auto* sums, Spot spot) {
         const auto own_run = [&](int i) { return run_at(own + start + spot + Subtiles<C>::own(0, i)); };
         Epilogue<C>::template express<8>(sums, [&](auto k) { return operand<k>(epilogue, spot, own_run); }, values[f]);
         for_sinks<C, Action::store>([&](auto s) {
@@ -96,9 +97,8 @@ struct Results {
           send(s, Subtile<C, Stored<s>>{first_buffer}, start);
         } else if constexpr (map<s> > 0) {
           const auto subtile = staging.template acquire<Stored<s>>();
-          for_fragments(start, [&](int f, const float*, Spot spot) {
-            subtile.write(in_warp(spot), consumer.lane, values[f][s]);
-          });
+          for_fragments(
+              start, [&](int f, const auto*, Spot spot) { subtile.write(in_warp(spot), consumer.lane, values[f][s]); });
           send(s, subtile, start);
         }
       });
@@ -113,12 +113,13 @@ struct Results {
     reductions.add_to_moments(first_pixels(pixels), first_pixels(C::scatters ? pixels : 1));
     // To the compiler, the next tile's first wgmma reads the sums. This frees their registers for a heavy epilogue.
     if constexpr (C::sink_count > 2 || C::partials > 0 || has_large_operand)
-      consumer.for_sums([](float& sum, float&) { sum = 0; });
+      consumer.for_sums([](auto& sum, auto&) { sum = 0; });
   }
 
   // Few pixels are on a border, so a branch for each keeps its loads out of the way of the rest.
   template <int k, class RunAt>
   JAXCONV_INLINE void add_border(const Epilogue<C>& epilogue, RunAt&& run_at) {
+    static_assert(!is_same<typename C::In, i8>);
     auto& sums = Consumer<C>::promotes ? consumer.totals : consumer.sums;
 #pragma unroll
     for (int i = 0; i < pixels; ++i) {

@@ -65,7 +65,8 @@ struct Subtile {
     return address(fragment.row + coarse.row, {fine.row, fragment.column + coarse.column + fine.column});
   }
 
-  JAXCONV_INLINE void write(Spot fragment, int lane, const float* values) const {
+  template <class Sum>
+  JAXCONV_INLINE void write(Spot fragment, int lane, const Sum* values) const {
     if constexpr (sizeof(T) == 2) {
       u32 pairs[4];
 #pragma unroll

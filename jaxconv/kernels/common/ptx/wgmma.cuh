@@ -25,6 +25,7 @@ JAXCONV_INLINE void wgmma_wait() {
 
 // Keeps the compiler from moving an access to an accumulator, or to an operand's register, across a fence or a wait.
 JAXCONV_INLINE void pin(float& accumulator) { asm volatile("" : "+f"(accumulator)::"memory"); }
+JAXCONV_INLINE void pin(i32& accumulator) { asm volatile("" : "+r"(accumulator)::"memory"); }
 JAXCONV_INLINE void pin(u32& operand) { asm volatile("" : "+r"(operand)::"memory"); }
 
 // CUDA 12's ptxas runs wgmmas one at a time if their accumulators start undefined, even where the first ignores them.
@@ -52,22 +53,24 @@ constexpr bool wgmma_needs_defined_sums = __CUDACC_VER_MAJOR__ < 13;
 #define JAXCONV_N256(F) JAXCONV_N240(F) JAXCONV_EIGHT(F, 123, 124, 125, 126, 127, 128, 129, 130)
 #define JAXCONV_NAME(i) ", %" #i
 #define JAXCONV_BIND(i) , "+f"(d[i - 3])
-#define JAXCONV_ISSUE(N, types, majors)                                                                  \
+#define JAXCONV_BIND_INTEGER(i) , "+r"(d[i - 3])
+#define JAXCONV_ISSUE(N, types, bind, options)                                                           \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; wgmma.mma_async.sync.aligned.m64n" #N types " {%3" \
-               JAXCONV_N##N(JAXCONV_NAME) "}, %0, %1, p, 1, 1" majors "; }"                              \
-               : "+l"(a), "+l"(b), "+r"(flag), "+f"(d[0]) JAXCONV_N##N(JAXCONV_BIND)                     \
+               JAXCONV_N##N(JAXCONV_NAME) "}, %0, %1, p" options "; }"                                   \
+               : "+l"(a), "+l"(b), "+r"(flag) bind(3) JAXCONV_N##N(bind)                                 \
                : "n"(int(!a_k_major)), "n"(int(!b_k_major)))
-#define JAXCONV_WGMMA(N, i, j)                                                              \
-  if constexpr (n == N) {                                                                   \
-    if constexpr (is_same<T, bf16>) JAXCONV_ISSUE(N, "k16.f32.bf16.bf16", ", %" #i ", %" #j); \
-    if constexpr (is_same<T, f16>) JAXCONV_ISSUE(N, "k16.f32.f16.f16", ", %" #i ", %" #j);    \
-    if constexpr (is_same<T, float>) JAXCONV_ISSUE(N, "k8.f32.tf32.tf32", "");                \
+#define JAXCONV_WGMMA(N, i, j)                                                                                    \
+  if constexpr (n == N) {                                                                                         \
+    if constexpr (is_same<T, bf16>) JAXCONV_ISSUE(N, "k16.f32.bf16.bf16", JAXCONV_BIND, ", 1, 1, %" #i ", %" #j); \
+    if constexpr (is_same<T, f16>) JAXCONV_ISSUE(N, "k16.f32.f16.f16", JAXCONV_BIND, ", 1, 1, %" #i ", %" #j);    \
+    if constexpr (is_same<T, float>) JAXCONV_ISSUE(N, "k8.f32.tf32.tf32", JAXCONV_BIND, ", 1, 1");                \
+    if constexpr (is_same<T, i8>) JAXCONV_ISSUE(N, "k32.s32.s8.s8", JAXCONV_BIND_INTEGER, "");                    \
   }
 
 // d (64 x n) = a (64 x k) * b (k x n), plus d if `accumulate`. k is 32 bytes of T, and float means TF32.
 // In each 8 columns, a thread holds rows lane / 4 and lane / 4 + 8 of its warp's 16, at columns 2 * (lane % 4) and next.
 template <class T, int n, bool a_k_major, bool b_k_major>
-JAXCONV_INLINE void wgmma(float (&d)[n / 2], u64 a, u64 b, bool accumulate) {
+JAXCONV_INLINE void wgmma(Accumulator<T> (&d)[n / 2], u64 a, u64 b, bool accumulate) {
   static_assert(n % 16 == 0 && n <= 256 && (sizeof(T) == 2 || (a_k_major && b_k_major)));
   u32 flag = accumulate;
   JAXCONV_WGMMA(16, 11, 12)
