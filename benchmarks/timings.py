@@ -23,7 +23,7 @@ from jaxconv.plan import UnservedError
 from jaxconv.problem import Pass, Problem
 
 STORED = Path(__file__).with_name("timings.jsonl.xz")
-FITTED = ("im2col", "halo", "thin", "depthwise", "mma")
+FITTED = ("im2col", "halo", "thin", "depthwise", "banded", "mma")
 
 
 @dataclass(frozen=True)

@@ -96,8 +96,12 @@ def plan(old: OldChoice, problem: Problem, gpu: Gpu) -> Plan | None:
 
 
 def _printed_as(old: OldChoice, view: Problem, gpu: Gpu) -> Iterator[Any]:
-    """Version 1 had the tilings of this pass with no limit on its sums, with or without its epilogue."""
+    """Version 1 had the tilings of this pass with no limit on its sums, with or without its epilogue.
+
+    It counted each of `thin`'s teams as a split. Those of `toeplitz` are no choice, and follow from its shared memory.
+    """
     family, split = planner.FAMILIES[old.family], re.search(r" split (\d{1,9})$", old.tile)
+    splits = int(split[1]) if split else 1
 
     def shape(tile: str) -> str:
         """A Hopper kernel's stages follow from the room that its epilogue leaves."""
@@ -109,7 +113,7 @@ def _printed_as(old: OldChoice, view: Problem, gpu: Gpu) -> Iterator[Any]:
             if shape(tile) != shape(old.tile):
                 continue
             if hasattr(tiling, "splits"):
-                tiling = replace(tiling, splits=int(split[1]) if split else 1)
+                tiling = replace(tiling, splits=splits)
                 yield replace(tiling, operand_stages=0, flushes=False) if old.family in _HOPPER else tiling
-            elif tile == old.tile:
+            elif old.family == "toeplitz" or layout.splits * getattr(tiling, "teams", 1) == splits:
                 yield tiling

@@ -82,7 +82,7 @@ REWRITTEN = {
     "grouped_fir": ("blocks", layer(2, (90,), 6, 12, (13,), groups=3, window_strides=(2,), padding=[(3, 7)]), {}),
     "strided_stem": (
         "strides",
-        layer(2, (23, 19), 3, 16, (7, 11), window_strides=(4, 4), padding=[(3, 2), (-1, 5)]),
+        layer(2, (23, 19), 3, 16, (7, 11), window_strides=(4, 4), padding=[(3, 2), (1, 5)]),
         {},
     ),
     "strided_volume": (

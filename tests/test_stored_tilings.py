@@ -42,9 +42,15 @@ def without_stages(tile):
     return re.sub(r"( operand)? stages \d+| flushes", "", tile)
 
 
+def as_in_version_1(plan):
+    """There each of thin's teams was a split."""
+    teams = getattr(plan.tiling, "teams", 1)
+    return re.sub(r"(?<= split )\d+", lambda splits: str(int(splits[0]) * teams), plan.tile)
+
+
 def test_version_1_migrates_with_no_choice_lost(sample, tmp_path):
     old, migrated = json.loads(sample(1).read_text())["choices"], jaxconv.Tuning.load(sample(1))
-    assert [(plan.family, without_stages(plan.tile)) for plan in plans(migrated)] == [
+    assert [(plan.family, without_stages(as_in_version_1(plan))) for plan in plans(migrated)] == [
         (each["family"], without_stages(each["tile"])) for each in old
     ]
     assert {each["family"] for each in old if each["problem"]["epilogue"]["bias"]} == planner.FAMILIES.keys() - {

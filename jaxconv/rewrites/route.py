@@ -29,6 +29,7 @@ _WAYS: dict[str, type[Way]] = {
     "pad": Pad,
 }
 _MARGIN = 1.08  # So that a pass stays as it is unless the rewrite clearly gains.
+_TRANSPOSING = 2.5  # The least `copy_factor` in a depthwise layer, whose copies move single elements.
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ class Route:
             sizes.append(inner.elements(result) * ITEMSIZE[inner.out_dtype] + own)
             reducing_us = LAUNCH_US * len(outer.finish.reductions)
         factor = max((way.copy_factor for way in self.ways), default=1)
+        if outer.groups > 1 and outer.channels == outer.features == 1:
+            factor = max(factor, _TRANSPOSING)
         return reducing_us + sum(kernel_us(0, factor * outer.instances * size) for size in sizes)
 
     def cost_us(self, inner_us: float) -> float:

@@ -18,6 +18,8 @@ _LEAST_CHANNELS = 32  # With fewer in the copy, it takes longer than the kernel 
 class Strides(Way):
     """The pixels of x within one stride, along all axes, become the channels of one. The stride is then 1."""
 
+    copy_factor = 1.0  # It moves runs of a whole stride's pixels, and keeps up with memory.
+
     @staticmethod
     def numbers(outer: Problem) -> Iterator[int]:
         """`blocks` does as much for the last axis alone, and may need no copy."""

@@ -154,7 +154,7 @@ void load_matrices(u32 (&matrices)[4], u32 row) {
 }
 template <class T>
 u32 mma_operand(u32 bits) {
-  return !is_same<T, float> ? bits : (~bits & 0x7f800000 ? bits + 0x1000 : bits) & ~0x1fffu;
+  return !is_same<T, float> ? bits : emulator::round_to_tf32(bits);
 }
 template <class T>
 void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {

@@ -109,10 +109,6 @@ struct Copy {
   }
 };
 
-u32 round_to_tf32(u32 bits) {
-  return (bits & 0x7fffffff) > 0x7f800000 ? 0x7fffe000 : (bits + 0xfff + (bits >> 13 & 1)) & ~0x1fffu;
-}
-
 }  // namespace
 
 void tma_load(u32 to, const void* map, u32 barrier, int rank, const int* at, const unsigned short* tap, u32 blocks) {

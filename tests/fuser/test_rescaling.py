@@ -72,6 +72,16 @@ def test_on_the_kernels(backend, name):
     np.testing.assert_array_equal(got, on_cpu(MODELS[name], *drawn()), strict=True)
 
 
+@pytest.mark.parametrize(
+    ("name", "family"), covering.every(4, product(("dequantized", "two_layers"), ("im2col", "halo", "mma")))
+)
+def test_on_each_family_that_takes_int8(backend, name, family):
+    with running_on(backend, pick := Pick(family=family)):
+        got = jax.jit(jaxconv.accelerate(MODELS[name]))(*drawn())
+    assert any(problem.epilogue for problem in pick.offered)
+    np.testing.assert_array_equal(got, on_cpu(MODELS[name], *drawn()), strict=True)
+
+
 @pytest.mark.parametrize(("name", "way"), covering.every(3, product(MODELS, ["lax", "products"])))
 def test_where_no_kernel_runs(name, way, monkeypatch):
     if way == "products":

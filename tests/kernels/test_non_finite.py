@@ -14,6 +14,7 @@ from jaxconv.problem import Pass
 from jaxconv.rewrites.blocks import Blocks
 from jaxconv.rewrites.channels import Join
 from jaxconv.rewrites.route import Route
+from jaxconv.rewrites.strides import Strides
 from jaxconv.rewrites.taps import Span
 from tests import covering, oracle
 from tests.harness import describe, draw, every_candidate, mapped_oracle, passes
@@ -62,6 +63,9 @@ def allowed(problem, plan, tensor, required):
         if isinstance(way, Blocks):
             pixels = way.number * (problem.axes[last].stride if problem.kind is Pass.BACKWARD_DATA else 1)
             required = maximum_filter1d(required, 4 * pixels + 1, last - rank - 1, mode="constant")
+        if isinstance(way, Strides):
+            reach = [axis.stride - 1 if problem.kind is Pass.BACKWARD_DATA else 1 for axis in problem.axes]
+            required = maximum_filter(required, [2 * each + 1 for each in reach], axes=range(-1 - rank, -1))
         if isinstance(way, Join):
             required = within_groups(required, problem.groups, way.number - 1)
     if plan.family == "toeplitz":

@@ -6,23 +6,23 @@ from jaxconv.kernels.epilogue import instructions
 from jaxconv.kernels.geometry import ceil_div
 from jaxconv.kernels.second_launch import second_launch_us
 
-# The constants follow 68 timings of seven passes on an H100, which are too few for `benchmarks.fit` to keep.
+# All constants are fitted to timings on an H100, by `benchmarks.fit`.
 # The cycles that an SM spends on:
-_MMA = 1.3  # One mma instruction.
-_SHARED = 0.7  # Moving 128 bytes to or from shared memory.
-_ISSUE = 0.14  # One instruction of a warp.
-_PIXEL = 0.35  # Loading or storing a block's channels of one pixel, however few they are.
+_MMA = 2.8  # One mma instruction.
+_SHARED = 0.57  # Moving 128 bytes to or from shared memory.
+_ISSUE = 0.11  # One instruction of a warp.
+_PIXEL = 0.54  # Loading or storing a block's channels of one pixel, however few they are.
 
 # The cycles that a block waits for:
-_STEP_WAIT = 260  # A step's barrier and its first loads from shared memory.
-_LOAD_WAIT = 1300  # A row to arrive from memory.
-_OPERAND_WAIT = 500  # A step's operands of the epilogue.
-_BLOCK_WAIT = 2700  # The filter and the first rows, or the sums of the diagonals.
+_STEP_WAIT = 170  # A step's barrier and its first loads from shared memory.
+_LOAD_WAIT = 1100  # A row to arrive from memory.
+_OPERAND_WAIT = 450  # A step's operands of the epilogue.
+_BLOCK_WAIT = 1500  # The filter and the first rows, or the sums of the diagonals.
 
-_ALONE = 1.1  # The time that a block alone takes for a step's work, over the time that it keeps the SM busy.
-_SEGMENT_BYTES = 17  # Memory takes as long as if a block's channels of a pixel were longer by so much.
-_BROKEN_SECTORS = 0.5  # It grows by this share if those are no multiple of 32 bytes.
-_TRAFFIC = 0.076  # Memory's time grows by this share of the bytes that are loaded. Many of those come from L2.
+_ALONE = 0.69  # The time that a block alone takes for a step's work, over the time that it keeps the SM busy.
+_SEGMENT_BYTES = 7.2  # Memory takes as long as if a block's channels of a pixel were longer by so much.
+_BROKEN_SECTORS = 0.72  # It grows by this share if those are no multiple of 32 bytes.
+_TRAFFIC = 0.05  # Memory's time grows by this share of the bytes that are loaded. Many of those come from L2.
 
 
 def cost_us(layout: Layout) -> float:

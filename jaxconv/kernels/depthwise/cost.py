@@ -29,7 +29,7 @@ _ISSUE_CYCLES = 0.89  # For one instruction of a warp, if other warps keep the S
 _LONE_WARP_CYCLES = 0.95  # For one instruction of a warp that runs alone.
 _LOAD_LATENCY = 310  # The wait for one turn's loads.
 _EPILOGUE_WAIT = 1.6  # For each instruction of the epilogue, during which a warp has no load under way.
-_STRAY_SECTOR = 3.0  # For each further sector that a warp's store touches, if its lanes' places lie apart.
+_STRAY_SECTOR = 1.5  # For each further sector that a warp's store touches, if its lanes' places lie apart.
 
 # Memory takes as long as if each run of a pixel's channels were longer by so many bytes:
 _SEGMENT_BYTES = 6.1  # If other blocks take the pixel's other channels.

@@ -43,6 +43,7 @@ class ThinConfig(Config):
     in_parts: bool
     stages: int
     stage_bytes: int
+    row_threads: int
     target_vector: int
     target_pitch: int
     result_vector: int

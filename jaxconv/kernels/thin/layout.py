@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd
+from math import gcd, prod
 
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.epilogue import channel_values, moments_count, reduction_shared_bytes, stored_bytes
@@ -11,6 +11,9 @@ from jaxconv.kernels.prologue import Load, load_of
 from jaxconv.kernels.thin.patch import Patch
 from jaxconv.kernels.truncation import longest_run
 from jaxconv.problem import Pass, Problem
+
+# What a copy into the patch spends on its address: for its column, and for each axis of its row.
+_COLUMN_INSTRUCTIONS, _ROW_INSTRUCTIONS = 15, 7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +96,28 @@ class Layout(Tiling):
     @cached_property
     def stage_bytes(self) -> int:
         return self.patch.bytes + self.is_weight * 32 * self.slices * self.target_pitch
+
+    @property
+    def row_threads(self) -> int:
+        """Those that copy a row of the patch side by side, or 0 if they do better to run on from row to row.
+
+        Copies through registers always do, as they wait for memory once for each run of rounds.
+        """
+        patch = self.patch
+        if self.loads[0].record or patch.vector * patch.itemsize < 4:
+            return 0
+        rows = prod(patch.extents[:-1])
+        columns = patch.lines * patch.line // patch.vector // rows
+        each_row = _ROW_INSTRUCTIONS * max(1, sum(extent > 1 for extent in patch.extents[:-1]))
+
+        def instructions(span: int) -> int:
+            if not span:
+                return ceil_div(rows * columns, self.threads) * (_COLUMN_INSTRUCTIONS + each_row)
+            return ceil_div(columns, span) * (_COLUMN_INSTRUCTIONS + ceil_div(rows, self.threads // span) * each_row)
+
+        # Fewer than 32 threads on a part of a row would split its cache lines among instructions.
+        spans = {min(columns, self.threads // count) for count in range(1, self.warps + 1)}
+        return min((0, *sorted(spans, reverse=True)), key=instructions)
 
     @cached_property
     def filter_bytes(self) -> int:

@@ -34,17 +34,37 @@ template <class C>
 concept ThinConfig = PatchConfig<C> && EpilogueConfig<C> && OperandsConfig<C> && requires {
   are<bool>(C::promotes, C::in_parts);
   are_counts(C::slice, C::warp_down, C::warp_across, C::row_sections, C::column_sections, C::teams, C::unrolled);
-  are_counts(C::stages, C::stage_bytes, C::target_vector, C::target_pitch, C::result_vector);
+  are_counts(C::stages, C::stage_bytes, C::row_threads, C::target_vector, C::target_pitch, C::result_vector);
   are_counts(C::tile_blocks, C::threads, C::shared_bytes);
 };
 
-// Calls body(i) for this thread's share of `count` items. All rounds but the last need no test, so their loads overlap.
+// Calls body(i) for every `step`-th of `count` items. All rounds but the last need no test, so their loads overlap.
+template <int count, int step, int overlap, class Body>
+JAXCONV_INLINE void for_every(u32 first, Body&& body) {
+#pragma unroll overlap
+  for (int round = 0; round < count / step; ++round) body(first + round * step);
+  if (int(first) < count % step) body(first + count / step * step);
+}
+
+// Calls body(i) for this thread's share of `count` items.
 template <class C, int count, int overlap = 8, class Body>
 JAXCONV_INLINE void share_out(Body&& body) {
-  const u32 thread = ptx::thread_index() % C::threads;
-#pragma unroll overlap
-  for (int round = 0; round < count / C::threads; ++round) body(thread + round * C::threads);
-  if (int(thread) < count % C::threads) body(thread + count / C::threads * C::threads);
+  for_every<count, C::threads, overlap>(ptx::thread_index() % C::threads, body);
+}
+
+// Calls body(row, column) for this thread's share. `span` threads take a row side by side, and each keeps to its column
+// for many rows, which saves most of the work on addresses. With a span of 0 the threads run on from row to row.
+template <class C, int rows, int columns, int span, int overlap, class Body>
+JAXCONV_INLINE void share_rows(Body&& body) {
+  if constexpr (span == 0) {
+    share_out<C, rows * columns, overlap>([&](u32 i) { body(i / columns, i % columns); });
+  } else {
+    const u32 thread = ptx::thread_index() % C::threads;
+    if (thread >= C::threads / span * span) return;
+    for_every<columns, span, 4>(thread % span, [&](u32 column) {
+      for_every<rows, C::threads / span, overlap>(thread / span, [&](u32 row) { body(row, column); });
+    });
+  }
 }
 
 // A block's share of the problem: some packs of groups, or a slice of one pack's columns, and every so many tiles.
@@ -56,6 +76,12 @@ struct PatchBlock {
   static constexpr int pack_channels = C::pack * C::source_channels, pack_columns = C::pack * C::columns;
   static constexpr int window_row = pack_channels * C::axes[last].window, margin = C::margins[0],
                        depth_row = margin + window_row + C::margins[1];
+
+  static constexpr int outermost = [] {  // The first axis along which the patch has more than one pixel.
+    int a = 0;
+    while (a < last && C::axes[a].extent == 1) ++a;
+    return a;
+  }();
 
   const Arguments& arguments;
   u32 work = ptx::block_index();  // The members that follow take its digits in turn.
@@ -199,8 +225,9 @@ struct PatchBlock {
     constexpr int vectors = C::line / C::source_vector, channels = C::groups * C::source_channels;
     const int first_channel = first_pack * pack_channels;
     // Copies of 2 bytes go through registers, and wait for memory once for all that overlap.
-    share_out<C, C::lines * vectors, C::source_vector * itemsize == 2 ? 24 : 8>([&](u32 piece) {
-      u32 place = take_digit(piece, vectors) * C::source_vector;
+    constexpr int overlap = C::source_vector * itemsize == 2 ? 24 : 8, row_lines = C::merged ? 1 : C::axes[last].extent;
+    share_rows<C, C::lines / row_lines, row_lines * vectors, C::row_threads, overlap>([&](u32 row, u32 column) {
+      u32 place = take_digit(column, vectors) * C::source_vector;
       const int channel = C::merged ? (place + (channels - 1) * C::lead) % channels : first_channel + place;
       Index offset = first_channel + place, pitch = channels, in_row = 0;
       bool inside = true;
@@ -212,7 +239,7 @@ struct PatchBlock {
           in_row = Index(axis.source) * channels - offset;
           inside = C::skewed || (offset >= 0 && in_row > 0);
         } else {
-          const int at = take_digit(piece, axis.extent);
+          const int at = a == last ? column : a > outermost ? take_digit(row, axis.extent) : a == outermost ? row : 0;
           inside &= u32(first + at) < u32(axis.source);
           offset += (first + at) * pitch, place += at * axis.pitch;
         }

@@ -187,6 +187,7 @@ class Patch:
     def with_tiles(self, volumes: tuple[int, ...]) -> Iterator["Patch"]:
         """For each volume, the tile of at most so many positions that loads and computes the least in vain."""
         options = [even_extents(window.walk.positions, [2**i for i in range(11)]) for window in self.windows]
+        depth = self.pack_channels * prod(window.length for window in self.windows)
         best: dict[int, tuple[float, tuple[int, ...]]] = {}
         for inner in product(*options[1:]):
             size = prod(inner)
@@ -195,7 +196,7 @@ class Patch:
                 tile = (min(volume // size, options[0][-1]) if whole else 1, *inner)
                 extents = [window.extent(count) for window, count in zip(self.windows, tile, strict=True)]
                 loaded = prod(extents[:-1]) * (extents[-1] * self.channels * self.itemsize + 64)
-                computed = (round_up(prod(tile), 32) + volume / 4) * self.packs * (self.depth + self.pack_columns) / 2
+                computed = (round_up(prod(tile), 32) + volume / 4) * self.packs * (depth + self.pack_columns) / 2
                 tiles = prod(ceil_div(w.walk.positions, count) for w, count in zip(self.windows, tile, strict=True))
                 best[volume] = min(best.get(volume, (float("inf"), ())), (tiles * (loaded + computed), tile))
         return (replace(self, tile=tile) for tile in sorted({tile for _, tile in best.values()}))

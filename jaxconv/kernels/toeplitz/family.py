@@ -19,10 +19,10 @@ _THREADS = 256
 _MOST_SUMS = 32  # Fragments of 16 x 8 in a warp.
 
 # The cycles that an H100's SM spends on:
-_MMA = 1.6  # One mma instruction.
-_PLANE_PIXEL = 0.6  # Filling 16 bytes of shared memory.
-_GLOBAL_PIXEL = 1.5  # One pixel's load or store in global memory.
-_TILE = 4000  # The waits of one tile, unless another block hides them.
+_MMA = 1.25  # One mma instruction.
+_PLANE_PIXEL = 1.5  # Filling 16 bytes of shared memory.
+_GLOBAL_PIXEL = 0.85  # One pixel's load or store in global memory.
+_TILE = 810  # The waits of one tile, unless another block hides them.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,7 +194,7 @@ def cost_us(layout: Layout) -> float:
     products = 8 * layout.kernel_rows * layout.row_products
     moved = layout.shared_bytes / 16 * _PLANE_PIXEL + (1 + len(problem.finish.full_dtypes)) * pixels * _GLOBAL_PIXEL
     planes = layout.patch_rows * layout.patch_pitch, layout.kernel_rows * layout.kernel_pitch
-    moved += sum(size * load_of(problem, index).unshared for index, size in enumerate(planes)) / 16
+    moved = moved + sum(size * load_of(problem, index).unshared for index, size in enumerate(planes)) / 16
     rounds = ceil_div(layout.tiles, blocks)
     busy, waits = rounds * (products * _MMA + moved + pixels * instructions(problem) / 16), rounds * _TILE
     all_blocks = problem.instances * problem.groups // 8 * blocks

@@ -23,7 +23,11 @@ JAXCONV_INLINE void load_matrices(u32 (&m)[4], u32 row) {
 // A register of T as `mma` should get it. A float is rounded to TF32, which `mma` would do by truncation.
 template <class T>
 JAXCONV_INLINE u32 mma_operand(u32 bits) {
+#if __CUDA_ARCH__ >= 900  // Ties go to even, in one instruction. The other form takes two.
+  if constexpr (is_same<T, float>) asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#else
   if constexpr (is_same<T, float>) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#endif
   return bits;
 }
 
