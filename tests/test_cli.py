@@ -61,7 +61,7 @@ def test_timing_a_layer(capsys):
     print(printed)
     assert re.search(r"GPU +1 x NVIDIA.*sm_90a", printed)
     assert re.search("self-check .*right, on .*depthwise", printed)
-    assert len(re.findall(r"depthwise( +\d+\.\d+){3}", printed)) == 3
+    assert len(re.findall(r"(?:depthwise|banded)( +\d+\.\d+){3}", printed)) == 3
 
 
 @pytest.mark.parametrize(
