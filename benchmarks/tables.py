@@ -82,7 +82,7 @@ def awkward(rows: Sequence[Row]) -> str:
     )
     cells = ([row["name"], row["pass"], row["us"], row["lax_us"], ratio([row], "lax_us")] for row in slower)
     gain, losers = ratio(paired, "lax_us"), table(("Layer", "Pass", "jaxconv, us", "lax, us", "Over lax"), cells)
-    return f"These {len(paired)} passes are {gain:.1f} times as fast as lax. The losses are:\n\n{losers}"
+    return f"These {len(paired)} passes are {gain:.1f} times as fast as lax. These are over 2% slower:\n\n{losers}"
 
 
 def layers(rows: Sequence[Row]) -> str:
