@@ -1,5 +1,6 @@
 """Prologues in all three passes of every family that takes them, against the oracle."""
 
+import re
 from random import Random
 
 import jax
@@ -138,6 +139,16 @@ def with_every_operand(tensor):
     builder = Builder()
     builder.store(sum((builder.operand("bfloat16", varies) for varies in WAYS), builder.sum), "bfloat16")
     return Prologue(tensor, builder.build())
+
+
+@pytest.mark.parametrize("name", ["3x3", "pointwise", "long_1d"])
+@pytest.mark.parametrize("kind", Pass)
+def test_warpgroups_that_take_turns_share_no_stage(name, kind):
+    case, prologues = LAYERS[name][0], (with_every_operand(kind.operands.strip("w")[0]),)
+    run, (inputs, _) = fused(case, kind, None, "bfloat16", prologues), case_of(case, kind, prologues, "bfloat16")
+    (plans,) = offered(run, inputs, sms=3).values()
+    rings = [re.search(r"stages (\d+).*prologue warpgroups 2", plan.tile) for plan in plans]
+    assert {int(ring[1]) % 2 for ring in rings if ring} == {0}
 
 
 @pytest.mark.emulated

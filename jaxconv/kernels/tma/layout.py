@@ -298,6 +298,10 @@ class Layout:
         stage_bytes = self.raw_scale * self.plane_bytes
         buffer_bytes = warpgroups.count * self.staging_bytes
         self.stages = min(_MOST_STAGES, (free - 2 * buffer_bytes) // stage_bytes)
+        # Two warpgroups that take turns at one prologue keep to their own stages. If a stage passes from one to the
+        # other, compute-sanitizer's racecheck reports a hazard.
+        if self.tiling.prologue_warpgroups > len(self.gemm.problem.prologues):
+            self.stages -= self.stages % 2
         free -= self.stages * stage_bytes
         self.staging_buffers = 2 if self.scatters else min(free // max(1, buffer_bytes), max(2, self.subtiles))
         self.shared_bytes = self.gpu.shared_bytes - (free - self.staging_buffers * buffer_bytes)

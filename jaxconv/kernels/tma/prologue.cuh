@@ -144,15 +144,13 @@ struct SlabPrologue {
   // `ready` on at every step, or it could fall a whole ring behind and take a later phase for the one that it awaits.
   template <int turns, class Tile, class Stages>
   JAXCONV_INLINE void run(Tile& tile, Stages& stages, u32 ready, int& turn) {
+    static_assert(C::stages % turns == 0, "a stage stays with one warpgroup");
     if constexpr (!Tile::changes_channels) keep(tile.template origin<index>(panel, element));
 #pragma unroll 1
     for (int step = 0; step < tile.steps; ++step, tile.advance(), stages.advance(), turn ^= turns - 1) {
       if (turns == 1 || turn == 0) {
         const Origin<C> origin = tile.template origin<index>(panel, element);
         if constexpr (Tile::changes_channels) keep(origin);
-        // In a ring of odd length, the other warpgroup had this stage last. The chain through `empty` and `full` also
-        // orders the two, but compute-sanitizer's racecheck does not follow it.
-        if constexpr (turns > 1 && C::stages % 2) ptx::barrier_wait(ready + 8 * stages.index, stages.parity ^ 1);
         stages.wait_until_full();
         if (first_row < lesser(round_rows, rows) && origin.exists) transform(stages.buffer(), origin);
         ptx::fence_async_proxy();
