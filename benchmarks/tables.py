@@ -1,6 +1,7 @@
 """The rows of each benchmark as Markdown tables. Averages are geometric means."""
 
 from collections.abc import Callable, Iterable, Sequence
+from math import floor
 from statistics import fmean, geometric_mean
 from typing import Any
 
@@ -171,8 +172,9 @@ def mean_of_steps(rows: Sequence[Row]) -> str:
     usual = [gain for gain in gains if gain < _PATHOLOGICAL]
     return (
         f"The {len(gains)} steps are {geometric_mean(gains):.1f} times as fast as on lax in the geometric mean, and "
-        f"each at least {min(gains):.1f} times.\nWithout the {len(gains) - len(usual)} on which lax is pathologically "
-        f"slow, the mean is {geometric_mean(usual):.1f}."
+        f"each at least {floor(10 * min(gains)) / 10} times.\n"
+        f"Without the {len(gains) - len(usual)} on which lax is pathologically slow, "
+        f"the mean is {geometric_mean(usual):.1f}."
     )
 
 
