@@ -7,7 +7,7 @@ from examples import data_parallel, digits
 from jaxconv.runtime.device import present_gpu
 
 
-@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=[pytest.mark.gpu, pytest.mark.autotuned])])
 def test_the_demo_learns(on_gpu, capsys):
     if not on_gpu and present_gpu():
         pytest.skip("JAX would use the GPU")

@@ -111,6 +111,7 @@ def test_a_million_terms_of_one_sign(dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.autotuned
 def test_tf32_rounds_the_largest_float_to_infinity_as_lax_does():
     case = layer(8, (32, 32), 64, 64, (3, 3))
     x, w = np.zeros(case.lhs_shape, np.float32), np.full(case.rhs_shape, 0.5, np.float32)

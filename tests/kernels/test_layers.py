@@ -49,6 +49,7 @@ def test_the_covering_set_reaches_every_pass_of_every_family():
 
 
 @pytest.mark.gpu
+@pytest.mark.autotuned
 @pytest.mark.parametrize("name", ["3x3", "wide", "strided", "transposed", "causal_3d", "long_1d", "depthwise", "tf32"])
 def test_the_planners_choice_matches_lax(name):
     case, settings = LAYERS[name]

@@ -80,6 +80,7 @@ def test_autotune_can_check_int8(backend, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.autotuned
 def test_int8_narrows_as_on_lax():
     case = layer(2, (9, 8), 32, 32, (3, 3))
     operands = drawn(case, "int8", 6)
