@@ -5,7 +5,7 @@ DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>
 EXTRAS := dev$(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo ,cuda13 || echo ,cuda12))
 NATIVE := $(shell find ffi jaxconv tests -name '*.cuh' -o -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test lint package benchmark
+.PHONY: demo test lint package benchmark lock
 
 demo: .venv/installed
 	$(BIN)/python -m examples.digits
@@ -25,7 +25,14 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run -Werror $(NATIVE)
 
-.venv/installed: pyproject.toml CMakeLists.txt $(wildcard ffi/*) jaxconv/kernels/common/arguments.cuh
+# Renews the versions that the other targets install, for every Python and platform.
+lock: .venv/installed
+	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 --upgrade --no-annotate --quiet \
+	  --custom-compile-command 'make lock' --output-file requirements.lock
+
+# pip keeps the locked versions in the second step, which adds jaxconv and the CUDA plugin of that JAX.
+.venv/installed: requirements.lock pyproject.toml CMakeLists.txt $(wildcard ffi/*) jaxconv/kernels/common/arguments.cuh
 	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --requirement requirements.lock
 	$(BIN)/python -m pip install --quiet --editable '.[$(EXTRAS)]'
 	touch $@
