@@ -15,7 +15,7 @@ find_path(
   PATHS /usr/local/cuda
   PATH_SUFFIXES nvidia/cu13/include nvidia/cuda_runtime/include include REQUIRED NO_CACHE)
 
-nanobind_add_module(_ffi STABLE_ABI NB_SUPPRESS_WARNINGS ffi/driver.cc ffi/launcher.cc ffi/module.cc)
+nanobind_add_module(_ffi STABLE_ABI NB_SUPPRESS_WARNINGS ffi/buffers.cc ffi/driver.cc ffi/launcher.cc ffi/module.cc)
 target_compile_features(_ffi PRIVATE cxx_std_20)
 target_compile_options(_ffi PRIVATE -Wall -Wextra)
 target_include_directories(_ffi PRIVATE jaxconv/kernels)

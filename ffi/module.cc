@@ -3,11 +3,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
 #include <memory>
 #include <stdexcept>
 #include <string_view>
 
+#include "buffers.h"
 #include "launcher.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -38,13 +38,14 @@ TensorMapSpec read_map(nb::handle map) {
 
 // Copies a jaxconv.runtime.handlers.Loaded, so that nothing touches Python afterwards.
 Program read_program(nb::handle loaded) {
+  const nb::object plan = loaded.attr("plan");
   std::vector<Launch> launches;
-  for (nb::handle launch : loaded.attr("launches")) {
+  for (nb::handle launch : plan.attr("launches")) {
     const auto cubin = nb::cast<nb::bytes>(loaded.attr("cubins")[launches.size()]);
     const auto shared_bytes = field<unsigned>(launch, "shared_bytes");
     launches.push_back({
         .kernel = &Kernel::intern(std::string(cubin.c_str(), cubin.size()), field<std::string>(launch, "name"),
-                                  field<int>(loaded, "capability"), shared_bytes),
+                                  field<int>(plan, "capability"), shared_bytes),
         .blocks = field<int64_t>(launch, "blocks"),
         .max_blocks = field<int64_t>(launch, "max_blocks"),
         .threads = field<unsigned>(launch, "threads"),
@@ -59,52 +60,12 @@ Program read_program(nb::handle loaded) {
   return Program(field<std::string>(loaded, "driver"), field<int>(loaded, "least_driver_version"), std::move(launches));
 }
 
-// Kernels move 16 bytes at a time, and store some results while they still read operands. Lowering keeps XLA from
-// handing them slices that break either, but a stored program may have been lowered without that.
-void check_placement(const Program& program, const std::vector<ffi::AnyBuffer>& buffers, size_t operands) {
-  const auto name = [&](size_t i) {
-    return i < operands ? "operand " + std::to_string(i) : "result " + std::to_string(i - operands);
-  };
-  const auto start = [&](size_t i) { return reinterpret_cast<uintptr_t>(buffers[i].untyped_data()); };
-  const auto end = [&](size_t i) { return start(i) + buffers[i].size_bytes(); };
-  constexpr auto advice = ". If this program was exported by an older jaxconv, export it again.";
-  for (size_t i = 0; i < buffers.size(); ++i) {
-    if (start(i) % 16 && end(i) > start(i)) throw std::runtime_error(name(i) + " is not aligned to 16 bytes" + advice);
-    for (size_t other = 0; i >= operands && other < i; ++other) {
-      const bool is_same = other < operands && start(i) == start(other) && end(i) == end(other);
-      if (is_same && program.works_in_place(other < 2 ? other : other + 2)) continue;
-      if (std::max(start(i), start(other)) < std::min(end(i), end(other))) {
-        throw std::runtime_error(name(i) + " overlaps " + name(other) + ", which would give wrong values" + advice);
-      }
-    }
+std::vector<Contents> read_contents(nb::handle loaded) {
+  std::vector<Contents> contents;
+  for (nb::handle each : loaded.attr("plan").attr("buffers")) {
+    contents.push_back({type_named(field<std::string>(each, "dtype")), field<size_t>(each, "elements")});
   }
-}
-
-// The workspace's leading axes are the instances, whose number a partitioner may have changed since lowering. A call
-// without a workspace has one.
-Arguments read_buffers(const Program& program, ffi::RemainingArgs operands, ffi::RemainingRets results) {
-  if (operands.size() < 2 || results.size() < 1 ||
-      operands.size() + std::max<size_t>(results.size(), 2) > Arguments::max_buffers) {
-    throw std::runtime_error("a call has two operands, a result and a workspace, and at most " +
-                             std::to_string(Arguments::max_buffers) + " buffers in all");
-  }
-  std::vector<ffi::AnyBuffer> buffers;
-  for (size_t i = 0; i < operands.size(); ++i) buffers.push_back(*operands.get<ffi::AnyBuffer>(i));
-  for (size_t i = 0; i < results.size(); ++i) buffers.push_back(**results.get<ffi::AnyBuffer>(i));
-  check_placement(program, buffers, operands.size());
-
-  Arguments arguments{};
-  const auto set = [&](size_t i, ffi::AnyBuffer buffer) {
-    arguments.set(i, buffer.untyped_data(), buffer.size_bytes());
-  };
-  for (size_t i = 0; i < operands.size(); ++i) set(i < 2 ? i : i + 2, buffers[i]);
-  for (size_t i = 0; i < results.size(); ++i) set(i + (i < 2 ? 2 : operands.size()), buffers[operands.size() + i]);
-  arguments.instances = 1;
-  if (results.size() > 1) {
-    const auto sizes = (*results.get<ffi::AnyBuffer>(1))->dimensions();
-    for (size_t i = 0; i + 1 < sizes.size(); ++i) arguments.instances *= sizes[i];
-  }
-  return arguments;
+  return contents;
 }
 
 // An exception must not cross XLA's C interface.
@@ -125,6 +86,7 @@ struct Handlers {
     static inline ffi::TypeId id;
     static inline XLA_FFI_TypeInfo info = ffi::MakeTypeInfo<State>();
     Program program;
+    std::vector<Contents> contents;
   };
 
   static inline nb::handle loader;
@@ -132,8 +94,10 @@ struct Handlers {
   static ffi::ErrorOr<std::unique_ptr<State>> instantiate(std::string_view plan) {
     nb::gil_scoped_acquire gil;
     std::unique_ptr<State> state;
-    const ffi::Error error =
-        guarded([&] { state.reset(new State{read_program(loader(nb::str(plan.data(), plan.size())))}); });
+    const ffi::Error error = guarded([&] {
+      const nb::object loaded = loader(nb::str(plan.data(), plan.size()));
+      state.reset(new State{read_program(loaded), read_contents(loaded)});
+    });
     if (error.failure()) return ffi::Unexpected(error);
     return state;
   }
@@ -144,7 +108,7 @@ struct Handlers {
 
   static ffi::Error execute(CUstream stream, State* state, ffi::RemainingArgs operands, ffi::RemainingRets results) {
     return guarded([&] {
-      Arguments arguments = read_buffers(state->program, operands, results);
+      Arguments arguments = read_buffers(state->program, state->contents, operands, results);
       state->program.run(stream, arguments);
     });
   }

@@ -86,12 +86,14 @@ class Sink:
     """One result: the value of a node, stored as `dtype`, or reduced over the pixels of each channel.
 
     A reduction has the type of the pass's sums. Moments are two rows: the mean, and the population's variance.
+    Each term of a sum is first halved `halvings` times, which can keep the sum from overflowing.
     """
 
     action: Action
     node: int
     dtype: str | None = None
     per_example: bool = False
+    halvings: int = 0
 
     @property
     def has_examples(self) -> bool:
@@ -127,6 +129,8 @@ class Epilogue:
                 raise ValueError(f"sinks[{index}].node must be from 0 to {len(self.nodes) - 1}, got {sink.node}")
             if (sink.dtype is None or sink.per_example) if sink.action is Action.STORE else sink.dtype is not None:
                 raise ValueError(f"sinks[{index}] must be a store with a dtype, or a reduction without, got {sink}")
+            if not 0 <= sink.halvings <= (most := 64 * (sink.action is Action.SUM)):
+                raise ValueError(f"sinks[{index}].halvings must be from 0 to {most}, got {sink.halvings}")
 
     @cached_property
     def stores(self) -> tuple[Sink, ...]:
@@ -266,8 +270,8 @@ class Builder:
         self._sinks.append(Sink(Action.STORE, value.index, dtype))
         return self.apply(f"to_{dtype}", value)
 
-    def reduce(self, action: Action, value: Value, *, per_example: bool = False) -> None:
-        self._sinks.append(Sink(action, value.index, per_example=per_example))
+    def reduce(self, action: Action, value: Value, *, per_example: bool = False, halvings: int = 0) -> None:
+        self._sinks.append(Sink(action, value.index, per_example=per_example, halvings=halvings))
 
     def build(self, label: str = "") -> Epilogue:
         used = {sink.node for sink in self._sinks}

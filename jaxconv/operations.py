@@ -64,6 +64,7 @@ RULES = {
     "sqrt": Rule("ptx::root({a})", lax.sqrt, 7),
     "rsqrt": Rule("ptx::reciprocal_root({a})", lax.rsqrt, 7),
     "exp": Rule("exp({a})", lax.exp, 11),
+    "exp2": Rule("exp2({a})", lax.exp2, 7),
     "expm1": Rule("expm1({a})", lax.expm1, 24),
     "log": Rule("log({a})", lax.log, 24),
     "log1p": Rule("log1p({a})", lax.log1p, 28),

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 MAX_GRID = 2**31 - 1
 MAX_BUFFERS, MAX_MAPS = 32, 12  # kernels/common/arguments.cuh has room for so many.
@@ -64,6 +65,13 @@ class Launch:
     maps: tuple[TensorMap, ...] = ()
     in_place: tuple[int, ...] = ()
     starts_early: bool = False
+
+
+class Contents(NamedTuple):
+    """What the kernels expect in one of a call's buffers, for each instance."""
+
+    dtype: str
+    elements: int
 
 
 @dataclass(frozen=True)

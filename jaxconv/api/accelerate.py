@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 import jax
 from jax import lax
 from jax.experimental.layout import Format
-from jax.extend.core import jaxpr_as_fun
 
 from jaxconv.api import escapes, options
 from jaxconv.api.install import is_installed
 from jaxconv.api.leftovers import Warner
 from jaxconv.fusion.fuser import Fuser
+from jaxconv.ops.widths import evaluated
 
 T = TypeVar("T")
 
@@ -107,12 +107,12 @@ def _run(thunk: Callable[[], T], roots: list[Any], is_leaf: Callable[[Any], bool
     # Outside jit the equations run one by one, so those in a `jit` had better stay there.
     own = options.current()
     with _collector_paused():
-        jaxpr = Fuser(own, own.gpu if own.fuse else None, inlines=isinstance(_probe(), jax.core.Tracer))(jaxpr)
+        jaxpr = Fuser(own, fuses=True, inlines=isinstance(_probe(), jax.core.Tracer))(jaxpr)
     if own.strict and not is_installed():
         jaxpr = Warner()(jaxpr)
     leaves, tree, gaps = kept
     kept.clear()  # JAX's caches hold on to `traced`.
-    escapes.fill(gaps, jaxpr_as_fun(jaxpr)(False))
+    escapes.fill(gaps, evaluated(jaxpr, False))
     return jax.tree.unflatten(tree, leaves)
 
 

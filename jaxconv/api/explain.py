@@ -15,6 +15,7 @@ from jaxconv.api.remainder import Left, left_to_xla, table_of
 from jaxconv.api.tracing import source_line, trace
 from jaxconv.fusion.bodies import bodies
 from jaxconv.fusion.fuser import Fuser
+from jaxconv.fusion.scopes import Scope
 from jaxconv.gpu import Gpu, floor_us
 from jaxconv.ops import borders
 from jaxconv.ops.fused import FUSED
@@ -117,7 +118,10 @@ def _left_on_lax(problem: Problem, gpu: Gpu) -> Plan:
 def _rows(jaxpr: Any, outer: tuple[str, ...] = ()) -> Iterator[Row]:
     for equation in jaxpr.eqns:
         stack = equation.source_info.name_stack.stack
-        names = (*outer, *(each.name for each in stack if type(each).__name__ == "Scope"))
+        names = (
+            *outer,
+            *(each.name for each in stack if type(each).__name__ == "Scope" and not isinstance(each.name, Scope)),
+        )
         inner = (row for body in bodies(equation.params) for row in _rows(body, names))
         if equation.primitive in (GROUP, FUSED, *KINDS):
             rows = inner if equation.primitive is GROUP else [_row(equation)]
@@ -128,6 +132,8 @@ def _rows(jaxpr: Any, outer: tuple[str, ...] = ()) -> Iterator[Row]:
 
 def _row(equation: JaxprEqn) -> Row:
     kind, convolution = KINDS.get(equation.primitive) or equation.params["kind"], equation.params["convolution"]
+    if convolution.options.choose is _left_on_lax:  # A block around the call may have brought a tuning.
+        convolution = replace(convolution, options=replace(convolution.options, tuning=None))
     problem = convolution.problem(
         kind, [variable.aval for variable in equation.invars[:2]], equation.params["out_dtype"]
     )

@@ -18,6 +18,7 @@ from jaxconv.ops.call import Call
 from jaxconv.ops.convolution import shaped_like
 from jaxconv.ops.limits import TooLargeError
 from jaxconv.ops.mesh import devices_of
+from jaxconv.ops.widths import keeping
 from jaxconv.plan import UnservedError
 from jaxconv.runtime import device
 
@@ -69,7 +70,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: ir.Value, **parameters: Any
         if current.strict:
             raise
         return _laxs_rule[0](ctx, *operands, **parameters)
-    return mlir.lower_fun(ours, multiple_results=False)(ctx.replace(avals_in=avals), *bases)
+    with keeping([*avals, call.out]):
+        return mlir.lower_fun(ours, multiple_results=False)(ctx.replace(avals_in=avals), *bases)
 
 
 def _origin(value: Any, aval: Any) -> tuple[ir.Value, View]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxconv.fusion.scopes import Scope
 from jaxconv.gpu import named_gpu
 from jaxconv.ops.convolution import Options
 from jaxconv.tuning import Tuning
@@ -21,7 +22,7 @@ def current() -> Options:
 
 @contextmanager
 def changed(**changes: Any) -> Iterator[None]:
-    with _context(replace(current(), **changes)):
+    with _context(replace(current(), **changes)), jax.named_scope(Scope.of(changes)):
         yield
 
 

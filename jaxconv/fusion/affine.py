@@ -2,16 +2,20 @@
 
 The gradient of a gate that averages its input is such a shift. The sums after it can then be taken of the base and of
 the slope, by the pass that came before the gate.
+
+The two parts may cancel, so they are computed in float32 or wider. A selection ends the search: where it drops a shift
+that is NaN, a slope of zero would not.
 """
 
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import lax
-from jax.extend.core import Literal, Var
+from jax.extend.core import Var
 
 from jaxconv.fusion.graph import Graph, Node, Role, framed_inputs
 from jaxconv.fusion.views import View
+from jaxconv.ops.epilogue import wide
 
 _SUMS = ("add", "add_any")
 
@@ -29,6 +33,7 @@ class Affine:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._known: dict[tuple[Node, View], Parts | None] = {}
+        self._wide: dict[Node, Node] = {}
 
     def parts(self, node: Node, frame: View) -> Parts | None:
         if (node, frame) not in self._known:
@@ -43,7 +48,7 @@ class Affine:
             ((shift, shift_frame),) = late.values()
             if shift.is_free or shift.size < node.size:  # The power makes ones that the same pass owns.
                 ones = self._like(node, early, primitive=lax.integer_pow_p, params={"y": 0})
-                return Parts(early[0], ones, shift, shift_frame)
+                return Parts(self._widened(early[0], node), ones, shift, shift_frame)
         if not late or not _is_linear(node, [*late]) or any(each.size != node.size for each, _ in late.values()):
             return None
         found = {index: parts for index, each in late.items() if (parts := self.parts(*each))}
@@ -56,21 +61,31 @@ class Affine:
         )
         return first._replace(base=base, slope=first.slope if node.name in _SUMS and early else slope)
 
-    def _like(self, node: Node, inputs: list[Node], **changes: object) -> Node:
-        assert node.equation
-        equation = node.equation.replace(invars=[each.atom for each in inputs], outvars=[Var(node.aval)], **changes)  # type: ignore[arg-type]
+    def _like(self, node: Node, inputs: list[Node], **changes: Any) -> Node:
+        """The node's operation on these inputs, in the wide type."""
+        if node.is_float_cast:
+            return self._widened(inputs[0], node)
+        return self._added(node, [self._widened(each, node) for each in inputs], node, changes)
+
+    def _widened(self, node: Node, place: Node) -> Node:
+        if node.aval.dtype == (dtype := wide(node.aval.dtype)):
+            return node
+        if node not in self._wide:
+            params = {"new_dtype": dtype, "weak_type": False, "sharding": None}
+            self._wide[node] = self._added(
+                place, [node], node, {"primitive": lax.convert_element_type_p, "params": params}
+            )
+        return self._wide[node]
+
+    def _added(self, place: Node, inputs: list[Node], like: Node, changes: dict[str, Any]) -> Node:
+        assert place.equation
+        result = Var(like.aval.update(dtype=wide(like.aval.dtype), weak_type=False))
+        equation = place.equation.replace(invars=[each.atom for each in inputs], outvars=[result], **changes)
         return self._graph.add(equation)[0]
 
 
 def _is_linear(node: Node, late: list[int]) -> bool:
     """In those of its inputs, but for a sum's further term."""
-    if node.name == "select_n":
-        return 0 not in late and all(_is_zero(node.inputs[index]) for index in (1, 2) if index not in late)
     is_product = len(late) == 1 and (node.name == "mul" or (node.name, late) == ("div", [0]))
-    return is_product or node.role is Role.RENAMING or node.name in (*_SUMS, "neg") or node.is_float_cast
-
-
-def _is_zero(node: Node) -> bool:
-    while node.is_free and node.inputs and (node.role is not Role.POINTWISE or node.name == "pvary"):
-        node = node.inputs[0]
-    return isinstance(node.atom, Literal) and node.size == 1 and node.atom.val == 0
+    is_cast = node.keeps_range and wide(node.aval.dtype) == wide(node.inputs[0].aval.dtype)
+    return is_product or is_cast or node.role is Role.RENAMING or node.name in (*_SUMS, "neg")

@@ -7,15 +7,19 @@ An epilogue sums an owned value over the pixels of each channel, of the whole ba
 - So does such a term from within a product, as affine.py has it.
 - The sum of a square follows from a mean and a variance, and a shift moves only the mean.
 
+A part may be far larger than the whole, as where a small factor has moved out. So the parts are scaled down by a power
+of two, until they are no larger than their terms, and only the finished sum is scaled up again. They are all in float32
+or wider, so they add no error beyond that of rounding each term to that type.
+
 A sum that stays with XLA gets the same form. Then equal sums become one, and XLA takes the others in a single sweep.
 """
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
@@ -59,7 +63,7 @@ def _without_extremum(equation: JaxprEqn, graph: Graph) -> JaxprEqn:
     """`a == max(a, b)` is `a >= b`, which still holds where the maximum is stored and `a` is computed again."""
     if equation.primitive is lax.eq_p:
         side, extremum = map(graph.node, equation.invars)
-        if extremum.name in ("max", "min"):
+        if extremum.name in ("max", "min") and extremum.is_float:
             for own, other in (extremum.inputs, extremum.inputs[::-1]):
                 if _are_same(own, side) and extremum.size == max(own.size, other.size):
                     primitive = lax.ge_p if extremum.name == "max" else lax.le_p
@@ -70,11 +74,6 @@ def _without_extremum(equation: JaxprEqn, graph: Graph) -> JaxprEqn:
 def _are_same(first: Node, second: Node) -> bool:
     are_literals = isinstance(first.atom, Literal) and isinstance(second.atom, Literal)
     return first is second or (are_literals and first.size == second.size == 1 and first.atom.val == second.atom.val)
-
-
-def _keeps_range(node: Node) -> bool:
-    """Whether it is a cast that makes no infinity. Loss scaling looks for those."""
-    return node.is_float_cast and jnp.finfo(node.aval.dtype).maxexp >= jnp.finfo(node.inputs[0].aval.dtype).maxexp
 
 
 def _as_sum(node: Node, partial_sums: dict[Node, tuple[Node, View]]) -> tuple[Node, View] | None:
@@ -88,7 +87,7 @@ def _as_sum(node: Node, partial_sums: dict[Node, tuple[Node, View]]) -> tuple[No
     if node.name == "reduce_sum" and node.role is Role.OTHER and node.is_float:
         found = found or ((source, source.frame) if source.frame else None)
         return found and (found[0], frames.summed(found[1], equation.params["axes"]))
-    return found if found and _keeps_range(node) else None
+    return found if found and node.keeps_range else None
 
 
 class _Sums:
@@ -128,7 +127,11 @@ class _Sums:
         if not total:
             axes = self.example if is_chain and self.example.terms >= _FEWEST_TERMS else axes
             total = self._by_xla(self.value, self.value.frame, axes)
-        return self._call(totals.finished, (left, axes, aval), total) if total else None
+        if total.role is Role.SUM and total.summed:  # It is its own only part, so it needs no scale.
+            axes, is_owned = replace(axes, is_scaled=False), total.is_owned
+            total = self._sum(total.inputs[0], total.summed, Action.SUM, axes)
+            total.is_owned |= is_owned
+        return self._call(totals.finished, (left, axes, aval), total)
 
     def _by_xla(self, node: Node, frame: View, axes: Axes) -> Node:
         found = self._known(node, frame, axes) or self._scaled(node, frame, axes, partial(self._by_xla, axes=axes))
@@ -185,7 +188,7 @@ class _Sums:
     def _scaled(self, node: Node, frame: View, axes: Axes, total: _Total) -> Node | None:
         """The sum of a value that is another one but for its shape, its type or a factor."""
         inputs = [] if self.is_statistic and rounds(node) else framed_inputs(node, frame)
-        if inputs and (node.role is Role.RENAMING or _keeps_range(node)):
+        if inputs and (node.role is Role.RENAMING or node.keeps_range):
             return total(*inputs[0])
         if inputs and node.name == "neg" and (found := total(*inputs[0])):
             return self._call(totals.applied, lax.neg, found)
@@ -196,7 +199,7 @@ class _Sums:
 
     def _moments(self, node: Node, frame: View, axes: Axes) -> Node | None:
         inputs = framed_inputs(node, frame)
-        is_same = node.role is Role.RENAMING or (_keeps_range(node) and not rounds(node))
+        is_same = node.role is Role.RENAMING or (node.keeps_range and not rounds(node))
         if inputs and is_same and (found := self._moments(*inputs[0], axes)):
             return found
         if self._is_owned(node, frame):
@@ -239,7 +242,7 @@ class _Sums:
         key, framer = (node, frame.factors, axes, action), self.value.framer
         result = self.known[key] = self.known.get(key) or self._call(totals.pixel_sum, (frame, axes, action), node)
         result.role, result.action, result.per_example = Role.SUM, action, axes.per_example
-        result.summed, result.framer = frame, result.framer or framer
+        result.summed, result.framer, result.halvings = frame, result.framer or framer, axes.halvings_for(action)
         result.is_statistic |= self.is_statistic
         return result
 

@@ -9,7 +9,9 @@ from weakref import WeakKeyDictionary
 
 import jax
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+from jaxconv.ops.widths import evaluated
 
 # Outside jit, an inner jit is compiled again unless it gets the same jaxpr as before.
 _rewritten: WeakKeyDictionary[Any, dict["Walk", Any]] = WeakKeyDictionary()
@@ -84,7 +86,7 @@ class Walk:
 
     def _called(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         jaxpr, shapes = jax.make_jaxpr(lambda: function(*args, **kwargs), return_shape=True)()
-        return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(self(jaxpr))())
+        return jax.tree.unflatten(jax.tree.structure(shapes), evaluated(self(jaxpr)))
 
     def _traced(self, traced: Any) -> Any:
         args, kwargs = jax.tree.unflatten(traced.in_tree, traced.jaxpr.in_avals)

@@ -80,6 +80,16 @@ def leading_to(equations: Sequence[JaxprEqn], results: Iterable[Any]) -> list[Ja
     return kept[::-1]
 
 
+def retyped(chain: Iterable[JaxprEqn], operands: Sequence[Any], dtype: np.dtype) -> list[JaxprEqn]:
+    """Copies that give this type, of equations that each read only the one before. The first reads the `operands`."""
+    copies = []
+    for equation in chain:
+        aval: Any = equation.outvars[0].aval
+        copies.append(equation.replace(invars=[*operands], outvars=[Var(aval.update(dtype=dtype, weak_type=False))]))
+        operands = copies[-1].outvars
+    return copies
+
+
 def readers_of(equations: Sequence[JaxprEqn], results: Sequence[Any]) -> Readers:
     readers: Readers = defaultdict(list)
     for reader, atoms in (*((each, each.invars) for each in equations), (None, results)):

@@ -12,54 +12,75 @@ from jaxconv.fusion.bodies import Walk, primitives_in
 from jaxconv.fusion.calls import in_shard_map
 from jaxconv.fusion.casts import with_casts_joined
 from jaxconv.fusion.epilogues import with_epilogues
+from jaxconv.fusion.faults import first_sound
 from jaxconv.fusion.flatten import Equations, leading_to
 from jaxconv.fusion.inputs import with_inputs
 from jaxconv.fusion.layers import with_plain_layers
 from jaxconv.fusion.passes import is_transposed
 from jaxconv.fusion.program import with_passes
 from jaxconv.fusion.rescaling import with_float_sums
-from jaxconv.gpu import Gpu
+from jaxconv.fusion.scopes import options_at
 from jaxconv.ops.convolution import Options
 from jaxconv.ops.fused import FUSED
 from jaxconv.ops.group import GROUP
 from jaxconv.ops.policies import AsForLax, is_mark
 from jaxconv.ops.primitives import KINDS
+from jaxconv.ops.widths import keeping_all_of
 
 
 @dataclass(frozen=True)
 class Fuser(Walk):
     """Without `inlines`, a `jit` among the outermost equations stays. Differentiation wrote all of a `gradient`.
 
-    It gives the passes epilogues if it has a `gpu` for which to price them.
+    If it `fuses`, it gives epilogues to the passes whose options allow that, and name a GPU for which to price them.
     """
 
     wanted = frozenset(each.name for each in (lax.conv_general_dilated_p, FUSED, *KINDS))
 
     options: Options
-    gpu: Gpu | None = None
+    fuses: bool = False
     inlines: bool = True
     gradient: bool = False
 
     def rewritten(self, jaxpr: Any) -> Any:
+        attempts = [partial(each._rewritten, jaxpr) for each in dict.fromkeys([self, replace(self, fuses=False)])]
+        with keeping_all_of(jaxpr):
+            return first_sound(attempts, jaxpr, strict=self.options.strict)
+
+    def _rewritten(self, jaxpr: Any) -> Any:
         flat = Equations(inlines=self.inlines)
         for equation in jaxpr.eqns:
             flat.add(equation)
-        results, equations = flat.read(jaxpr.outvars), []
-        inner = [replace(self, inlines=True, gradient=each) for each in (self.gradient, True)]
-        for equation in leading_to(flat.list, results):
-            equations.append(inner[is_transposed(equation.source_info.name_stack)].with_bodies(equation))
-        rescaled = with_float_sums(equations, results) if self.gpu and self.inlines else equations
+        results = flat.read(jaxpr.outvars)
+        equations = [self._within(each).with_bodies(each) for each in leading_to(flat.list, results)]
+        fused = {each.outvars[0]: own for each in equations if (own := self._fusing(each))}
+        rescaled = with_float_sums(equations, results, fused)
         equations, results = with_passes(rescaled, results, self.options, self.gradient)
-        if self.gpu and self.inlines:
+        if (options := next(iter(fused.values()), None)) and (gpu := options.gpu):
             is_differentiated = self.gradient or any(is_transposed(each.source_info.name_stack) for each in equations)
             if is_differentiated:
                 equations, results = _without_marks(equations, results)
             equations, results = with_plain_layers(equations, results, is_differentiated=is_differentiated)
-            equations, results = with_epilogues(*with_inputs(equations, results, self.gpu), self.gpu)
-            equations = with_casts_joined(equations, results, self.options)
+            equations, results = with_epilogues(*with_inputs(equations, results, gpu), gpu)
+            equations = with_casts_joined(equations, results, options)
         # JAX expands the high primitives of a jaxpr only if that says so, and a checkpoint's name can be one.
         is_high = jaxpr.is_high or "call_hi_primitive" in primitives_in(jaxpr.replace(eqns=equations))
         return jaxpr.replace(eqns=equations, outvars=results, is_high=is_high)
+
+    def _within(self, equation: JaxprEqn) -> "Fuser":
+        """The one for the equation's bodies."""
+        if not primitives_in(equation.params):
+            return self
+        is_gradient = self.gradient or is_transposed(equation.source_info.name_stack)
+        return Fuser(options_at(equation, self.options), self.fuses, inlines=True, gradient=is_gradient)
+
+    def _fusing(self, equation: JaxprEqn) -> Options | None:
+        """The options of a convolution that is to be fused."""
+        if not (self.fuses and self.inlines and equation.primitive.name in self.wanted):
+            return None
+        own = equation.params.get("convolution")
+        options = own.options if own else options_at(equation, self.options)
+        return options if options.fuse and options.gpu else None
 
     def with_bodies(self, equation: JaxprEqn) -> JaxprEqn:
         if equation.primitive is GROUP or self.wanted.isdisjoint(primitives_in(equation.params)):

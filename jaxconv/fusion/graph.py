@@ -11,6 +11,7 @@ from enum import Enum, auto
 from math import prod
 from typing import Any
 
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxconv.epilogue import Action
@@ -60,6 +61,7 @@ class Node:
     is_statistic: bool = False  # A sum that comes back into pointwise work of the size of its terms.
     action: Action = Action.SUM
     per_example: bool = False
+    halvings: int = 0
     summed: View | None = None  # The frame of a sum's terms.
     base: "Node" = field(init=False)  # What it is a renaming of, or else itself.
 
@@ -85,6 +87,11 @@ class Node:
     @property
     def is_float_cast(self) -> bool:
         return self.name == "convert_element_type" and self.is_float and self.inputs[0].is_float
+
+    @property
+    def keeps_range(self) -> bool:
+        """Whether it is a cast between floats that makes no infinity. Loss scaling looks for those."""
+        return self.is_float_cast and jnp.finfo(self.aval.dtype).maxexp >= jnp.finfo(self.inputs[0].aval.dtype).maxexp
 
     @property
     def sources(self) -> list["Node"]:
@@ -161,7 +168,7 @@ def takes_epilogue(equation: JaxprEqn) -> bool:
 
 def is_regular_pass(equation: JaxprEqn, operand_types: Sequence[str] = FLOATS) -> bool:
     """Whether it is a pass that gives floats, on images [*instances, batch, *sizes, channels] that we can divide."""
-    if equation.primitive not in KINDS:
+    if equation.primitive not in KINDS or not equation.params["convolution"].options.fuse:
         return False
     convolution, atoms = equation.params["convolution"], (*equation.invars, *equation.outvars)
     is_served = all(is_viewable(atom) and type_of(atom).dtype.name in operand_types for atom in atoms)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from jaxconv.epilogue import Action, Epilogue, Prologue, Sink
 from jaxconv.fusion import frames
@@ -23,6 +23,7 @@ from jaxconv.ops.convolution import Convolution
 from jaxconv.ops.epilogue import merged
 from jaxconv.ops.fused import Fusion
 from jaxconv.ops.primitives import KINDS
+from jaxconv.ops.widths import evaluated
 from jaxconv.problem import Pass, Problem
 
 _CAN_FAIL = ("log", "log1p", "power", "rsqrt", "sqrt")
@@ -127,9 +128,11 @@ class Group:
         sink, batch = self.fusion.epilogue.sinks[result.place], len(self.fusion.convolution.mapped)
         if sink.per_example and not result.wanted.per_example:
             array = merged(sink.action, array, (batch,))
+        factor = 2.0 ** (sink.halvings - result.wanted.halvings)
         if sink.action is Action.MOMENTS and result.wanted.action is Action.SUM:
-            array = jnp.unstack(array, axis=-2)[0] * float(prod(shape[batch + result.wanted.per_example : -1]))
-        return array
+            array = jnp.unstack(array, axis=-2)[0]
+            factor *= prod(shape[batch + result.wanted.per_example : -1])
+        return array if factor == 1 else array * factor
 
 
 _fused = jax.jit(Group.run, static_argnums=0)
@@ -152,7 +155,7 @@ def _grouped(
     assert place.equation
     outputs, nodes = record.outputs if record else [place], [e.node if isinstance(e, Leaf) else e for e in inputs]
     results = (
-        Result(index, node.frame, Sink(node.action, 0, per_example=node.per_example))
+        Result(index, node.frame, Sink(node.action, 0, per_example=node.per_example, halvings=node.halvings))
         for index, node in zip(record.places if record else (), outputs, strict=False)
     )
     leaves = ((each.frame, each.axes) if isinstance(each, Leaf) else None for each in inputs)
@@ -204,5 +207,5 @@ def _as_written(
     nodes = sorted({node for node in replaced if node.atom not in given}, key=lambda node: node.index)
     information = jax.api_util.debug_info("jaxconv", _as_written, (), {}).with_unknown_names()
     jaxpr = Jaxpr((), [*given], [node.atom for node in outputs], [*map(equation, nodes)], debug_info=information)
-    results = jaxpr_as_fun(ClosedJaxpr(jaxpr, ()))(*(typed_like(each, atom.aval) for atom, each in given.items()))
+    results = evaluated(ClosedJaxpr(jaxpr, ()), *(typed_like(each, atom.aval) for atom, each in given.items()))
     return [here(lax.convert_element_type(each, each.dtype)) for each in results]

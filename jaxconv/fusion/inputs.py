@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxconv.fusion.calls import inlined
 from jaxconv.fusion.copies import Copies, Copy, Link
-from jaxconv.fusion.flatten import Equations, leading_to, placement, readers_of
+from jaxconv.fusion.flatten import Equations, leading_to, placement, readers_of, retyped, variables
 from jaxconv.fusion.graph import is_regular_pass
 from jaxconv.fusion.pieces import in_pieces, with_sums_in_pieces
 from jaxconv.fusion.upsampling import Upsampled
@@ -19,15 +19,20 @@ from jaxconv.ops.primitives import KINDS
 from jaxconv.problem import Pass
 
 _ROUNDS = 5  # Enough for padding, pieces of both of a pass's images, and the upsampling of a piece.
+_MOVES = frozenset(["broadcast_in_dim", "copy", "pvary", "reshape", "reshard", "rev", "slice", "squeeze", "transpose"])
 
 
 class _Rewrite(NamedTuple):
-    """`layer.run` gives the `result` from the `operands`, and the equations of the `skipped` values go."""
+    """`layer.run` gives the `result` from the `operands`, and the equations of the `skipped` values go.
+
+    The equations `ahead` give an operand that the program lacks.
+    """
 
     layer: Upsampled
     operands: Sequence[Any]
     result: Var
     skipped: Sequence[Var]
+    ahead: Sequence[JaxprEqn] = ()
 
 
 def with_inputs(equations: list[JaxprEqn], results: list[Any], gpu: Gpu) -> tuple[list[JaxprEqn], list[Any]]:
@@ -41,11 +46,20 @@ def with_inputs(equations: list[JaxprEqn], results: list[Any], gpu: Gpu) -> tupl
 
 def _without_copies(equations: list[JaxprEqn], results: list[Any], gpu: Gpu) -> tuple[list[JaxprEqn], list[Any]] | None:
     finder = _Finder(equations, results, gpu)
-    if not (rewrites := {each.outvars[0]: found for each in equations if (found := finder.rewrite(each))}):
+    rewrites, skipped, gone = dict[Var, _Rewrite](), set[Var](), set[Var]()
+    for equation in equations:
+        # A copy that changes nothing is its own transpose, so the passes on both sides claim it. The first gets it.
+        if (found := finder.rewrite(equation)) and gone.isdisjoint(variables(found.operands)):
+            rewrites[equation.outvars[0]] = found
+            skipped.update(found.skipped)
+            gone.update(each for each in found.skipped if each is not found.result)
+    if not rewrites:
         return None
-    written, skipped = Equations(inlines=True), {each for found in rewrites.values() for each in found.skipped}
+    written = Equations(inlines=True)
     for equation in equations:
         if found := rewrites.get(equation.outvars[0]) if equation.outvars else None:
+            for each in found.ahead:
+                written.add(each)
             new = inlined(written, equation, Upsampled.run, found.layer, written.read(found.operands))
             written.replace([found.result], new)
         elif skipped.isdisjoint(equation.outvars):
@@ -95,12 +109,29 @@ class _Finder:
             later = [each.copy for each in chain[index:] if each.copy.factors == copy.factors]
             if is_renaming or chain[0].copy.fills != copy.fills != later[-1].fills:
                 continue
+            first, result, skipped = value, equation.outvars[0], []
             if kind is Pass.BACKWARD_DATA:
-                layer = Upsampled(kind, convolution, copy, type_of(value))
-                yield _Rewrite(layer, equation.invars, value, _values(chain[: index + 1]))
-            else:
-                layer = Upsampled(kind, convolution, copy, type_of(equation.outvars[0]))
-                yield _Rewrite(layer, [value, equation.invars[1]], equation.outvars[0], [])
+                first, result, skipped = equation.invars[0], value, _values(chain[: index + 1])
+            layer, second = Upsampled(kind, convolution, copy, type_of(result)), equation.invars[1]
+            if kind is Pass.BACKWARD_WEIGHT or layer.terms == 1:
+                yield _Rewrite(layer, [first, second], result, skipped)
+            elif type_of(first).dtype == type_of(second).dtype and (found := self._unrounded(second)):
+                yield _Rewrite(layer, [first, found[0]], result, skipped, found[1])
+
+    def _unrounded(self, w: Any) -> tuple[Any, list[JaxprEqn]] | None:
+        """The filter in 32 bits or more, if the program has it so, and the new equations that lead to it."""
+        moves = []
+        while type_of(w).dtype.itemsize < 4:
+            maker = self.makers.get(w) if isinstance(w, Var) else None
+            if not maker or len(maker.invars) != 1 or any(placement(maker)):
+                return None
+            (w,) = maker.invars
+            if maker.primitive.name in _MOVES:
+                moves.append(maker)
+            elif maker.primitive is not lax.convert_element_type_p or type_of(w).dtype != "float32":
+                return None
+        ahead = retyped(reversed(moves), [w], type_of(w).dtype)
+        return ahead[-1].outvars[0] if ahead else w, ahead
 
 
 def _values(chain: Sequence[Link]) -> list[Var]:

@@ -1,7 +1,8 @@
 """Writes a region once for each of its pieces, so that its channels are never concatenated or split in memory.
 
 A pass gets a slice of its filter for each piece. If the pieces are its operand, its results are added, which an
-epilogue does. If they are its result, each can have an epilogue of its own.
+epilogue does. They may cancel, so they stay in float32 until then. If the pieces are its result, each can have an
+epilogue of its own.
 """
 
 from collections import defaultdict
@@ -29,10 +30,9 @@ from jaxconv.ops.convolution import Convolution
 from jaxconv.ops.epilogue import wide
 from jaxconv.ops.primitives import KINDS, bind
 from jaxconv.plan import UnservedError
-from jaxconv.problem import ITEMSIZE, Pass
+from jaxconv.problem import Pass
 
 _MOST_PIECES = 8
-_MOST_ADDED = 3  # Of 16-bit results. Each but the last rounds the sum so far once more.
 
 Pieces = tuple[tuple[int, int], ...]
 Program = tuple[list[JaxprEqn], list[Any]]
@@ -92,12 +92,11 @@ def _pays(region: Region, gpu: Gpu) -> bool:
             kind = KINDS[equation.primitive]
             whole = equation.params["convolution"].problem(kind, [*map(type_of, equation.invars)], dtype)
             adds = kind is not Pass.BACKWARD_WEIGHT and tensor != kind.result
-            if adds and ITEMSIZE[dtype.name] == 2 and len(pieces) > _MOST_ADDED:
-                return False
             saved_us += planner.cheapest(whole, gpu).cost_us
             for start, end in pieces:
                 width: dict[str, Any] = {"channels" if tensor == "x" else "features": end - start}
-                added = layer_epilogue(Layer(residual=dtype.name), dtype.name) if adds and start else None
+                stored = dtype.name if end == pieces[-1][1] else whole.sum_dtype
+                added = layer_epilogue(Layer(residual=whole.sum_dtype if start else None), stored) if adds else None
                 saved_us -= planner.cheapest(replace(whole, epilogue=added, **width), gpu).cost_us
         return saved_us > 0
     return False
@@ -164,16 +163,17 @@ class _Writer:
 
 def _divided(settings: tuple[Pass, Convolution, str, Pieces, Any], *arrays: jax.Array) -> list[jax.Array]:
     kind, convolution, tensor, pieces, out = settings
-    count, axis = len(pieces), -2 if tensor == "x" else -1
+    axis = -2 if tensor == "x" else -1
     if kind is Pass.BACKWARD_WEIGHT:
         pairs = [(each, arrays[-1]) for each in arrays[:-1]] if tensor == "x" else [(arrays[0], y) for y in arrays[1:]]
         return [typed_like(jnp.concatenate([bind(kind, convolution, out.dtype, *pair) for pair in pairs], axis), out)]
     *images, w = arrays
     filters = (lax.slice_in_dim(w, start, end, axis=w.ndim + axis) for start, end in pieces)
-    results = [
-        bind(kind, convolution, out.dtype, *pair) for pair in zip(images * (count // len(images)), filters, strict=True)
-    ]
-    return results if tensor == kind.result else [typed_like(sum(results[1:], results[0]), out)]
+    if tensor == kind.result:
+        return [bind(kind, convolution, out.dtype, *images, each) for each in filters]
+    unfinished, dtype = convolution.unfinished(out.dtype, w.dtype)
+    terms = [bind(kind, unfinished, dtype, *pair) for pair in zip(images, filters, strict=True)]
+    return [typed_like(sum(terms[1:], terms[0]), out)]
 
 
 def _summed(settings: tuple[View, int, Any], *pieces: jax.Array) -> list[jax.Array]:

@@ -1,7 +1,7 @@
 """The equations that an epilogue can compute, each as operations of its record."""
 
 from collections.abc import Callable, Sequence
-from math import inf, log, prod
+from math import inf, prod
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxconv.epilogue import Builder, Input, Value
-from jaxconv.fusion.bodies import bodies
+from jaxconv.fusion.bodies import bodies, primitives_in
 from jaxconv.fusion.flatten import placement
 from jaxconv.fusion.views import has_views, type_of
 from jaxconv.problem import FLOATS, RECORD_TYPES
@@ -22,7 +22,7 @@ def _as(operation: str) -> Translation:
     return lambda builder, _, *inputs: builder.apply(operation, *inputs)
 
 
-def _rounded(builder: Builder, value: Input, atom: Any) -> Input:
+def rounded(builder: Builder, value: Input, atom: Any) -> Input:
     if isinstance(value, Value):
         return builder.apply(f"to_{type_of(atom).dtype}", value)
     with np.errstate(over="ignore"):
@@ -32,7 +32,7 @@ def _rounded(builder: Builder, value: Input, atom: Any) -> Input:
 def _cast(builder: Builder, equation: JaxprEqn, value: Input) -> Input:
     if type_of(equation.outvars[0]).dtype == "int8":
         return _whole("to_int8")(builder, equation, value)
-    return value if is_widening(equation) else _rounded(builder, value, equation.outvars[0])
+    return value if is_widening(equation) else rounded(builder, value, equation.outvars[0])
 
 
 def _comparison(operation: str, *, swaps: bool = False) -> Translation:
@@ -40,21 +40,21 @@ def _comparison(operation: str, *, swaps: bool = False) -> Translation:
 
     def translated(builder: Builder, equation: JaxprEqn, *inputs: Input) -> Input:
         if 0 not in inputs or type_of(equation.invars[0]).dtype == "float16":
-            inputs = tuple(_rounded(builder, each, equation.invars[0]) for each in inputs)
+            inputs = tuple(rounded(builder, each, equation.invars[0]) for each in inputs)
         return builder.apply(operation, *inputs[:: -1 if swaps else 1])
 
     return translated
 
 
 def _whole(operation: str) -> Translation:
-    return lambda builder, equation, a: builder.apply(operation, _rounded(builder, a, equation.invars[0]))
+    return lambda builder, equation, a: builder.apply(operation, rounded(builder, a, equation.invars[0]))
 
 
 def _power(builder: Builder, equation: JaxprEqn, base: Input) -> Input:
     return (base if isinstance(base, Value) else builder.constant(base)) ** equation.params["y"]
 
 
-_SAME_NAMES = "abs sign clamp sqrt rsqrt exp expm1 log log1p tanh logistic erf erfc sin cos"
+_SAME_NAMES = "abs sign clamp sqrt rsqrt exp exp2 expm1 log log1p tanh logistic erf erfc sin cos"
 _OTHER_NAMES = {"add": "add", "add_any": "add", "sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negate"}
 _OTHER_NAMES |= {"max": "maximum", "min": "minimum", "pow": "power"}
 COMPARISONS = {
@@ -72,25 +72,32 @@ _TRANSLATIONS: dict[str, Translation] = {
     **dict.fromkeys(("copy", "name", "stop_gradient", "pvary"), lambda builder, _, a: a),
     **COMPARISONS,
     "convert_element_type": _cast,
-    "reduce_precision": lambda builder, equation, a: _rounded(builder, a, equation.invars[0]),
+    "reduce_precision": lambda builder, equation, a: rounded(builder, a, equation.invars[0]),
     **{name: _whole(name) for name in ("floor", "ceil", "round")},
     "integer_pow": _power,
     "square": lambda builder, _, a: builder.apply("multiply", a, a),
     "one_minus_square": lambda builder, _, a: builder.apply("add", 1.0, a) * builder.apply("subtract", 1.0, a),
     "fmuladd": lambda builder, _, a, b, c: builder.apply("multiply", a, b) + c,
-    "exp2": lambda builder, _, a: builder.apply("exp", builder.apply("multiply", a, log(2))),
     "select_n": lambda builder, _, which, no, yes: builder.apply("select", which, yes, no),
     "is_finite": lambda builder, equation, a: builder.apply(
-        "less", builder.apply("abs", _rounded(builder, a, equation.invars[0])), inf
+        "less", builder.apply("abs", rounded(builder, a, equation.invars[0])), inf
     ),
 }
 _CALLS = ("custom_jvp_call", "jit")
+# The parameters that the translations read or may ignore. With a value for any other, an equation stays with XLA.
+_PARAMETERS = frozenset(
+    ["exponent_bits", "mantissa_bits", "new_dtype", "rounding_method", "sharding", "weak_type", "y", "name", "axes"]
+)
+DECISIONS = frozenset(["lt", "le", "gt", "ge", "floor", "ceil", "round"])
+LIMITED = frozenset(["div", "integer_pow", "log", "log1p", "pow", "rsqrt", "sqrt"])  # In their domain.
 
 
 def is_pointwise(equation: JaxprEqn) -> bool:
     """Activations with derivatives of their own are calls, which count if all in them does."""
     name, parameters = equation.primitive.name, equation.params
-    if len(equation.outvars) != 1 or equation.effects or any(placement(equation)) or parameters.get("accuracy"):
+    if len(equation.outvars) != 1 or equation.effects or any(placement(equation)):
+        return False
+    if name not in _CALLS and any(value is not None for key, value in parameters.items() if key not in _PARAMETERS):
         return False
     if not all(map(_has_record_type, (*equation.invars, *equation.outvars))):
         return _is_int8_cast(equation)
@@ -131,8 +138,12 @@ def translated(builder: Builder, equation: JaxprEqn, inputs: Sequence[Input]) ->
     def read(atoms: Sequence[Any]) -> list[Input]:
         return [float(atom.val) if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
+    names = primitives_in(body)
+    is_guarded = not (DECISIONS.isdisjoint(names) or LIMITED.isdisjoint(names))  # See guards.py.
     for inner in body.eqns:
-        values.update(zip(inner.outvars, translated(builder, inner, read(inner.invars)), strict=True))
+        for variable, value in zip(inner.outvars, translated(builder, inner, read(inner.invars)), strict=True):
+            is_narrow = type_of(variable).dtype.name in ("bfloat16", "float16")
+            values[variable] = rounded(builder, value, variable) if is_guarded and is_narrow else value
     return read(body.outvars)
 
 

@@ -10,9 +10,11 @@ from jax.extend.core import JaxprEqn, Var
 from jaxconv.fusion.flatten import POINTWISE, Equations, Readers, leading_to, readers_of, variables
 from jaxconv.fusion.passes import Replacement, is_transposed
 from jaxconv.fusion.readings import Seen
+from jaxconv.fusion.scopes import options_at
 from jaxconv.fusion.views import IrregularError, View, Views, is_viewable, shape_of, step_of
 from jaxconv.ops.call import Call
 from jaxconv.ops.convolution import Options
+from jaxconv.ops.limits import TooLargeError
 from jaxconv.ops.primitives import PRIMITIVES
 
 # Activations such as ReLU are custom calls.
@@ -27,18 +29,18 @@ def with_passes(
     readers = readers_of(equations, results)
     written, views, absorbed = Equations(inlines=False), Views(), set[Var]()
 
-    def replace(equation: JaxprEqn) -> None:
+    def replace(equation: JaxprEqn, options: Options) -> None:
         operands, (result,) = written.read(equation.invars), equation.outvars
         call, source = Call.of(equation.params, [each.aval for each in operands], result.aval), equation.source_info
         if all(map(is_viewable, (*operands, result))):
             operands, seen = zip(*map(views.of, operands), strict=True)  # type: ignore[assignment]
             tensors = [Seen(view, partial(views.is_copy, base)) for base, view in zip(operands, seen, strict=True)]
             chain, view = _views_after(result, readers)
-            absorbed.update(chain)
             result = chain[-1]
             tensors.append(Seen(view, partial(_is_copied_out, None in readers[result])))
             is_backward = is_gradient or is_transposed(source.name_stack)
             replacement = Replacement.of(call, tensors, operands[0].aval.dtype, result.aval, options, is_backward)
+            absorbed.update(chain)
         else:
             replacement = Replacement.as_written(call, operands[0].aval, operands[1].aval, options)
         with equation.ctx.manager:
@@ -48,7 +50,13 @@ def with_passes(
     for equation in equations:
         count = len(written.list)
         if equation.primitive is lax.conv_general_dilated_p:
-            replace(equation)
+            own = options_at(equation, options)
+            try:
+                replace(equation, own)
+            except TooLargeError:
+                if own.strict:
+                    raise
+                written.add(equation)
         elif absorbed.isdisjoint(equation.outvars):
             written.add(equation)
         for added in written.list[count:]:

@@ -11,7 +11,7 @@ from jax.extend.core import Literal
 from jaxconv.epilogue import Action, Builder, Epilogue, Input, Value, Varies
 from jaxconv.fusion import frames
 from jaxconv.fusion.graph import Node, Role
-from jaxconv.fusion.pointwise import operation_name, translated
+from jaxconv.fusion.pointwise import operation_name, rounded, translated
 from jaxconv.fusion.storage import Storage
 from jaxconv.fusion.views import IrregularError, View
 from jaxconv.ops.convolution import Convolution
@@ -50,10 +50,13 @@ class Record:
         # If one sum is for each example, no tile spans two of them. Then all are, so that equal ones become one.
         self.per_example = any(each.per_example for each in sums)
         values = [self._in_frame(each.inputs[0], each.summed) for each in sums]
-        with_moments = [value for value, each in zip(values, sums, strict=True) if each.action is Action.MOMENTS]
         for value in dict.fromkeys(values):
-            action = Action.MOMENTS if value in with_moments else Action.SUM
-            self._builder.reduce(action, value, per_example=self.per_example)
+            wanted = [each for own, each in zip(values, sums, strict=True) if own == value]
+            if any(each.action is Action.MOMENTS for each in wanted):
+                self._builder.reduce(Action.MOMENTS, value, per_example=self.per_example)
+            else:
+                halvings = max(each.halvings for each in wanted)
+                self._builder.reduce(Action.SUM, value, per_example=self.per_example, halvings=halvings)
         self.places += [len(stores) + [*dict.fromkeys(values)].index(value) for value in values]
         self.replaced.update(dict.fromkeys(sums))
         epilogue = self._builder.build()
@@ -90,6 +93,8 @@ class Record:
             if node in self._stores:
                 value = self._builder.store(self._as_value(value), node.aval.dtype.name)
                 self._written.append(node)
+            elif node in self._storage.guarded and (node is self._result or node in self.replaced):
+                value = rounded(self._builder, value, node.atom)
             self._values[key] = value
         return self._values[key]
 

@@ -11,6 +11,7 @@ from jaxconv.fusion.bodies import primitives_in
 from jaxconv.fusion.cut import BARRED, cheapest_cut
 from jaxconv.fusion.flatten import PURE
 from jaxconv.fusion.graph import Entry, Graph, Node, Role
+from jaxconv.fusion.guards import guarded
 from jaxconv.fusion.pointwise import COMPARISONS, is_widening
 from jaxconv.fusion.statistics import computed_once
 from jaxconv.ops.primitives import KINDS
@@ -40,7 +41,7 @@ class Storage:
         self.stored: set[Node] = set()
         self.exposed: set[Node] = set()
         self.whole_readers: dict[Node, list[Entry | None]] = defaultdict(list)  # Those that need it in memory.
-        self._once = computed_once(self.entries)
+        self._once, self.guarded = computed_once(self.entries), guarded(self.entries)
         self.readers: dict[Node, list[Node]] = defaultdict(list)  # Those that can compute the value for themselves.
         for node in nodes:
             if node in self.movable:

@@ -19,12 +19,21 @@ from jaxconv.ops.epilogue import drained
 
 @dataclass(frozen=True)
 class Axes:
-    """Those of a pass's result, of which `instances` come before the batch, for sums in `dtype` over its pixels."""
+    """The axes of a pass's result, for sums in `dtype` over its pixels. The first `instances` come before the batch.
+
+    A sum that `is_scaled` is divided by a power of two that is at least the number of pixels. It is then no larger than
+    its largest term, so it cannot overflow.
+    """
 
     shape: tuple[int, ...]
     instances: int
     dtype: Any
     per_example: bool
+    is_scaled: bool = True
+
+    @property
+    def halvings(self) -> int:
+        return self.is_scaled * (prod(self.shape[self.instances : -1]) - 1).bit_length()
 
     @property
     def kept(self) -> tuple[int, ...]:
@@ -34,13 +43,16 @@ class Axes:
     def terms(self) -> int:
         return prod(self.shape[self.instances + self.per_example : -1])
 
+    def halvings_for(self, action: Action) -> int:
+        return self.halvings * (action is Action.SUM)
+
     def keeps(self, frame: View) -> bool:
         return frames.varying(frame) <= set(self.kept)
 
 
 def pixel_sum(settings: tuple[View, Axes, Action], value: jax.Array) -> jax.Array:
     frame, axes, action = settings
-    reduce = partial(drained, Sink(action, 0, per_example=axes.per_example))
+    reduce = partial(drained, Sink(action, 0, per_example=axes.per_example, halvings=axes.halvings_for(action)))
     for _ in range(axes.instances):
         reduce = jax.vmap(reduce)
     return reduce(frames.spread(frame, range(len(axes.shape)), value.astype(axes.dtype)))
@@ -53,7 +65,8 @@ def in_shape(settings: tuple[View, Axes], value: jax.Array) -> jax.Array:
 
 def finished(settings: tuple[View, Axes, Any], total: jax.Array) -> jax.Array:
     frame, axes, aval = settings
-    return typed_like(frames.gathered(frame, axes.kept, total), aval)
+    total = frames.gathered(frame, axes.kept, total)
+    return typed_like(total * 2.0**axes.halvings if axes.halvings else total, aval)
 
 
 def applied(operation: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
@@ -69,12 +82,12 @@ def over_examples(axes: Axes, totals: jax.Array) -> jax.Array:
 
 
 def times_terms(axes: Axes, constant: jax.Array) -> jax.Array:
-    return constant * float(axes.terms)
+    return constant * (axes.terms / 2**axes.halvings)
 
 
 def sum_of_squares(axes: Axes, moments: jax.Array) -> jax.Array:
     mean, variance = jnp.unstack(moments, axis=-2)
-    return (variance + mean * mean) * float(axes.terms)
+    return times_terms(axes, variance + mean * mean)
 
 
 def shifted_moments(operation: Callable[..., jax.Array], moments: jax.Array, shift: jax.Array) -> jax.Array:

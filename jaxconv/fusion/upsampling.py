@@ -2,6 +2,9 @@
 
 The padding becomes the pass's own. A unit-stride layer after upsampling is a transposed layer whose stride is the
 factor, and whose taps are sums of the filter's: for a factor of 2 and 3x3 taps, that is 2.25 times fewer products.
+
+Rounding those sums to 16 bits must be the filter's only rounding, so they are taken of the float32 parameter that the
+program casts. They are scaled down, so that they stay within the range of the taps, and the result is scaled up again.
 """
 
 from contextlib import suppress
@@ -21,6 +24,7 @@ from jaxconv.fusion.copies import Copy
 from jaxconv.fusion.views import IrregularError, type_of
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us
+from jaxconv.kernels.geometry import ceil_div
 from jaxconv.ops.borders import takes_strips
 from jaxconv.ops.convolution import Convolution
 from jaxconv.ops.epilogue import wide
@@ -43,6 +47,12 @@ class Upsampled:
     @property
     def is_upsampled(self) -> bool:
         return prod(self.copy.factors) > 1
+
+    @property
+    def terms(self) -> int:
+        """The most taps of the filter that become one."""
+        pairs = zip(self.convolution.axes, self.copy.factors, strict=True)
+        return prod(min(axis.taps, ceil_div(factor, axis.dilation)) for axis, factor in pairs)
 
     @property
     def padded(self) -> Convolution:
@@ -92,11 +102,14 @@ class Upsampled:
         copy_us = kernel_us(0, old.instances * old.elements("x") * ITEMSIZE[old.dtype])
         with suppress(UnservedError, IrregularError):
             new = replace(swapped, axes=self.transposed.axes)
-            return planner.cheapest(new, gpu).cost_us < planner.cheapest(old, gpu).cost_us + copy_us
+            # XLA reads the wide filter, and writes the sums transposed. The weight gradient goes the other way.
+            taps_bytes = old.elements("w") * ITEMSIZE[old.sum_dtype] + new.elements("w") * ITEMSIZE[old.dtype]
+            taps_us = kernel_us(0, old.instances * taps_bytes)
+            return planner.cheapest(new, gpu).cost_us + taps_us < planner.cheapest(old, gpu).cost_us + copy_us
         return False
 
     def run(self, first: jax.Array, second: jax.Array) -> jax.Array:
-        """The small x is as the program has it."""
+        """The small x is as the program has it. A filter whose taps are summed is wide."""
         frame, dtype = self.copy.frame, self.out.dtype
         every = range(len(frame.base_shape))
         fills = self.small_fills if self.is_upsampled else ()
@@ -110,8 +123,11 @@ class Upsampled:
             (result,) = jax.linear_transpose(self._summed_taps, like)(summed)
         else:
             kind = Pass.FORWARD if self.kind is Pass.BACKWARD_DATA else Pass.BACKWARD_DATA
-            taps = self._summed_taps(second.astype(wide(second.dtype))).astype(second.dtype)
-            result = bind(kind, self.transposed, dtype, first, taps)
+            if (scale := 2 ** (self.terms - 1).bit_length()) == 1:
+                result = bind(kind, self.transposed, dtype, first, self._summed_taps(second))
+            else:
+                taps = self._summed_taps(second * (1 / scale)).astype(first.dtype)
+                result = bind(kind, *self.transposed.unfinished(dtype, first.dtype), first, taps) * float(scale)
         return typed_like(
             frames.gathered(frame, every, folded(result, fills)) if self.kind is Pass.BACKWARD_DATA else result,
             self.out,

@@ -130,7 +130,9 @@ def _literal(value: object) -> str:
 def _expression(epilogue: Epilogue) -> str:
     """A function from runs of sums and of operands to a run for each sink, with a line for each node."""
     lines = [f"Sum v{i}[count]; JAXCONV_EACH v{i}[i] = {_value(node)};" for i, node in enumerate(epilogue.nodes)]
-    lines += [f"JAXCONV_EACH sinks[{i}][i] = v{sink.node:d}[i];" for i, sink in enumerate(epilogue.sinks)]
+    for index, sink in enumerate(epilogue.sinks):
+        factor = f" * Sum({0.5**sink.halvings!r})" * (sink.halvings > 0)
+        lines.append(f"JAXCONV_EACH sinks[{index}][i] = v{sink.node:d}[i]{factor};")
     return (
         "    template <int count>\n"
         "    static JAXCONV_INLINE void evaluate([[maybe_unused]] const Sum* sums,\n"

@@ -13,10 +13,12 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from jaxconv.gpu import OLDEST_CAPABILITY
 from jaxconv.kernels.casts.launch import casts_launch
 from jaxconv.ops.convolution import Options
 from jaxconv.ops.custom_call import call_launches
 from jaxconv.ops.lowering import partitioned_devices
+from jaxconv.plan import Contents
 from jaxconv.problem import MAX_EXTENT, Pass
 from jaxconv.runtime import device, handlers
 
@@ -34,12 +36,16 @@ def _together(*arrays: jax.Array, dtypes: Sequence[np.dtype], options: Options) 
     pairs = [*zip(arrays, dtypes, strict=True)]
     launch = casts_launch([(each.size, dtype.name) for each, dtype in pairs])
     results = [(each.shape, dtype.name) for each, dtype in pairs]
-    return call_launches([launch], Pass.FORWARD, device.target_gpu(options.target), arrays, results)
+    expected = [Contents("float32", each.size) for each in arrays]
+    return call_launches([launch], Pass.FORWARD, device.target_gpu(options.target), expected, arrays, results)
 
 
 def on_cuda(ctx: mlir.LoweringRuleContext, *values: Any, **parameters: Any) -> Any:
     """On several devices the arrays may be sharded in any way, which only XLA's own casts follow."""
-    is_ours = handlers.HAS_EXTENSION and partitioned_devices(ctx.module_context.axis_context) == 1
+    is_served = (
+        handlers.HAS_EXTENSION and device.target_gpu(parameters["options"].target).capability >= OLDEST_CAPABILITY
+    )
+    is_ours = is_served and partitioned_devices(ctx.module_context.axis_context) == 1
     return mlir.lower_fun(partial(_together if is_ours else one_by_one, **parameters))(ctx, *values)
 
 

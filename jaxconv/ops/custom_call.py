@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain, count
+from math import prod
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from jaxconv.kernels.epilogue import operand_buffer
 from jaxconv.ops.convolution import shaped_like
 from jaxconv.ops.epilogue import evaluate
 from jaxconv.ops.folding import swap_filter
-from jaxconv.plan import Launch, Plan
+from jaxconv.plan import Contents, Launch, Plan
 from jaxconv.problem import Pass, Problem
 from jaxconv.rewrites.route import Route, for_instances
 from jaxconv.runtime import attribute, compiler, device, handlers, nvrtc
@@ -40,7 +41,13 @@ def call_plan(
     if plan.swapped_shape:
         second = swap_filter(second.reshape(*leading, *plan.swapped_shape), inner.groups)
 
-    call = partial(call_launches, plan.launches, problem.kind, gpu, workspace=(*leading, plan.workspace_bytes))
+    expected = [Contents(inner.dtype, inner.elements(tensor)) for tensor in inner.kind.operands]
+    if problem.is_sweep or second.dtype == "uint32":
+        expected[1] = Contents(second.dtype.name, 0 if problem.is_sweep else expected[1].elements // 2)
+    expected += [Contents(each.dtype, prod(each.shape(problem.shape(tensor)))) for tensor, each in inner.further]
+    call = partial(
+        call_launches, plan.launches, problem.kind, gpu, expected, workspace=(*leading, plan.workspace_bytes)
+    )
     if route.keeps_epilogue:
         results = [((*leading, *sink.shape(shape)), sink.dtype or problem.sum_dtype) for sink in problem.finish.sinks]
         return call((first, second, *further), results, aliases=tuple(_aliases(problem, plan, spent)))
@@ -52,13 +59,17 @@ def call_launches(
     launches: Sequence[Launch],
     kind: Pass,
     gpu: Gpu,
+    expected: Sequence[Contents],
     operands: Sequence[jax.Array],
     results: Sequence[tuple[tuple[int, ...], str]],
     *,
     workspace: tuple[int, ...] = (0,),
     aliases: tuple[tuple[int, int], ...] = (),
 ) -> list[jax.Array]:
-    """The custom call gives the first result, the workspace, and the others. The workspace has the leading axes."""
+    """The custom call gives the first result, the workspace, and the others. The workspace has the leading axes.
+
+    `expected` is what the kernels take each operand to be. The handler refuses any other, as they would overrun it.
+    """
     handlers.register()
     if gpu == device.present_gpu():
         nvrtc.version()  # If NVRTC is missing, this says so plainly. XLA would wrap the error in its own.
@@ -68,10 +79,11 @@ def call_launches(
     # XLA's scheduler counts a tuple's own bytes, and for their sake would put other large results ahead of this one.
     if len(results) > 1 or workspace != (0,):
         results = [results[0], (workspace, "uint8"), *results[1:]]
+    buffers = [*expected, *(Contents(dtype, prod(shape[len(workspace) - 1 :])) for shape, dtype in results)]
     values = _call.bind(
         *map(_whole, operands),
         target=handlers.target_name(kind),
-        plan=attribute.encode(tuple(launches), gpu.capability),
+        plan=attribute.encode(launches, gpu.capability, buffers),
         results=tuple(results),
         leading=len(workspace) - 1,
         aliases=aliases,

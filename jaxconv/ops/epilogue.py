@@ -67,7 +67,22 @@ def drained(sink: Sink, values: jax.Array) -> jax.Array:
     if sink.action is Action.STORE:
         return values.astype(sink.dtype)
     pixels = tuple(range(sink.per_example, values.ndim - 1))
-    return values.sum(pixels) if sink.action is Action.SUM else jnp.stack([values.mean(pixels), values.var(pixels)], -2)
+    if sink.action is Action.MOMENTS:
+        return jnp.stack([values.mean(pixels), values.var(pixels)], -2)
+    return _scaled_sum(values, pixels, 0.5**sink.halvings) if sink.halvings else values.sum(pixels)
+
+
+def _scaled_sum(values: jax.Array, axes: tuple[int, ...], factor: float) -> jax.Array:
+    """Other platforms than CUDA flush small terms to zero, so there the terms are scaled only if the sum needs it."""
+
+    def of_scaled(values: jax.Array) -> jax.Array:
+        return (values * factor).sum(axes)
+
+    def if_needed(values: jax.Array) -> jax.Array:
+        total = values.sum(axes)
+        return lax.select(lax.is_finite(total), total * factor, of_scaled(values))
+
+    return lax.platform_dependent(values, cuda=of_scaled, default=if_needed)
 
 
 def merged(action: Action, results: jax.Array, axes: tuple[int, ...]) -> jax.Array:

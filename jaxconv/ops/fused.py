@@ -20,6 +20,7 @@ from jaxconv.ops import primitives
 from jaxconv.ops.convolution import BATCH, INSTANCES, Convolution, shaped_like
 from jaxconv.ops.epilogue import evaluate, wide
 from jaxconv.ops.lowering import on_cuda, on_lax, register_lowering
+from jaxconv.ops.widths import keeps_widths
 from jaxconv.problem import Pass
 
 FUSED = Primitive("jaxconv_fused")
@@ -80,6 +81,7 @@ class Fusion:
 _bind_jitted = jax.jit(Fusion.bind, static_argnums=0)
 
 
+@keeps_widths
 def _eager(*operands: jax.Array, **parameters: Any) -> list[jax.Array]:
     with jax.disable_jit(False):
         return _bind_jitted(Fusion(**parameters), *operands)
@@ -98,11 +100,13 @@ def _abstract(*operands: ShapedArray, **parameters: Any) -> list[ShapedArray]:
     ]
 
 
+@keeps_widths
 def _jvp(operands: Any, tangents: Any, **parameters: Any) -> tuple[Any, Any]:
     fusion = Fusion(**parameters)
     return fusion.meaning.jvp(fusion, operands, [None if isinstance(each, ad.Zero) else each for each in tangents])
 
 
+@keeps_widths
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], **parameters: Any) -> tuple[list[jax.Array], list[int]]:
     """The new axis joins the batch or the instances. Where that would copy an image, the records are left to XLA."""
     fusion = Fusion(**parameters)

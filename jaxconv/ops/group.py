@@ -5,11 +5,14 @@ A `custom_jvp` cannot do this: under vmap, JAX assumes that the function and its
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive, jaxpr_as_fun, set_current_trace
+from jax.extend.core import Primitive, set_current_trace
 from jax.interpreters import ad, batching, mlir, partial_eval
+
+from jaxconv.ops.widths import evaluated, keeping, keeps_widths
 
 GROUP = Primitive("jaxconv_group")
 GROUP.multiple_results = True
@@ -38,9 +41,10 @@ def bind_separate(fused: Function, written: Function, *operands: Any) -> list[ja
 
 
 def _run(*operands: jax.Array, jaxpr: Any, written: _Written) -> list[jax.Array]:
-    return jaxpr_as_fun(jaxpr)(*operands)
+    return evaluated(jaxpr, *operands)
 
 
+@keeps_widths
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, written: _Written) -> tuple[Any, Any]:
     """A tangent that JAX knows to be zero stays so. As an array it would cost passes, and make NaN of an infinity."""
     changing = {index: each for index, each in enumerate(tangents) if not isinstance(each, ad.Zero)}
@@ -56,10 +60,11 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, written
     return results, [change if own else zero for own, change, zero in zip(reached, changes, zeros, strict=True)]
 
 
+@keeps_widths
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, jaxpr: Any, written: _Written) -> tuple[Any, Any]:
     if written.separate:
         return bind_separate(written.separate, written.function, *operands), axes
-    fused = jax.make_jaxpr(jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes)))(*operands)
+    fused = jax.make_jaxpr(jax.vmap(partial(evaluated, jaxpr), tuple(axes)))(*operands)
     return bind(fused, jax.vmap(written.function, tuple(axes)), *operands), [0] * len(jaxpr.out_avals)
 
 
@@ -67,8 +72,13 @@ def _partial_eval(trace: Any, *operands: Any, **parameters: Any) -> Sequence[jax
     """Only the equations can be cut into a known part and a linear one, which can be transposed."""
     if all(trace.to_jaxpr_tracer(each).is_known() for each in operands):
         return trace.default_process_primitive(GROUP, operands, parameters)
-    with set_current_trace(trace):
+    with set_current_trace(trace), keeping(operands):
         return parameters["written"].function(*operands)
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *values: Any, **parameters: Any) -> Any:
+    with keeping([*ctx.avals_in, *ctx.avals_out]):
+        return mlir.lower_fun(_run)(ctx, *values, **parameters)
 
 
 GROUP.def_impl(_run)
@@ -76,4 +86,4 @@ GROUP.def_abstract_eval(lambda *_, jaxpr, written: jaxpr.out_avals)
 ad.primitive_jvps[GROUP] = _jvp
 batching.primitive_batchers[GROUP] = _batch
 partial_eval.custom_partial_eval_rules[GROUP] = _partial_eval
-mlir.register_lowering(GROUP, mlir.lower_fun(_run))
+mlir.register_lowering(GROUP, _lower)

@@ -16,6 +16,7 @@ from jaxconv.ops import primitives
 from jaxconv.ops.convolution import Convolution
 from jaxconv.ops.epilogue import evaluate, wide
 from jaxconv.ops.fused import Fusion, Meaning
+from jaxconv.ops.widths import keeps_widths
 from jaxconv.problem import Pass
 
 
@@ -154,6 +155,7 @@ def _vjp_forward(fusion: Fusion, *operands: CustomVJPPrimal) -> tuple[list[jax.A
     return results, (saved, needed, types)
 
 
+@keeps_widths
 def _vjp_backward(fusion: Fusion, residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
     saved, needed, types = residuals
     filled = [ad.zeros_like_aval(each.aval) if isinstance(each, SymbolicZero) else each for each in cotangents]

@@ -21,6 +21,7 @@ from jaxconv.ops.folding import Folding
 from jaxconv.ops.integers import run_integers
 from jaxconv.ops.lax_passes import run_lax
 from jaxconv.ops.shards import in_shards
+from jaxconv.ops.widths import keeping
 from jaxconv.plan import UnservedError
 from jaxconv.problem import Pass
 from jaxconv.runtime import device
@@ -114,7 +115,8 @@ def register_lowering(primitive: Primitive, runner: Runner, platform: str | None
 
         token = _under_way.set(True)
         try:
-            return mlir.lower_fun(lower)(ctx, *values)
+            with keeping([*ctx.avals_in, *ctx.avals_out, out_dtype]):
+                return mlir.lower_fun(lower)(ctx, *values)
         finally:
             _under_way.reset(token)
 

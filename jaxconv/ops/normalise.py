@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxconv.ops.layer import kept_rounded
+from jaxconv.ops.widths import keeps_widths
 
 Function = Callable[[jax.Array], jax.Array]
 
@@ -31,12 +32,14 @@ def _distance(y: jax.Array, mean: jax.Array) -> jax.Array:
     return y.astype(mean.dtype) - jnp.broadcast_to(mean, y.shape)
 
 
+@keeps_widths
 def _forward(activation: Function, y: jax.Array, *rest: jax.Array) -> tuple[jax.Array, Any]:
     """After a residual, ReLU's result is less to read than the terms of its sum."""
     result = activation(_sum(y, *rest)).astype(y.dtype)
     return result, (y, rest, result if activation is jax.nn.relu and rest[3:] else None)
 
 
+@keeps_widths
 def _backward(activation: Function, saved: Any, cotangent: jax.Array) -> tuple[jax.Array, ...]:
     y, (mean, factor, offset, *residual), result = saved
     z = _sum(y, mean, factor, offset, *residual) if result is None else result

@@ -5,7 +5,7 @@ operands, and its transpose for an operand is the pass that gives that operand.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from jax.interpreters import ad, batching
 
 from jaxconv.ops.convolution import Convolution, shaped_like
 from jaxconv.ops.lowering import on_cuda, on_lax, register_lowering
+from jaxconv.ops.widths import keeps_widths
 from jaxconv.problem import Pass
 
 PRIMITIVES = {kind: Primitive(f"jaxconv_{kind}") for kind in Pass}
@@ -37,6 +38,7 @@ def _bind_giving(tensor: str, convolution: Convolution, dtype: np.dtype, known: 
 _bind_jitted = jax.jit(bind, static_argnums=(0, 1, 2))
 
 
+@keeps_widths
 def _eager(kind: Pass, *operands: jax.Array, convolution: Convolution, out_dtype: np.dtype) -> jax.Array:
     with jax.disable_jit(False):
         return _bind_jitted(kind, convolution, out_dtype, *operands)
@@ -92,12 +94,20 @@ def bind_with_vjp(
     return bind(kind, convolution, out_dtype, first, second)
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Type:
+    """A residual that holds no array."""
+
+    dtype: np.dtype
+
+
 def _vjp_forward(
     kind: Pass, convolution: Convolution, out_dtype: np.dtype, first: CustomVJPPrimal, second: CustomVJPPrimal
 ) -> tuple[jax.Array, tuple[Any, Any]]:
-    """An operand is saved only if the other one needs a cotangent. An empty array stands for that one's type."""
+    """An operand is saved only if the other one needs a cotangent. So is that one's type."""
     saved = tuple(
-        (other.value, np.zeros(0, operand.value.dtype)) if operand.perturbed else None
+        (other.value, _Type(operand.value.dtype)) if operand.perturbed else None
         for operand, other in ((first, second), (second, first))
     )
     return bind(kind, convolution, out_dtype, first.value, second.value), (saved[0], saved[1])

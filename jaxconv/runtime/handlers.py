@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxconv.gpu import architecture
-from jaxconv.plan import Launch
 from jaxconv.problem import Pass
 from jaxconv.runtime import attribute, compiler, nvrtc
 
@@ -24,8 +23,7 @@ class Loaded(NamedTuple):
 
     driver: str
     least_driver_version: int
-    capability: int
-    launches: Sequence[Launch]
+    plan: attribute.Decoded
     cubins: Sequence[bytes]
 
 
@@ -34,10 +32,10 @@ def target_name(kind: Pass) -> str:
 
 
 def load(plan: str) -> Loaded:
-    launches, capability = attribute.decode(plan)
-    futures = [compiler.submit(launch.source, architecture(capability)) for launch in launches]
+    decoded = attribute.decode(plan)
+    futures = [compiler.submit(launch.source, architecture(decoded.capability)) for launch in decoded.launches]
     # A cubin runs on any driver of its compiler's major version.
-    return Loaded("libcuda.so.1", 1000 * nvrtc.version()[0], capability, launches, [f.result() for f in futures])
+    return Loaded("libcuda.so.1", 1000 * nvrtc.version()[0], decoded, [f.result() for f in futures])
 
 
 def register_bundle(bundle: tuple[Any, dict[str, Any]], platform: str) -> None:

@@ -63,10 +63,10 @@ def _compile_kernel(source):
 
 
 def load(plan):
-    launches, capability = attribute.decode(plan)
+    decoded = attribute.decode(plan)
     with ThreadPoolExecutor() as pool:
-        libraries = list(pool.map(_compile_kernel, [launch.source for launch in launches]))
-    return handlers.Loaded(str(driver()._name), 13000, capability, launches, libraries)
+        libraries = list(pool.map(_compile_kernel, [launch.source for launch in decoded.launches]))
+    return handlers.Loaded(str(driver()._name), 13000, decoded, libraries)
 
 
 @cache

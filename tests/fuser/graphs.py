@@ -39,6 +39,7 @@ class Program:
     """Calling it draws the same operations each time. Parameters are cut from one vector as they are needed."""
 
     def __init__(self, seed, dtype="float64"):
+        """The parameters may be wider than `dtype`. Each is then cast where it is used."""
         chance = random.Random(seed)
         self.seed, self.dtype = seed, jnp.dtype(dtype)
         self.rank, self.is_last = chance.choice([1, 2, 2, 3]), chance.random() < 0.6
@@ -65,15 +66,17 @@ class Program:
             self.values.append(operation(self, source))
         self.count = max(self.count, self.used)
         shown = [self.values[-1], *self.chance.sample(self.values, self.chance.randint(0, 2))]
-        loss = sum(jnp.mean(each * self.parameter(each.shape[-1:]) + jnp.square(each)) for each in shown)
+        terms = (*shown, jnp.tanh(self.values[1]))  # With the last, some pass has work next to it that is used.
+        loss = sum(jnp.mean(each * self.parameter(each.shape[-1:]) + jnp.square(each)) for each in terms)
         self.count = max(self.count, self.used)
         return loss, shown[self.chance.randint(0, 1) :]
 
-    def parameter(self, shape):
+    def parameter(self, shape, scale=1):
         start, self.used = self.used, self.used + prod(shape)
         if self.parameters is None:
             return jnp.zeros(shape, self.dtype)
-        return self.parameters[start : self.used].reshape(shape)
+        own = self.parameters[start : self.used].reshape(shape)
+        return (own if scale == 1 else own * scale).astype(self.dtype)
 
     def along(self, x, axes):
         return self.parameter([size if axis in axes else 1 for axis, size in enumerate(x.shape)])
@@ -85,12 +88,14 @@ class Program:
     def other(self, x):
         return self.chance.choice([each for each in self.values if each.shape == x.shape] or [x])
 
-    def convolution(self, x, padding="SAME"):
+    def convolution(self, x, padding="SAME", spread=None, changed=None):
+        """`changed` is a function of the filter, which then has one group."""
         chance, channels = self.chance, x.shape[self.channel_axis]
-        groups = chance.choice([1, 1, 1, 2, channels]) if channels == self.channels else 1
+        groups = chance.choice([1, 1, 1, 2, channels]) if channels == self.channels and not changed else 1
         taps = [min(chance.choice([1, 2, 3, 3]), x.shape[axis]) for axis in self.pixel_axes]
-        w = self.parameter((*taps, channels // groups, self.channels)) * (prod(taps) * channels / groups) ** -0.5
-        stride, spread = chance.choice([(1, 1)] * 5 + [(2, 1), (1, 2)] * (x.size < 1500))
+        w = self.parameter((*taps, channels // groups, self.channels), (prod(taps) * channels / groups) ** -0.5)
+        w = changed(w) if changed else w
+        stride, spread = (1, spread) if spread else chance.choice([(1, 1)] * 5 + [(2, 1), (1, 2)] * (x.size < 1500))
         dilation = chance.choice([1, 1, 1, 2]) if padding == "SAME" else 1
         if spread > 1:
             padding = [(dilation * (each - 1), 1) for each in taps]
@@ -169,7 +174,52 @@ class Program:
             for axis, factor in factors.items():
                 x = jnp.repeat(x, factor, axis)
         x = self.with_padding(x) if self.chance.random() < 0.4 else x
-        return self.convolution(x, self.chance.choice(["SAME", "SAME", "VALID"]))
+        changed = self.chance.choice([None, None, lambda w: w - jnp.flip(w, range(self.rank))])  # It ignores a mean.
+        return self.convolution(x, self.chance.choice(["SAME", "SAME", "VALID"]), changed=changed)
+
+    def copied(self, x):
+        """The copy changes nothing."""
+        axis = self.chance.choice([*self.pixel_axes, self.channel_axis])
+        size = x.shape[axis]
+        return self.chance.choice(
+            [
+                lambda: jnp.pad(x, 0),
+                lambda: lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0)] * x.ndim),
+                lambda: jnp.concatenate(jnp.split(x, [size // 2], axis), axis),
+                lambda: jnp.repeat(x, 1, axis),
+                lambda: x.take(jnp.arange(size), axis, mode="clip"),
+                lambda: lax.slice_in_dim(jnp.concatenate([x, x], axis), 0, size, axis=axis),
+                lambda: jnp.flip(jnp.flip(x, axis), axis),
+                lambda: jnp.copy(x),
+            ]
+        )()
+
+    def transposed(self, x):
+        y = self.convolution(x, spread=2 if x.size < 1500 else 1)
+        return self.chance.choice([self.convolution, self.convolution, self.padded])(self.copied(y))
+
+    def difference(self, x):
+        """The layer takes the difference of two pieces that are nearly the same."""
+        half = x.shape[self.channel_axis]
+        pair = jnp.concatenate([x, x + 0.03 * jnp.sin(x)], self.channel_axis)
+        return self.convolution(pair, changed=lambda w: jnp.concatenate([w[..., :half, :], -w[..., :half, :]], -2))
+
+    def masked(self, x):
+        """The first example is all padding, so its mean is 0 / 0."""
+        y = self.convolution(x)
+        mask = lax.broadcasted_iota("int32", y.shape, 0) > 0
+        total = lambda a: jnp.where(mask, a, 0).sum(self.pixel_axes, keepdims=True)  # noqa: E731
+        mean = lax.stop_gradient(total(y)) / mask.sum(self.pixel_axes, keepdims=True).astype(y.dtype)
+        return y + total(y + lax.stop_gradient(self.convolution(mean).mean(self.pixel_axes, keepdims=True))) / y.size
+
+    def guarded(self, x):
+        y = self.affine(self.convolution(x))
+        return y + lax.stop_gradient(jnp.where(abs(y) <= 1, jnp.sqrt(1 - y * y), 0))
+
+    def rescaled(self, x):
+        """The terms of the sum are at most 1, however large the values are."""
+        y = self.convolution(x)
+        return y + (y / lax.stop_gradient(abs(y).max() + 1e-4)).mean(self.some_axes(y), keepdims=True)
 
     def with_padding(self, x):
         most = self.chance.choice([1, 2, 2, 5])
@@ -229,6 +279,12 @@ OPERATIONS = {
     Program.between: 2,
     Program.concatenated: 2,
     Program.nested: 0.7,
+    Program.copied: 1,
+    Program.transposed: 2,
+    Program.difference: 1,
+    Program.masked: 0.7,
+    Program.guarded: 0.7,
+    Program.rescaled: 1,
 }
 
 

@@ -1,5 +1,7 @@
 """The casts of many parameters to 16 bits are one call."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,8 +9,10 @@ import pytest
 
 import jaxconv
 from jaxconv.api import options
+from jaxconv.gpu import TARGETS
 from jaxconv.kernels.casts.launch import MOST_CASTS, casts_launch
 from jaxconv.ops.casts import CASTS
+from jaxconv.runtime import device
 from tests.emulator.test_conformance import awkward_floats
 from tests.fuser.layers import B, W, X, assert_close, conv, fusing
 from tests.harness import Pick, running_on
@@ -44,6 +48,11 @@ def test_the_kernel_rounds_as_xla_does(backend):
 def test_it_compiles(target):
     launch = casts_launch([(5, "bfloat16"), (4096, "float16"), (9000, "bfloat16")])
     check_compiles(jaxconv.plan.Plan((launch,)), target)
+
+
+def test_a_gpu_that_is_too_old_for_it_gets_xlas_casts(monkeypatch):
+    monkeypatch.setattr(device, "target_gpu", lambda _: replace(TARGETS["sm_75"], capability=70))
+    assert calls(jaxconv.accelerate(model), PARAMETERS, X.astype(jnp.bfloat16)) == 0
 
 
 def test_which_casts_are_joined():

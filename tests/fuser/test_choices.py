@@ -85,7 +85,7 @@ def test_branches_that_wait_for_each_others_sums():
     assert absorbed(gated, *LARGE) == [["1 sum"], ["mul", "1 sum"]]
 
 
-@pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.silu])
+@pytest.mark.parametrize("activation", [jnp.tanh, jax.nn.silu])
 def test_the_sums_behind_a_gate_are_taken_before_its_gradient_is_known(activation):
     def model(x, w, b):
         y = activation(batch_norm(conv(x, w), b))

@@ -18,6 +18,7 @@ from tests.fuser.layers import B, W, X, check, conv, explained, fusing, training
 from tests.harness import Pick, running_on
 
 LARGE = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((32, 32, 32, 128), (3, 3, 128, 128), (128,))]
+WIDE_FILTER = [LARGE[0], LARGE[1].update(dtype="float32"), LARGE[2]]  # Only then are its taps summed.
 
 
 def resized(x, factors):
@@ -104,7 +105,7 @@ def test_the_large_tensor_is_never_made(upsampling):
         x = upsampling(jax.nn.silu(conv(x, w) + b), (1, 2, 2, 1))
         return conv(jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), w, 1, "VALID")
 
-    rows = explained(training(model), *LARGE)
+    rows = explained(training(lambda x, w, b: model(x, w.astype(x.dtype), b)), *WIDE_FILTER)
     assert [row.kind for row in rows if "taps 4x4 stride 2x2" in row.layer] == [
         "backward_data",
         "backward_weight",
@@ -140,8 +141,12 @@ def test_a_padded_copy_is_never_made(name, request):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_padding_after_upsampling_goes_around_the_small_tensor(mode):
-    step = training(lambda x, w, b: conv(PADDINGS[mode](resized(conv(x, w), (1, 2, 2, 1))), w, 1, "VALID"))
-    rows = explained(step, *LARGE)
+    @training
+    def step(x, w, b):
+        w = w.astype(x.dtype)
+        return conv(PADDINGS[mode](resized(conv(x, w), (1, 2, 2, 1))), w, 1, "VALID")
+
+    rows = explained(step, *WIDE_FILTER)
     assert sum("taps 4x4 stride 2x2" in row.layer for row in rows) == 3
     assert all(each.bytes < 3 * LARGE[0].size for each in rows.left if "f32" not in each.tensor)
     check(step, X, W, B)

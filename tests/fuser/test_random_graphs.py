@@ -1,13 +1,16 @@
 """Random programs give the same results with the fuser as without."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxconv
-from jaxconv.fusion import pieces, prices
+from jaxconv.fusion import pieces, prices, upsampling
+from jaxconv.fusion.writer import Writer
 from jaxconv.ops import borders
 from tests import covering
+from tests.fuser import hostile
 from tests.fuser.graphs import FORMS, Program, form_of
 from tests.fuser.layers import assert_close, fusing
 from tests.harness import Pick, running_on
@@ -17,19 +20,46 @@ def results(program, form, wrap=lambda function: function):
     return jax.tree.leaves(jax.jit(FORMS[form](program, wrap))(*program.arguments()))
 
 
-@pytest.mark.parametrize("seed", covering.cases(range(2000), lambda index, _: index < 8))
-def test_in_float64_a_rewrite_changes_almost_nothing(seed, monkeypatch):
+@pytest.fixture
+def fuses(seed, monkeypatch):
     """At this size launches outweigh bytes, so every other seed takes each rewrite whatever its price."""
     if seed % 2:
         monkeypatch.setattr(pieces, "kernel_us", lambda *_: np.inf)
+        monkeypatch.setattr(upsampling, "kernel_us", lambda *_: 0)
         monkeypatch.setattr(borders, "_COPY_SWEEPS", 1e9)
         if form_of(seed) != "ensemble_outside":  # Strips do not serve a vmap of the filter alone.
             monkeypatch.setattr(borders, "on_copy", borders.by_strips)
         monkeypatch.setattr(prices, "_XLA_FACTOR", 1e9)
         monkeypatch.setattr(prices, "_LEAST_GAIN_US", -np.inf)
+    groups, add_group = [], Writer.add_group
+    monkeypatch.setattr(Writer, "add_group", lambda *given: groups.append(add_group(*given)))
+    yield
+    assert groups, "nothing was fused"
+
+
+@pytest.mark.usefixtures("fuses")
+@pytest.mark.parametrize("seed", covering.cases(range(2000), lambda index, _: index < 6))
+def test_in_float64_a_rewrite_changes_almost_nothing(seed):
     with jax.enable_x64(), fusing():
         program, form = Program(seed), form_of(seed)
         assert_close(results(program, form, jaxconv.accelerate), results(program, form), 1e-10)
+
+
+@pytest.mark.usefixtures("fuses")
+@pytest.mark.parametrize("seed", covering.cases(range(2000, 4000), lambda index, _: index < 8))
+def test_in_16_bits_on_hostile_data(seed):
+    """Half of the programs have float32 parameters. XLA's CPU compiler would drop roundings, on both sides."""
+    dtype, form = jnp.dtype(("bfloat16", "float16")[seed // 2 % 2]), form_of(seed)
+    program, options = Program(seed, dtype), {"xla_allow_excess_precision": False}
+    with fusing():
+        ours = jax.jit(FORMS[form](program, jaxconv.accelerate), compiler_options=options)
+        on_lax = jax.jit(FORMS[form](program, lambda function: function), compiler_options=options)
+        with jax.enable_x64():
+            wide = jax.jit(FORMS[form](Program(seed), lambda function: function))
+        for kind, draws in hostile.data(program, "float32" if seed // 4 % 2 else dtype):
+            with jax.enable_x64():
+                exact = [wide(*map(np.float64, each)) for each in draws]
+            hostile.judge(kind, [ours(*each) for each in draws], [on_lax(*each) for each in draws], exact)
 
 
 @pytest.mark.parametrize("seed", covering.cases(range(5000, 5310), lambda index, _: index < 1))

@@ -29,8 +29,8 @@ def quantized(y):
 
 def channels_first(x, w, bias, scale):
     x, w = x.transpose(0, 3, 1, 2), w.transpose(3, 2, 0, 1)
-    y = lax.conv_general_dilated(x, w, (1, 1), "SAME", preferred_element_type=jnp.int32) - bias[:, None, None]
-    return quantized(y * scale[:, None, None])
+    y = lax.conv_general_dilated(x, w, (1, 1), "SAME", preferred_element_type=jnp.int32)
+    return quantized((y - bias[:, None, None]) * scale[:, None, None])
 
 
 def two_layers(x, w, bias, scale):
@@ -43,9 +43,9 @@ MODELS = {
     "dequantized": lambda x, w, bias, scale: (sums(x, w) * scale + 0.5).astype(jnp.bfloat16),
     "two_layers": two_layers,
     "channels_first": channels_first,
-    "saturating": lambda x, w, bias, scale: ((sums(x, w) + 7) * scale * 8).astype(jnp.int8),
+    "saturating": lambda x, w, bias, scale: ((sums(x, w) + 7.0) * scale * 8).astype(jnp.int8),
     "depthwise": lambda x, w, bias, scale: quantized((sums(x, w[:, :, :1]) + bias) * scale),
-    "two_branches": lambda x, w, bias, scale: quantized((sums(x, w) + sums(x, w[:1, :1])) * scale),
+    "two_branches": lambda x, w, bias, scale: quantized(sums(x, w) * scale + sums(x, w[:1, :1]) * scale),
     "transposed": lambda x, w, bias, scale: quantized(sums(x, w, lhs_dilation=(2, 2), padding=[(1, 1)] * 2) * scale),
     "per_example": lambda x, *rest: jax.vmap(lambda x: two_layers(x[None], *rest)[0])(x),
 }
@@ -55,7 +55,8 @@ def drawn(batch=2, size=9, channels=48):
     random = np.random.default_rng(0)
     shapes = (batch, size, size, channels), (3, 3, channels, channels)
     x, w = (random.integers(-128, 128, shape, np.int8) for shape in shapes)
-    return x, w, random.integers(-9999, 9999, channels, np.int32), np.float32(2.0 ** random.integers(-12, -9, channels))
+    bias = np.float32(random.integers(-9999, 9999, channels))
+    return x, w, bias, np.float32(2.0 ** random.integers(-12, -9, channels))
 
 
 def on_cpu(function, *operands):

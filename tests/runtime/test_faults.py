@@ -8,6 +8,7 @@ import jax
 import pytest
 
 import jaxconv
+from jaxconv.ops import custom_call
 from jaxconv.runtime import attribute, compiler, handlers, nvrtc
 from tests import emulator
 from tests.harness import Expectation, Pick, draw, layer, passes, poison_launch, running_on
@@ -55,9 +56,24 @@ def test_a_program_for_another_gpu_on_hardware():
 
 def test_attributes_of_an_unknown_version(backend, monkeypatch):
     encode = attribute.encode
-    monkeypatch.setattr(attribute, "encode", lambda *a: encode(*a).replace('"version": 2', '"version": 99'))
+    monkeypatch.setattr(attribute, "encode", lambda *a: encode(*a).replace('"version": 3', '"version": 99'))
     with pytest.raises(Exception, match=r"version 99.*Upgrade jaxconv"):
         run(backend)
+
+
+@pytest.mark.parametrize(
+    ("changed", "message"),
+    [
+        (lambda x: x[:, 1:], "operand 0 has 12 elements of float32, but the call's plan is for 15 elements of float32"),
+        (lambda x: x.astype("float16"), "operand 0 has 15 elements of float16, but .* of float32"),
+        (lambda x: x.astype("int16"), "operand 0 has 15 elements of another type"),
+    ],
+)
+def test_a_buffer_that_is_not_the_plans(backend, monkeypatch, changed, message):
+    bind = custom_call._call.bind
+    monkeypatch.setattr(custom_call._call, "bind", lambda x, *rest, **given: bind(changed(x), *rest, **given))
+    with running_on(backend, Pick()), pytest.raises(Exception, match=message):
+        jax.block_until_ready(jax.jit(passes(CASE, kinds=["forward"]))(*INPUTS))
 
 
 @pytest.fixture(params=["bindings", "library"])

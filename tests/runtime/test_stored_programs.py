@@ -67,9 +67,8 @@ def stored_plan(name="plan_v1"):
 def test_a_plan_of_version_1_still_compiles():
     loaded = handlers.load(stored_plan())
     assert loaded.least_driver_version == 1000 * nvrtc.version()[0]
-    assert [launch.name.encode() in cubin for launch, cubin in zip(loaded.launches, loaded.cubins, strict=True)] == [
-        True
-    ] * 2
+    pairs = zip(loaded.plan.launches, loaded.cubins, strict=True)
+    assert [launch.name.encode() in cubin for launch, cubin in pairs] == [True, True]
 
 
 @pytest.mark.gpu
@@ -83,7 +82,7 @@ def test_a_plan_of_version_1_still_runs():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_fused_plan_still_runs(version):
     """It is CASE's forward pass with everything, and with the activation's argument as a further result."""
     jaxconv.register()
