@@ -256,6 +256,8 @@ class Builder:
 
     def apply(self, operation: str, *inputs: Input) -> Value:
         values = [each if isinstance(each, Value) else self.constant(each) for each in inputs]
+        if operation.startswith("to_") and self._listed[values[0].index].operation == operation:
+            return values[0]
         # Rounding keeps the order of values. After a ReLU, it is often the one that a store does anyway.
         if operation == "maximum" and self._listed[values[1].index] == Node(Operation("constant")):
             first = self._listed[values[0].index]

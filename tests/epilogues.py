@@ -62,6 +62,7 @@ FUNCTIONS = {
     "sqrt": (np.sqrt, 2),
     "rsqrt": (lambda a: 1 / np.sqrt(a), 2),
     "exp": (np.exp, 2),
+    "exp2": (np.exp2, 2),
     "expm1": (np.expm1, 4),
     "log": (np.log, 2),
     "log1p": (np.log1p, 2),
@@ -106,7 +107,7 @@ def applied(operation, inputs, dtype):
     if operation.startswith(("logical", "to_bool", "select", "divide", "power")) or operation.endswith("equal"):
         may_be_zero = {"select": may_be_zero[:1], "divide": may_be_zero[1:]}.get(operation, may_be_zero)
         error = np.where(np.any(may_be_zero, 0), np.inf, error)
-    if operation in ("exp", "logistic"):  # Both multiply their argument by log2(e) first.
+    if operation in ("exp", "logistic", "exp2"):  # These scale their argument first, the last in JAX before 0.12.
         units = units + np.minimum(abs(np.nan_to_num(inputs[0].value)), 800)
     fits = (units == 0.5) & (dtype == np.float32) & (np.float32(value) == value) & (error == 0)
     own = units * (1 + (dtype == np.float64)) * info.eps * (abs(value) + error) + info.smallest_normal
@@ -187,7 +188,7 @@ def random_epilogue(seed, dtype, *, operands=None, sinks=None, per_example=None)
     for turn in range(4):
         operation = OPERATIONS[(4 * seed + turn) * 11 % len(OPERATIONS)]
         inputs = [values[-1], *random.sample([*values[:-1], *leaves, 0.0, 1.5], 2)][: RULES[operation].arity]
-        jumps = re.match("sign|select|logical|to_bool|less|.*equal", operation)
+        jumps = re.match("sign|floor|ceil|round|select|logical|to_bool|less|.*equal", operation)
         if jumps:  # Near a jump, the oracle could not tell what a rounded input must give.
             inputs[:2] = [builder.sum, random.choice([*leaves, 0.0])][: len(inputs)]
         if operation in ("log", "log1p", "sqrt", "rsqrt", "power", "divide"):
@@ -195,7 +196,7 @@ def random_epilogue(seed, dtype, *, operands=None, sinks=None, per_example=None)
             inputs[index] = builder.apply("abs", inputs[index]) + 0.5
         inputs = (
             [builder.apply("clamp", -4, each, 4) for each in inputs]
-            if operation in ("exp", "expm1", "power")
+            if operation in ("exp", "exp2", "expm1", "power")
             else inputs
         )
         values.append(builder.apply(operation, *inputs) + random.choice(values[-1 if jumps else len(leaves) :]) * 0.5)

@@ -3,8 +3,8 @@
 The gradient of a gate that averages its input is such a shift. The sums after it can then be taken of the base and of
 the slope, by the pass that came before the gate.
 
-The two parts may cancel, so they are computed in float32 or wider. A selection ends the search: where it drops a shift
-that is NaN, a slope of zero would not.
+The two parts may cancel, so they are computed in float32 or wider, and only a sum of cotangents is taken apart. A
+selection ends the search: where it drops a shift that is NaN, a slope of zero would not.
 """
 
 from operator import attrgetter
@@ -44,7 +44,7 @@ class Affine:
         inputs = framed_inputs(node, frame)
         late = {index: each for index, each in enumerate(inputs) if each[0].turn == node.turn}
         early = [each for index, (each, _) in enumerate(inputs) if index not in late]
-        if node.name in _SUMS and len(early) == 1 and early[0].is_owned and early[0].size == node.size:
+        if node.name == "add_any" and len(early) == 1 and early[0].is_owned and early[0].size == node.size:
             ((shift, shift_frame),) = late.values()
             if shift.is_free or shift.size < node.size:  # The power makes ones that the same pass owns.
                 ones = self._like(node, early, primitive=lax.integer_pow_p, params={"y": 0})

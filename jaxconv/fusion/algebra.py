@@ -9,7 +9,9 @@ An epilogue sums an owned value over the pixels of each channel, of the whole ba
 
 A part may be far larger than the whole, as where a small factor has moved out. So the parts are scaled down by a power
 of two, until they are no larger than their terms, and only the finished sum is scaled up again. They are all in float32
-or wider, so they add no error beyond that of rounding each term to that type.
+or wider, so they add no error beyond that of rounding each term to that type. That is too much where the program
+subtracts exactly, as in `y - y.min()`. So a term that waits for its own pass comes apart only if it is a mean or a
+cotangent, which have such an error already.
 
 A sum that stays with XLA gets the same form. Then equal sums become one, and XLA takes the others in a single sweep.
 """
@@ -38,6 +40,7 @@ _FEWEST_TERMS = 4  # A sum of fewer pixels saves no bytes.
 _FURTHEST = 60  # How many equations back the terms of one sum are sought.
 _SUMS = {"add": lax.add, "add_any": lax.add, "sub": lax.sub}
 _PRODUCTS = {"mul": lax.mul, "div": lax.div}
+_ACROSS_DEVICES = ("psum", "psum_invariant", "pvary")
 _Total = Callable[[Node, View], Node | None]
 
 
@@ -52,6 +55,7 @@ def graph_of(equations: Sequence[JaxprEqn]) -> Graph:
             sums = _Sums(graph, affine, equation, found[0], known, is_statistic=is_statistic)
             if total := sums.whole(found[1], node.aval, is_chain=node.inputs[0] in partial_sums):
                 graph.replace(node.atom, total)
+                total.is_total = True
             else:
                 partial_sums[node] = found
         if equation.primitive is lax.reduce_sum_p and is_viewable(equation.invars[0]):
@@ -172,6 +176,7 @@ class _Sums:
             node.name in _SUMS
             and inputs
             and not (self.is_statistic and rounds(node))
+            and self._may_come_apart(node, inputs)
             and all(terms := [total(*each) for each in inputs])
         ):
             return self._call(totals.applied, _SUMS[node.name], *terms)
@@ -205,9 +210,13 @@ class _Sums:
         if self._is_owned(node, frame):
             return self._sink(node, Action.MOMENTS, axes)
         for varied, other in self._with_constant(node, inputs, axes) if node.name in _SUMS else ():
-            if found := self._moments(*varied, axes):
+            if self._may_come_apart(node, inputs) and (found := self._moments(*varied, axes)):
                 return self._call(totals.shifted_moments, _SUMS[node.name], found, other)
         return None
+
+    def _may_come_apart(self, node: Node, inputs: Sequence[tuple[Node, View]]) -> bool:
+        shifts = (each for each, _ in inputs if each.turn == node.turn and (each.is_free or each.size < node.size))
+        return node.name == "add_any" or all(map(_is_mean, shifts))
 
     def _with_constant(
         self, node: Node, inputs: Sequence[tuple[Node, View]], axes: Axes
@@ -249,6 +258,17 @@ class _Sums:
     def _call(self, function: Callable[..., Any], settings: Hashable, *inputs: Any) -> Node:
         equations = calling(self.place, function, settings, [each.atom for each in inputs])
         return [self.graph.add(equation, is_ours=True) for equation in equations][-1][0]
+
+
+def _is_mean(node: Node) -> bool:
+    """Whether it is a sum over pixels, but for its shape, its type and a constant factor."""
+    while not node.is_total:
+        is_scaled = node.name in _PRODUCTS and not node.inputs[1].turn
+        is_copy = node.role in (Role.RENAMING, Role.BROADCAST) or node.is_float_cast or node.name in _ACROSS_DEVICES
+        if not (is_scaled or is_copy):
+            return False
+        node = node.inputs[0]
+    return True
 
 
 def _is_square(node: Node) -> bool:

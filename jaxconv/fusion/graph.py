@@ -59,6 +59,7 @@ class Node:
     is_double: bool = False
     ends_chain: bool = False
     is_statistic: bool = False  # A sum that comes back into pointwise work of the size of its terms.
+    is_total: bool = False  # It stands for one of the program's sums over pixels.
     action: Action = Action.SUM
     per_example: bool = False
     halvings: int = 0

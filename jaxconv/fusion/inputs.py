@@ -115,7 +115,7 @@ class _Finder:
             layer, second = Upsampled(kind, convolution, copy, type_of(result)), equation.invars[1]
             if kind is Pass.BACKWARD_WEIGHT or layer.terms == 1:
                 yield _Rewrite(layer, [first, second], result, skipped)
-            elif type_of(first).dtype == type_of(second).dtype and (found := self._unrounded(second)):
+            elif type_of(first).dtype == type_of(second).dtype != "float16" and (found := self._unrounded(second)):
                 yield _Rewrite(layer, [first, found[0]], result, skipped, found[1])
 
     def _unrounded(self, w: Any) -> tuple[Any, list[JaxprEqn]] | None:

@@ -170,7 +170,7 @@ def _divided(settings: tuple[Pass, Convolution, str, Pieces, Any], *arrays: jax.
     *images, w = arrays
     filters = (lax.slice_in_dim(w, start, end, axis=w.ndim + axis) for start, end in pieces)
     if tensor == kind.result:
-        return [bind(kind, convolution, out.dtype, *images, each) for each in filters]
+        return [bind(kind, convolution, out.dtype, images[0], each) for each in filters]
     unfinished, dtype = convolution.unfinished(out.dtype, w.dtype)
     terms = [bind(kind, unfinished, dtype, *pair) for pair in zip(images, filters, strict=True)]
     return [typed_like(sum(terms[1:], terms[0]), out)]

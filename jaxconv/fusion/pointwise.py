@@ -88,8 +88,9 @@ _CALLS = ("custom_jvp_call", "jit")
 _PARAMETERS = frozenset(
     ["exponent_bits", "mantissa_bits", "new_dtype", "rounding_method", "sharding", "weak_type", "y", "name", "axes"]
 )
-DECISIONS = frozenset(["lt", "le", "gt", "ge", "floor", "ceil", "round"])
-LIMITED = frozenset(["div", "integer_pow", "log", "log1p", "pow", "rsqrt", "sqrt"])  # In their domain.
+_DECISIONS = frozenset(["lt", "le", "gt", "ge", "floor", "ceil", "round"])
+# These have a limited domain, or soon overflow.
+SENSITIVE = frozenset(["div", "exp", "exp2", "expm1", "integer_pow", "log", "log1p", "pow", "rsqrt", "sqrt"])
 
 
 def is_pointwise(equation: JaxprEqn) -> bool:
@@ -133,17 +134,21 @@ def translated(builder: Builder, equation: JaxprEqn, inputs: Sequence[Input]) ->
     if name not in _CALLS:
         return [inputs[0] if name == "broadcast_in_dim" else _TRANSLATIONS[name](builder, equation, *inputs)]
     (body,) = bodies(equation.params)
-    values = dict(zip(body.invars, inputs, strict=True))
+    values: dict[Any, Input] = {}
+    names = primitives_in(body)
+    is_guarded = not (_DECISIONS.isdisjoint(names) or SENSITIVE.isdisjoint(names))  # See guards.py.
 
     def read(atoms: Sequence[Any]) -> list[Input]:
         return [float(atom.val) if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
-    names = primitives_in(body)
-    is_guarded = not (DECISIONS.isdisjoint(names) or LIMITED.isdisjoint(names))  # See guards.py.
-    for inner in body.eqns:
-        for variable, value in zip(inner.outvars, translated(builder, inner, read(inner.invars)), strict=True):
+    def write(variables: Sequence[Any], given: Sequence[Input]) -> None:
+        for variable, value in zip(variables, given, strict=True):
             is_narrow = type_of(variable).dtype.name in ("bfloat16", "float16")
             values[variable] = rounded(builder, value, variable) if is_guarded and is_narrow else value
+
+    write(body.invars, inputs)
+    for inner in body.eqns:
+        write(inner.outvars, translated(builder, inner, read(inner.invars)))
     return read(body.outvars)
 
 

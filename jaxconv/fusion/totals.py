@@ -86,8 +86,9 @@ def times_terms(axes: Axes, constant: jax.Array) -> jax.Array:
 
 
 def sum_of_squares(axes: Axes, moments: jax.Array) -> jax.Array:
+    """Where squares overflow, a variance is the difference of two infinities."""
     mean, variance = jnp.unstack(moments, axis=-2)
-    return times_terms(axes, variance + mean * mean)
+    return times_terms(axes, jnp.where(jnp.isnan(variance), jnp.inf, variance) + mean * mean)
 
 
 def shifted_moments(operation: Callable[..., jax.Array], moments: jax.Array, shift: jax.Array) -> jax.Array:

@@ -5,6 +5,7 @@ factor, and whose taps are sums of the filter's: for a factor of 2 and 3x3 taps,
 
 Rounding those sums to 16 bits must be the filter's only rounding, so they are taken of the float32 parameter that the
 program casts. They are scaled down, so that they stay within the range of the taps, and the result is scaled up again.
+float16 has no room for that: its small taps would underflow.
 """
 
 from contextlib import suppress

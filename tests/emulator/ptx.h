@@ -16,6 +16,7 @@ struct TensorMap;
   inline double name(double x) { return __builtin_##name(x); }
 JAXCONV_FUNCTION(fabs)
 JAXCONV_FUNCTION(exp)
+JAXCONV_FUNCTION(exp2)
 JAXCONV_FUNCTION(expm1)
 JAXCONV_FUNCTION(log)
 JAXCONV_FUNCTION(log1p)

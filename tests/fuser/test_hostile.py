@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from flax import linen as nn
 from jax import lax
+from jax.extend.core import primitives
 
 import jaxconv
 from jaxconv.fusion import pieces, prices, upsampling
@@ -104,15 +105,19 @@ def test_upsampling_before_a_filter_that_ignores_a_mean(both, dtype, gradient):
     [
         ("float16", "float16", 2e4),
         ("float16", "float32", 2e4),
+        ("float16", "float32", 17 * 2.0**-24),
         ("bfloat16", "float32", 2e38),
         ("float32", "float32", 2e38),
     ],
 )
 def test_upsampling_before_taps_near_their_limit(both, dtype, stored, tap):
-    x, w = (normal(2, 16, 16, 16) * 1e-3).astype(jnp.dtype(dtype)), np.full((3, 3, 16, 16), tap, stored)
+    x, w = (
+        (normal(2, 16, 16, 16) * (1e-3 if tap > 1 else 1e3)).astype(jnp.dtype(dtype)),
+        np.full((3, 3, 16, 16), tap, stored),
+    )
     assert_as_accurate(both, upsampled, x, w)
     large = jax.ShapeDtypeStruct((32, 64, 64, 16), dtype)
-    assert ("stride 2x2" in explained(upsampled, large, w)[0].layer) == (stored == "float32")
+    assert ("stride 2x2" in explained(upsampled, large, w)[0].layer) == (dtype != "float16")
 
 
 def test_a_filter_that_outweighs_its_image_keeps_its_taps(monkeypatch):
@@ -135,27 +140,30 @@ def test_pieces_that_cancel(both, dtype, scale):
     assert len(explained(of_a_pair, *arguments)) == 2
 
 
-def test_a_masked_sum_of_a_gate_that_is_nan(both):
+ADDITIONS = {"add": lax.add, "of_cotangents": primitives.add_jaxvals_p.bind}
+
+
+@pytest.mark.parametrize("name", ADDITIONS)
+def test_a_masked_sum_of_a_gate_that_is_nan(both, name):
     """An example that is all padding has a mean of 0 / 0, which the mask removes."""
 
     def model(x, w, mask):
         y, masked_sum = conv(x, w), lambda a: lax.select(mask, a, jnp.zeros_like(a)).sum((1, 2), keepdims=True)
-        return masked_sum(y + conv(masked_sum(y) / mask.sum((1, 2), keepdims=True), w[:1, :1]))
+        gate = conv(masked_sum(y) / mask.sum((1, 2), keepdims=True), w[:1, :1])
+        return masked_sum(ADDITIONS[name](y, jnp.broadcast_to(gate, y.shape)))
 
     ours, theirs = both(model, X[:2], W, np.broadcast_to(np.array([False, True])[:, None, None, None], X[:2].shape))
     np.testing.assert_allclose(ours, theirs, 1e-4, 1e-4, equal_nan=False)
 
 
-def test_a_product_after_a_gate_that_cancels_its_input(both):
+@pytest.mark.parametrize("name", ADDITIONS)
+def test_a_product_after_a_gate_that_cancels_its_input(both, name):
     """In float16, y * x alone would overflow."""
 
     def model(x, w):
         y = conv(x, w)
-        return (
-            ((y + conv(-y.mean((1, 2), keepdims=True), w)) * x)
-            .astype(jnp.promote_types(x.dtype, "float32"))
-            .sum((1, 2))
-        )
+        y = ADDITIONS[name](y, jnp.broadcast_to(conv(-y.mean((1, 2), keepdims=True), w), y.shape))
+        return (y * x).astype(jnp.promote_types(x.dtype, "float32")).sum((1, 2))
 
     assert_as_accurate(both, model, np.float16(400 + 4 * X), np.float16(EYE))
 
@@ -175,6 +183,27 @@ def test_a_sum_whose_terms_were_scaled_into_range(both, name, exponent, axes):
     ours, theirs = both(lambda x, w: SUMS[name](jnp.exp(conv(x, w) + exponent)).sum(axes), normal(4, 12, 12, 8), W / 12)
     assert np.isfinite(theirs).all()
     np.testing.assert_allclose(ours, theirs, 1e-4)
+
+
+SHIFTED = {
+    "root_of_the_mean": lambda d: jnp.sqrt(d.mean((1, 2))),
+    "heat_map": lambda d: d / (d.sum((1, 2), keepdims=True) + 1e-8),
+    "squares": lambda d: (d * d).mean((1, 2)),
+}
+
+
+@pytest.mark.parametrize(("mean", "spread"), [(1, 0), (1e4, 1), (1e37, 0)])
+@pytest.mark.parametrize("name", SHIFTED)
+def test_a_sum_of_distances_from_the_minimum(both, name, mean, spread):
+    """The subtraction is exact, and on a flat image it gives zeros."""
+    x = mean * (1 + 0.1 * normal(2, 1, 1, 8)) + spread * normal(2, 7, 9, 8)
+    ours, theirs = both(lambda x, w: SHIFTED[name]((y := conv(x, w)) - y.min((1, 2), keepdims=True)), x, EYE)
+    np.testing.assert_allclose(ours, theirs, 2e-6, equal_nan=False)
+
+
+def test_squares_that_overflow_have_an_infinite_mean(both):
+    ours, theirs = both(lambda x, w: lax.rsqrt(jnp.square(conv(x, w)).mean((0, 1, 2))), X * np.float32(1e25), EYE)
+    np.testing.assert_array_equal(ours, theirs)
 
 
 @jax.custom_jvp
@@ -199,6 +228,28 @@ def test_a_guard_holds_for_the_value_that_it_guards(both, name, dtype):
     arguments = normal(8, 32, 32, 8).astype(dtype), W.astype(dtype)
     assert all(np.isfinite(each).all() for each in both(lambda x, w: GUARDED[name](conv(x, w) * 1.1), *arguments))
     assert absorbed(lambda x, w: GUARDED[name](conv(x, w)), *arguments) != [[]]
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_single_pixel_is_its_own_mean(both, dtype):
+    def centred(x, w):
+        y = conv(x, w) + 5
+        return (y - y.mean((1, 2), keepdims=True)) * 300
+
+    ours, _ = both(centred, X[:, :1, :1].astype(dtype), W.astype(dtype))
+    np.testing.assert_array_equal(np.float32(ours), 0)
+
+
+@pytest.mark.parametrize("scale", [30, 1e6])
+def test_the_derivative_of_softplus_is_one_at_a_large_value(both, scale):
+    """It is `exp(y - softplus(y))`, and the second of those is stored."""
+
+    def slope(x, w):
+        y = abs(conv(x, w)) * scale + 20
+        return jax.jvp(jax.nn.softplus, (y,), (jnp.ones_like(y),))
+
+    ours, _ = both(slope, X.astype(jnp.bfloat16), W.astype(jnp.bfloat16))
+    np.testing.assert_array_equal(np.float32(ours[1]), 1)
 
 
 def test_a_complex_value_that_is_compared_with_its_maximum(both):
