@@ -81,6 +81,9 @@ class Problem:
     The planner may look at the same tensors in another way. It then sets `merged_pixels`, if so many pixels of the
     result have become the channels of one, and `siblings`, if so many instances in a row are the examples of one batch.
     Siblings share their filter, and all else of the epilogue that does not vary with the example.
+
+    A rewrite has put zeros into the tensors that `fillers` names, which are no terms of the user's sums. Those are
+    +0, and the tensor's own zeros are -0.
     """
 
     kind: Pass
@@ -99,6 +102,7 @@ class Problem:
     siblings: int = 1
     is_sweep: bool = False
     prologues: tuple[Prologue, ...] = ()
+    fillers: str = ""
 
     @cached_property
     def finish(self) -> Epilogue:

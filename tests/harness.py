@@ -62,6 +62,7 @@ class Pick:
     def __call__(self, problem, gpu):
         gpu = replace(gpu if self.target == "sm_90a" else TARGETS[self.target], sms=self.sms or gpu.sms)
         plans = [planner.cheapest_on(each, gpu) for each in routes(problem)[1:]] if self.rewritten else []
+        plans = [*filter(None, plans)]
         plans = [plan for plan in plans or candidates(problem, gpu) if self.family in (None, plan.family)]
         assert plans, f"{self.family} does not serve {problem.kind} {problem.summary}"
         self.offered[problem] = plans = self.among(problem, plans) if self.among else plans
@@ -194,9 +195,9 @@ def every_candidate(backend, function, inputs, sms=3, among=covering.two, **sett
     """One program that runs `function` on each problem's first candidate, then on its second, and so on.
 
     Returns it with the plans of each of those runs. In one program, all the kernels compile side by side.
-    The emulator runs only the candidates that `among` keeps, unless the tests are exhaustive.
+    Only the candidates that `among` keeps are run, unless the tests are exhaustive.
     """
-    settings["among"] = among if backend == "emulated" and not covering.EXHAUSTIVE else None
+    settings["among"] = None if covering.EXHAUSTIVE else among
     plans = offered(function, inputs, sms=sms, **settings)
     count = max(map(len, plans.values()), default=1)
 

@@ -125,6 +125,7 @@ def test_cost_and_workspace_grow_no_faster_than_the_batch(workload, monkeypatch)
 
 @pytest.mark.gpu
 @pytest.mark.alone
+@pytest.mark.exhaustive
 def test_time_grows_no_faster_than_the_batch():
     problems = [each for workload in GROWN for each in at_ten_times_the_batch(workload)]
     lowered = [trial.lowered(each, planner.cheapest(each, H100), Options()) for each in problems]

@@ -1,11 +1,12 @@
 """What the families on common/gather.cuh share: the widths of their loads, and their kernels' config."""
 
 from dataclasses import dataclass
-from math import gcd, prod
+from math import gcd
 from typing import NamedTuple
 
 from jaxconv.kernels.epilogue import EpilogueConfig, epilogue_config
-from jaxconv.kernels.geometry import Gemm, GemmConfig, ceil_div
+from jaxconv.kernels.geometry import Gemm, GemmConfig, ceil_div, index_type
+from jaxconv.kernels.mending import MendingConfig, mending_config
 from jaxconv.kernels.source import Config, CType
 from jaxconv.problem import ITEMSIZE, Pass
 
@@ -14,6 +15,7 @@ from jaxconv.problem import ITEMSIZE, Pass
 class GatherConfig(Config):
     gemm: GemmConfig
     epilogue: EpilogueConfig
+    mending: MendingConfig
     Index: CType
     rows: int
     first_elements: int
@@ -65,6 +67,7 @@ class GemmTile(NamedTuple):
         return GatherConfig(
             gemm=self.gemm.config(),
             epilogue=epilogue_config(problem, splits, self.partials),
+            mending=mending_config(problem, splits),
             Index=index_type(self.gemm),
             rows=self.gemm.rows,
             first_elements=problem.elements(problem.kind.operands[0]),
@@ -76,12 +79,3 @@ class GemmTile(NamedTuple):
             second_vector=self.vectors[1],
             blocks=self.tiles * splits,
         )
-
-
-def index_type(gemm: Gemm) -> CType:
-    """32 bits if they hold every offset in one instance, those of the padding and of the tiles' tails too."""
-    problem, tail = gemm.problem, 512
-    padded = prod(axis.size + abs(axis.low) + abs(axis.high) + axis.reach + axis.stride for axis in problem.axes)
-    pixels = (problem.batch + 1 + ceil_div(tail * problem.batch, gemm.positions)) * padded
-    widest = problem.groups * max(problem.channels, problem.features)
-    return CType.int32 if max(pixels * widest, 2 * problem.elements("w") + tail * widest) < 2**31 else CType.int64

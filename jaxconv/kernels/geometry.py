@@ -156,3 +156,12 @@ class Gemm:
         return GemmConfig.of(
             self, kind=problem.kind, In=multiplied, rank=len(self.walks), batch=problem.batch, groups=problem.groups
         )
+
+
+def index_type(gemm: Gemm) -> CType:
+    """32 bits if they hold every offset in one instance, those of the padding and of the tiles' tails too."""
+    problem, tail = gemm.problem, 512
+    padded = prod(axis.size + abs(axis.low) + abs(axis.high) + axis.reach + axis.stride for axis in problem.axes)
+    pixels = (problem.batch + 1 + ceil_div(tail * problem.batch, gemm.positions)) * padded
+    widest = problem.groups * max(problem.channels, problem.features)
+    return CType.int32 if max(pixels * widest, 2 * problem.elements("w") + tail * widest) < 2**31 else CType.int64

@@ -19,9 +19,10 @@ from jaxconv.kernels.epilogue import (
     split_bytes,
 )
 from jaxconv.kernels.geometry import ceil_div
+from jaxconv.kernels.mending import MendingConfig, mending_config
 from jaxconv.kernels.source import Config, kernel_source, launch_of
 from jaxconv.plan import Buffer, Launch, Plan, TensorMap
-from jaxconv.problem import ITEMSIZE, Problem
+from jaxconv.problem import ITEMSIZE, Pass, Problem
 
 _THREADS = 256
 
@@ -29,6 +30,7 @@ _THREADS = 256
 @dataclass(frozen=True, kw_only=True)
 class SplitSumConfig(Config):
     epilogue: EpilogueConfig
+    mending: MendingConfig
     added_splits: int
     vector: int
     row_vectors: int
@@ -77,18 +79,21 @@ def second_launch_us(problem: Problem, splits: int, partials: int) -> float:
     return LAUNCH_US + traffic / BYTES_PER_US if reductions else 0.0
 
 
-def completed(launch: Launch, problem: Problem, gpu: Gpu, splits: int, partials: int) -> Plan:
+def completed(
+    launch: Launch, problem: Problem, gpu: Gpu, splits: int, partials: int, *, swaps_filter: bool = False
+) -> Plan:
     """The plan of a kernel that writes `splits` partial sums or else, for each channel, `partials` partial results."""
     launches = [launch]
     if splits > 1:
-        adding, partials = _split_sum(problem, gpu, splits)
+        adding, partials = _split_sum(problem, gpu, splits, swaps_filter=swaps_filter)
         launches.append(adding)
     launches = [_for_all_siblings(each, problem.siblings) for each in launches]
     config = epilogue_config(problem, partials=partials, added_splits=splits)
     if problem.finish.reductions:
         launches.append(_merge(problem, config))
     launches[1:] = (replace(each, starts_early=gpu.capability >= 90) for each in launches[1:])
-    return Plan(tuple(launches), problem.siblings * (config.split_bytes + config.partials_bytes))
+    workspace_bytes = problem.siblings * (config.split_bytes + config.partials_bytes)
+    return Plan(tuple(launches), workspace_bytes, problem.shape("w") if swaps_filter else ())
 
 
 def _for_all_siblings(launch: Launch, siblings: int) -> Launch:
@@ -101,7 +106,7 @@ def _for_all_siblings(launch: Launch, siblings: int) -> Launch:
     return replace(launch, blocks=launch.blocks * siblings, maps=tuple(map(widened, launch.maps)))
 
 
-def _split_sum(problem: Problem, gpu: Gpu, splits: int) -> tuple[Launch, int]:
+def _split_sum(problem: Problem, gpu: Gpu, splits: int, *, swaps_filter: bool) -> tuple[Launch, int]:
     """The launch, and the partial results that it leaves. Without reductions the whole result is one row."""
     elements, itemsize = problem.elements(problem.kind.result), ITEMSIZE[problem.sum_dtype]
     row = problem.shape(problem.kind.result)[-1] if problem.finish.reductions else elements
@@ -116,6 +121,7 @@ def _split_sum(problem: Problem, gpu: Gpu, splits: int) -> tuple[Launch, int]:
     partials = ceil_div(elements // row, _THREADS // teams // lanes * rounds)
     config = SplitSumConfig(
         epilogue=epilogue_config(problem, partials=partials, added_splits=splits),
+        mending=mending_config(problem, 1, adds_zeros=problem.kind is Pass.BACKWARD_WEIGHT, swaps_filter=swaps_filter),
         added_splits=splits,
         vector=vector,
         row_vectors=row // vector,

@@ -2,7 +2,7 @@
 
 They truncate as they add, so with terms of one sign their error grows with the length of the sum, where that of
 ordinary additions grows with its root. A kernel therefore hands its sums on to ordinary additions before the error
-passes the bound in docs/numerics.md.
+passes the bound in docs/numerics.md or, for a 16-bit result, that result's own rounding.
 """
 
 from math import inf, sqrt
@@ -14,6 +14,7 @@ _LOSS = 1.25  # What one instruction adds to the relative error, in float32 epsi
 _FEW_TERMS = 8
 _SHORT_SUM = 200  # Up to about so many terms, the error is within the bound by itself.
 _TF32_ALLOWANCE = 2.0**13  # The bound's 2**-10, in the same unit.
+_ROUNDINGS = {"bfloat16": 2.0**14, "float16": 2.0**11}  # Half a last place of a value just below a power of two.
 
 
 def longest_run(problem: Problem, operand_bits: int = 11) -> float:
@@ -45,8 +46,11 @@ def _terms(problem: Problem) -> float:
 
 
 def _allowed(problem: Problem, terms: float, operand_bits: int) -> float:
-    if problem.out_dtype != "float32" or problem.rounded_later or problem.dtype == "int8":
+    if problem.dtype == "int8" or problem.out_dtype == "float64":
         return inf
+    if problem.out_dtype != "float32" or problem.rounded_later:
+        is_coarse = (problem.dtype if problem.out_dtype == "float32" else problem.out_dtype) == "bfloat16"
+        return _ROUNDINGS["bfloat16" if is_coarse else "float16"] / _LOSS
     # Rounded operands err to both sides, so even at 11 bits they leave half of their allowance.
     spare = _TF32_ALLOWANCE * max(0.5, 1 - 2.0 ** (11 - operand_bits)) if problem.dtype == "float32" else 0
     return (2 + sqrt(terms) + spare) / _LOSS

@@ -14,7 +14,7 @@ from jaxconv.rewrites.way import Way, banded, padded, with_axes
 _FEW_CHANNELS = 16
 _LEAST_TAPS = 5
 _LONG_STRIDE = 8  # TMA takes none longer.
-MOST_PIXELS = 128  # docs/numerics.md says how far a NaN spreads because of it.
+_MOST_PIXELS = 128
 
 
 class Blocks(Way):
@@ -29,7 +29,7 @@ class Blocks(Way):
         is_thin = min(outer.channels, outer.features) <= _FEW_CHANNELS and axis.taps >= _LEAST_TAPS
         if axis.dilation > 1 or not (is_thin or axis.stride > _LONG_STRIDE):
             return
-        for pixels in (2**power for power in range(MOST_PIXELS.bit_length())):
+        for pixels in (2**power for power in range(_MOST_PIXELS.bit_length())):
             narrow = pixels * min(axis.stride * outer.channels, outer.features)
             is_short = pixels == 1 or (pixels * axis.stride <= 2 * axis.taps and pixels <= axis.out and narrow <= 128)
             if pixels * axis.stride > 1 and narrow >= 8 and is_short:
@@ -68,6 +68,9 @@ class Blocks(Way):
 
     def repeats(self, tensor: str) -> bool:
         return tensor == "w" and self.number > 1
+
+    def fills(self, tensor: str) -> bool:
+        return self.inner.elements(tensor) > self.outer.elements(tensor)
 
     def _block(self, image: str) -> int:
         return self.number * (self.outer.axes[-1].stride if image == "x" else 1)

@@ -12,7 +12,7 @@ from jaxconv.kernels.geometry import round_up
 from jaxconv.problem import ITEMSIZE, Problem
 from jaxconv.rewrites.way import Way, padded
 
-MOST_JOINED = 96  # docs/numerics.md says how far a NaN spreads because of it.
+_MOST_JOINED = 96
 
 
 class Pad(Way):
@@ -64,7 +64,7 @@ class Join(Way):
     def numbers(outer: Problem) -> Iterator[int]:
         narrow, wide = sorted((outer.channels, outer.features))
         is_dense = narrow > 1 or outer.dtype == "int8"  # The depthwise kernels take only floats.
-        for count in range(2, min(outer.groups, MOST_JOINED // wide) + 1) if is_dense else ():
+        for count in range(2, min(outer.groups, _MOST_JOINED // wide) + 1) if is_dense else ():
             multiple = _multiple(replace(outer, groups=outer.groups // count))
             if not (outer.groups % count or count * narrow % multiple or count * wide % multiple):
                 yield count
@@ -87,3 +87,6 @@ class Join(Way):
         array = array.reshape(-1, 1, outer.channels, self.inner.groups, count, outer.features)
         is_own = np.eye(count, dtype=bool).reshape(1, count, 1, 1, count, 1)
         return jnp.where(is_own, array, jnp.zeros((), array.dtype))
+
+    def fills(self, tensor: str) -> bool:
+        return tensor == "w"

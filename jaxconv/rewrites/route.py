@@ -53,6 +53,9 @@ class Route:
         if not self.ways:
             return self.problem
         outer, inner, result = self.problem, self.ways[-1].inner, self.problem.kind.result
+        # Zeros matter where they meet an image, whose NaN they would spread.
+        tensors = "xy" if result == "w" else "w" * (outer.dtype != "int8")
+        inner = replace(inner, fillers="".join(each for each in tensors if any(way.fills(each) for way in self.ways)))
         if self.keeps_epilogue:
             pixels = inner.shape(result)[-1] // outer.shape(result)[-1]
             return replace(inner, merged_pixels=pixels if outer.epilogue else 1)
@@ -99,6 +102,8 @@ class Route:
     def operand(self, tensor: str, array: jax.Array) -> jax.Array:
         """The bytes of `mapped`. XLA copies four elements a thread, so it repeats a 16-bit filter faster in pairs."""
         problem = self.problem
+        if tensor in self.inner.fillers:
+            array = jnp.where(array == 0, jnp.asarray(-0.0, array.dtype), array)
         repeats_rows = all(way.moves_rows for way in self.ways) and any(way.repeats(tensor) for way in self.ways)
         if not repeats_rows or array.dtype.itemsize != 2 or problem.features % 2:
             return self.mapped(tensor, array)

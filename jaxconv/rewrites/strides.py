@@ -56,6 +56,11 @@ class Strides(Way):
     def keeps(self, tensor: str) -> bool:
         return tensor == "y"
 
+    def fills(self, tensor: str) -> bool:
+        if tensor == "x":
+            return any(axis.low > 0 or axis.giving(axis.out).high > 0 for axis in self.outer.axes)
+        return self.inner.elements(tensor) > self.outer.elements(tensor)
+
 
 def _pixels(axis: Axis) -> int:
     return axis.stride if axis.dilation == 1 and axis.taps >= axis.stride else 1

@@ -71,6 +71,9 @@ class Unfold(Way):
     def repeats(self, tensor: str) -> bool:
         return tensor == self._image
 
+    def fills(self, tensor: str) -> bool:
+        return tensor == self._image
+
     def _shifted(self, image: jax.Array, index: int, tap: int) -> jax.Array:
         """For each pixel of the other image, the one of this that the tap pairs it with."""
         axis = self.outer.axes[index]

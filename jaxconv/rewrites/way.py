@@ -51,6 +51,10 @@ class Way(ABC):
         """Whether the map repeats elements, so that its transpose adds."""
         return False
 
+    def fills(self, tensor: str) -> bool:
+        """Whether the map adds zeros that meet values of the other operand, and so could spread a NaN."""
+        return False
+
 
 def with_axes(problem: Problem, axes: Sequence[Axis]) -> Problem:
     """Leaves out those of a single pixel, which would only narrow TMA's ranges and hide the last real axis."""

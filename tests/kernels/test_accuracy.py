@@ -1,5 +1,7 @@
 """The errors that docs/numerics.md promises, whichever family runs a pass."""
 
+from itertools import product
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -95,19 +97,39 @@ def test_long_sums_of_one_sign_with_a_float32_result(where, name, dtype):
         assert error.max() <= 1, describe(plans)
 
 
+VERY_LONG = {
+    "dense": layer(1, (2**20,), 16, 16, (2,)),
+    "wide": layer(1, (2**19,), 128, 64, (1,)),
+    "depthwise": layer(1, (2048, 1024), 8, 8, (2, 9), groups=8),
+}
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_million_terms_of_one_sign(dtype):
-    """TF32 is within the usual bound. A 16-bit result is allowed one epsilon more for each term."""
-    case, kind = layer(1, (2**20,), 16, 16, (2,)), Pass.BACKWARD_WEIGHT
-    inputs = of_one_sign(case, dtype)
-    expectation = Expectation(case, inputs)
-    truncation = (dtype != "float32") * expectation.terms[2] * np.finfo(np.float32).eps * expectation.magnitudes[2]
-    program, runs = every_candidate("gpu", passes(case, kinds=[kind]), inputs, sms=1)
+@pytest.mark.parametrize(
+    ("name", "dtype"), covering.every(2, [("dense", "float32"), *product(VERY_LONG, ("bfloat16", "float16"))])
+)
+def test_a_million_terms_of_one_sign(name, dtype):
+    """A 16-bit result loses no more than its own rounding besides. One SM splits a sum least."""
+    case, kind = VERY_LONG[name], Pass.BACKWARD_WEIGHT
+    inputs = [each / each.dtype.type(16) for each in of_one_sign(case, dtype)]
+    wanted = oracle.passes(case, *inputs)[2]
+    program, runs = every_candidate("gpu", passes(case, kinds=[kind]), inputs, sms=1, among=covering.one_of_each_family)
     for results, plans in zip(program(*inputs), runs, strict=True):
-        error = abs(np.float64(results[kind]) - expectation.values[2])
-        print(f"relative error {(error / expectation.values[2]).max():.1e}: {describe(plans)}")
-        assert (error <= expectation.allowance(2, results[kind].dtype) + truncation).all(), describe(plans)
+        error = abs(np.float64(results[kind]) / wanted - 1).max()
+        print(f"relative error {error:.1e}: {describe(plans)}")
+        assert error <= (2.0**-10 if dtype == "float32" else 0.75 * float(jnp.finfo(dtype).eps)), describe(plans)
+
+
+@pytest.mark.emulated
+def test_a_long_float16_sum_of_one_sign_in_the_emulator():
+    """Its tensor cores truncate too."""
+    case, kind = layer(1, (300_000,), 8, 8, (1,)), Pass.BACKWARD_WEIGHT
+    inputs = [each / np.float16(4) for each in of_one_sign(case, "float16")]
+    wanted = oracle.passes(case, *inputs)[2]
+    function = passes(case, kinds=[kind])
+    program, runs = every_candidate("emulated", function, inputs, sms=1, among=covering.one_of_each_family)
+    for results, plans in zip(program(*inputs), runs, strict=True):
+        assert abs(np.float64(results[kind]) / wanted - 1).max() <= 0.75 * 2.0**-10, describe(plans)
 
 
 @pytest.mark.gpu

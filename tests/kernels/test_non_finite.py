@@ -1,109 +1,122 @@
-"""NaN and Inf reach the results whose sums hold them, and spread no further than docs/numerics.md says."""
+"""A NaN or an Inf in an image or a cotangent reaches the results whose sums hold it, and no others."""
 
 from functools import partial
-from itertools import permutations
+from itertools import permutations, product
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from scipy.ndimage import maximum_filter, maximum_filter1d
 
 import jaxconv
+from jaxconv import planner
+from jaxconv.planner import FAMILIES
 from jaxconv.problem import Pass
-from jaxconv.rewrites.blocks import Blocks
-from jaxconv.rewrites.channels import Join
-from jaxconv.rewrites.route import Route
-from jaxconv.rewrites.strides import Strides
-from jaxconv.rewrites.taps import Span
 from tests import covering, oracle
-from tests.harness import describe, draw, every_candidate, mapped_oracle, passes
-from tests.layers import LAYERS, REWRITTEN
+from tests.harness import CHANNELS_LAST, Pick, draw, every_candidate, layer, mapped_oracle, passes, running_on
+from tests.layers import LAYERS, REWRITTEN, showcase
 from tests.oracle import Layer
 
-NAMES = ["3x3", "pointwise", "strided", "causal_3d", "grouped", "depthwise", "odd_channels", "instances"]
-NAMES += [
-    "tf32",
-    "exact_instances",
-    "exact_stem",
-    "stem",
-    "odd_rows",
+QUICK = {
+    "transposed",
     "narrow_groups",
-    "depthwise_strided",
-    "stencil",
-    "depthwise_large",
-    "depthwise_wide",
-    "depthwise_7x7",
-    "depthwise_dilated",
-    "large_stencil",
     "two_channels",
     "strided_head",
-]
-NAMES += [name for name, (way, *_) in REWRITTEN.items() if way != "trim"]
+    "tf32",
+    *{way: name for name, (way, *_) in REWRITTEN.items()}.values(),
+}
+DENSE = ["im2col", "halo", "thin", "mma", "simt"]
 
 
-def within_groups(required, groups, reach):
-    bad = required.reshape(*required.shape[:-1], groups, -1).any(-1)
-    return maximum_filter1d(bad, 2 * reach + 1, mode="constant").repeat(required.shape[-1] // groups, -1)
+def only(way):
+    return lambda _, plans: [plan for plan in plans if way in (each.way for each in plan.rewrites)][:1] or plans[:1]
 
 
-def allowed(problem, plan, tensor, required):
-    """Where a result may be non-finite, if it must be at `required`. Leading axes are instances."""
+def allowed(problem, tensor, required, array):
+    """Where a result may be non-finite, if it must be at `required`. As in lax, w meets the padding's zeros."""
     rank = len(problem.axes)
-    if tensor not in problem.kind.operands:
+    if tensor != "w" or problem.kind is Pass.BACKWARD_WEIGHT:
         return required
-    if problem.kind is Pass.BACKWARD_WEIGHT:
-        return required | required.any(tuple(range(-2 - rank, -2)), keepdims=True)  # Other taps.
-    if tensor == "w":
-        return required | required.any(tuple(range(-2 - rank, -1)), keepdims=True)  # Pixels where it meets padding.
-    last = rank - 1
-    for way in Route(problem, plan.rewrites).ways:
-        if isinstance(way, Span):
-            last = max((index for index in range(rank) if not way.number >> index & 1), default=last)
-        if isinstance(way, Blocks):
-            pixels = way.number * (problem.axes[last].stride if problem.kind is Pass.BACKWARD_DATA else 1)
-            required = maximum_filter1d(required, 4 * pixels + 1, last - rank - 1, mode="constant")
-        if isinstance(way, Strides):
-            reach = [axis.stride - 1 if problem.kind is Pass.BACKWARD_DATA else 1 for axis in problem.axes]
-            required = maximum_filter(required, [2 * each + 1 for each in reach], axes=range(-1 - rank, -1))
-        if isinstance(way, Join):
-            required = within_groups(required, problem.groups, way.number - 1)
-    if plan.family == "toeplitz":
-        return maximum_filter1d(required, 2 * 22 + 1, -2, mode="constant")
-    if plan.family == "banded":
-        return maximum_filter1d(required, 2 * 14 * problem.axes[-1].dilation + 1, -2, mode="constant")
-    if plan.family == "thin" and problem.groups > 1 and max(problem.channels, problem.features) <= 8:
-        required = within_groups(required, problem.groups, 16 // max(problem.channels, problem.features) - 1)
-    if plan.family == "thin":
-        strides = [axis.stride if problem.kind is Pass.BACKWARD_DATA else 1 for axis in problem.axes]
-        spreads = [1] * (rank - len(plan.tiling.spread)) + [*plan.tiling.spread]
-        size = [1] * (required.ndim - rank - 1) + [*2 * np.multiply(strides, spreads) - 1, 1]
-        required = maximum_filter(required, size)  # Other phases.
-    return required
+    bad = ~np.isfinite(np.float64(array))
+    if problem.kind is Pass.BACKWARD_DATA:  # From the filter's [channels, groups * features] to x's channels.
+        bad = bad.reshape(*bad.shape[:-1], problem.groups, -1).any(-1).swapaxes(-1, -2)
+        bad = bad.reshape(*bad.shape[:-2], 1, -1)
+    return required | bad.any(tuple(range(-2 - rank, -1)), keepdims=True)
 
 
-@pytest.mark.parametrize("name", covering.every(3, NAMES))
-def test_non_finite_values_stay_in_their_windows(backend, name):
-    case, settings = LAYERS.get(name) or REWRITTEN[name][1:]
-    maps, count = settings.get("maps", ()), settings.get("count", 2)
-    clean = draw(case, settings.get("dtype", "bfloat16"), integers=True, maps=maps, count=count)
-    program, runs = every_candidate(backend, passes(case, maps=maps), clean, rewritten=name in REWRITTEN)
-    for index, tensor in enumerate("xwy"):
-        inputs = [each.copy() for each in clean]
-        # Elements at the seams between examples or instances are the likeliest to leak.
-        seam = inputs[index][0].size % inputs[index].size
-        inputs[index].flat[[seam, -1]] = np.nan, -np.inf
-        wanted = mapped_oracle(case, maps, *inputs)
-        for results, plans in zip(program(*inputs), runs, strict=True):
-            for problem, plan in plans.items():
-                kind, want = problem.kind, wanted[list(Pass).index(problem.kind)]
-                label = f"{kind} with a bad {tensor} ({describe(plans)})"
-                got, required = np.float64(results[kind]), ~np.isfinite(want)
-                assert required.any() == (tensor in kind.operands), label
-                assert not np.isfinite(got[required]).any(), label
-                free = allowed(problem, plan, tensor, required)
-                sure = ~free | np.isfinite(got)
-                np.testing.assert_array_equal(got[sure], np.float64(want.astype(results[kind].dtype))[sure], label)
+def planted(clean):
+    """Elements at the ends and at the seams between examples are the likeliest to leak, but any other may."""
+    random, seam = np.random.default_rng(0), clean[0].size % clean.size
+    for places in ([seam, -1], [0, seam - 1], *random.integers(clean.size, size=(2, 2))):
+        array = clean.copy()
+        array.flat[places] = np.nan, -np.inf
+        yield array
+
+
+def check_windows(backend, case, dtype="bfloat16", maps=(), count=2, **settings):
+    """Some of the integers are zeros, which must pass a NaN on as any other weight does. Returns the plans."""
+    with jax.enable_x64(dtype == "float64"):
+        clean = draw(case, dtype, integers=True, maps=maps, count=count)
+        program, runs = every_candidate(backend, passes(case, maps=maps), clean, **settings)
+        for index, tensor, array in ((i, t, each) for i, t in enumerate("xwy") for each in planted(clean[i])):
+            inputs = [*clean[:index], array, *clean[index + 1 :]]
+            wanted = mapped_oracle(case, maps, *inputs)
+            for results, plans in zip(program(*inputs), runs, strict=True):
+                for problem, plan in plans.items():
+                    kind, want = problem.kind, wanted[list(Pass).index(problem.kind)]
+                    label = f"{kind} with a bad {tensor} on {plan.family} {plan.tile}"
+                    got, required = np.float64(results[kind]), ~np.isfinite(want)
+                    assert not np.isfinite(got[required]).any(), label
+                    sure = ~allowed(problem, tensor, required, array) | np.isfinite(got)
+                    np.testing.assert_array_equal(got[sure], np.float64(want.astype(results[kind].dtype))[sure], label)
+    return [plan for plans in runs for plan in plans.values()]
+
+
+@pytest.mark.parametrize("name", covering.cases(LAYERS, lambda _, name: name in QUICK))
+def test_every_layer(backend, name):
+    case, settings = LAYERS[name]
+    check_windows(backend, case, **settings)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family(backend, family):
+    """On one SM a weight gradient is not split, so its kernel mends the sums itself."""
+    check_windows(backend, showcase(family), family=family, sms=1, among=lambda _, plans: plans[:1])
+
+
+@pytest.mark.parametrize("name", covering.cases(REWRITTEN, lambda _, name: name in QUICK))
+def test_every_rewrite(backend, name):
+    way, case, settings = REWRITTEN[name]
+    plans = check_windows(backend, case, rewritten=True, among=only(way), **settings)
+    assert any(rewrite.way == way for plan in plans for rewrite in plan.rewrites)
+
+
+@pytest.mark.parametrize(("family", "dtype"), covering.every(3, product(DENSE, ("bfloat16", "float32"))))
+def test_every_family_behind_a_rewrite(backend, family, dtype, monkeypatch):
+    monkeypatch.setattr(planner, "FAMILIES", {family: FAMILIES[family]})
+    monkeypatch.setattr(planner, "cheapest_on", planner.cheapest_on.__wrapped__)
+    case = layer(2, (3, 150), 4, 4, (2, 21), padding=[(1, 0), (6, 9)])
+    for sms in (1, 8):
+        plans = check_windows(backend, case, dtype, rewritten=True, among=only("blocks"), sms=sms)
+        assert all(plan.family == family and plan.rewrites for plan in plans)
+
+
+@pytest.mark.parametrize(("shape", "taps"), [((1, 64, 128, 1), (31, 31, 1, 1)), ((2, 40, 48, 16), (3, 3, 16, 1))])
+def test_an_epilogue_sees_the_mended_sums(backend, shape, taps):
+    """NaN marks missing data in a map, and the program puts a default where the blur has none."""
+
+    def blurred(x, w):
+        y = lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=CHANNELS_LAST[2])
+        y = jnp.where(jnp.isnan(y), -1, y)
+        return y, y.sum((0, 1, 2))
+
+    x, w = np.ones(shape, np.float32), np.ones(taps, np.float32)
+    x[0, 20, 21, 0] = np.nan
+    with running_on(backend, Pick()):
+        y, total = jax.jit(jaxconv.accelerate(blurred))(x, w)
+    assert (y == -1).sum() == taps[0] * taps[1]
+    assert total == np.float64(y).sum()
 
 
 FILTER_LAYOUTS = ["".join(order) for order in permutations("WIO")]

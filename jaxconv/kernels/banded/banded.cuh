@@ -16,6 +16,7 @@
 #pragma once
 
 #include "banded/cursor.cuh"
+#include "common/mending.cuh"
 #include "common/ptx/copy.cuh"
 #include "common/ptx/mma.cuh"
 #include "common/reductions.cuh"
@@ -24,7 +25,7 @@ namespace jaxconv {
 
 // An eight reads C::bands eights of the source. Position 0 of each axis reads the source from C::start on.
 template <class C>
-concept BandedConfig = GemmConfig<C> && EpilogueConfig<C> && requires {
+concept BandedConfig = GemmConfig<C> && EpilogueConfig<C> && MendingConfig<C> && requires {
   are<const int*>(C::start);
   are<Pitches>(C::source_pitches, C::target_pitches);
   are_counts(C::vector, C::block_channels, C::bands, C::line_pixels, C::lines_across, C::period, C::rows, C::shares);
@@ -149,14 +150,21 @@ struct Banded {
 
   JAXCONV_INLINE void finish_row(u32 staged, bool is_whole) {
     typename Epilogue<C>::template Values<4> values[Target::rounds];
-    bool exist[Target::rounds];
+    Vector<float, 4> own[Target::rounds] = {};
+    i64 offsets[Target::rounds] = {};
+    bool exist[Target::rounds] = {};
     int round = 0;
     targets.template for_runs<target>(is_whole, [&](int, u32 place, i64 offset, bool exists) {
-      const auto own = ptx::load_shared<Vector<float, 4>>(staged + place + 16 * targets.lane);
-      const Run<i64> run{offset, exists, targets.channel, targets.channel < C::groups};
-      Epilogue<C>{arguments, instance}.template finish<4>(own.at, run, values[round]);
-      exist[round++] = exists;
+      own[round] = ptx::load_shared<Vector<float, 4>>(staged + place + 16 * targets.lane);
+      offsets[round] = offset, exist[round++] = exists;
     });
+    mend<C>(arguments, instance, own,
+            [&](int i) { return picked(exist, i / 4) ? picked(offsets, i / 4) + i % 4 : -1; });
+#pragma unroll
+    for (int i = 0; i < Target::rounds; ++i) {
+      const Run<i64> run{offsets[i], exist[i], targets.channel, targets.channel < C::groups};
+      Epilogue<C>{arguments, instance}.template finish<4>(own[i].at, run, values[i]);
+    }
     reductions.add([&](auto&& take) {
 #pragma unroll
       for (int i = 0; i < Target::rounds; ++i) take(values[i], exist[i]);
@@ -201,11 +209,12 @@ struct Banded {
   // down.
   JAXCONV_INLINE void store_taps() const {
     using Result = Epilogue<C>;
-    constexpr int eights = ceil_div(tap_columns, 8);
+    constexpr int eights = ceil_div(tap_columns, 8), count = slices * tap_rows * eights;
+    float all[count][C::vector] = {};
 #pragma unroll
-    for (int i = 0; i < slices * tap_rows * eights; ++i) {
-      const int row = i / eights, eight = i % eights, tap = 8 * eight + quad;
-      float totals[C::vector] = {};
+    for (int i = 0; i < count; ++i) {
+      const int row = i / eights, eight = i % eights;
+      auto& totals = all[i];
 #pragma unroll
       for (int c = 0; c < C::vector; ++c) {
         const auto& own = sums[row / tap_rows][row % tap_rows][c];
@@ -219,10 +228,17 @@ struct Banded {
         totals[c] += ptx::exchange(totals[c], 1);
         totals[c] += ptx::exchange(totals[c], 2);
       }
-      ptx::store_global(
-          Result{arguments, instance, block}.result() + i64(row * tap_columns + tap) * C::groups + channel,
-          convert_all<typename Result::template Stored<0>, C::vector>(totals),
-          member == 0 && tap < tap_columns && channel < C::groups);
+    }
+    const auto offset_of = [&](int i) {
+      const int tap = i % eights * 8 + quad;
+      const bool exists = member == 0 && tap < tap_columns && channel < C::groups;
+      return exists ? i64(i / eights * tap_columns + tap) * C::groups + channel : -i64(C::vector);
+    };
+    mend<C>(arguments, instance, all, [&](int i) { return offset_of(i / C::vector) + i % C::vector; });
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      ptx::store_global(Result{arguments, instance, block}.result() + offset_of(i),
+                        convert_all<typename Result::template Stored<0>, C::vector>(all[i]), offset_of(i) >= 0);
     }
   }
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
+from math import ceil
 
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.banded.cost import cost_us
@@ -10,6 +11,7 @@ from jaxconv.kernels.banded.layout import Layout, Pitches, Tiling
 from jaxconv.kernels.epilogue import EpilogueConfig, epilogue_config
 from jaxconv.kernels.family import Family
 from jaxconv.kernels.geometry import Gemm, GemmConfig
+from jaxconv.kernels.mending import MendingConfig, mending_config
 from jaxconv.kernels.second_launch import completed, split_words
 from jaxconv.kernels.source import Config, launch_of
 from jaxconv.kernels.truncation import longest_run
@@ -24,6 +26,7 @@ _FEWEST_TAPS = 16  # With fewer, FMAs keep up with memory.
 class BandedConfig(Config):
     gemm: GemmConfig
     epilogue: EpilogueConfig
+    mending: MendingConfig
     start: tuple[int, ...]
     source_pitches: Pitches
     target_pitches: Pitches
@@ -81,7 +84,8 @@ def layouts(problem: Problem, gpu: Gpu) -> Iterator[Layout]:
         layout = replace(line, vector=vector, warps=warps, stages=stages)
         if layout.block_channels < 2 * problem.groups:
             shares = gpu.sms * layout.blocks_an_sm // (problem.instances * layout.other_blocks)
-            if not _refusal(layout := replace(layout, shares=max(1, min(layout.rows, shares)))):
+            fewest = ceil(layout.rows / longest_run(problem)) if layout.gemm.is_weight else 1
+            if not _refusal(layout := replace(layout, shares=max(1, min(layout.rows, max(fewest, shares))))):
                 yield layout
 
 
@@ -105,6 +109,7 @@ def build(layout: Layout) -> Plan:
         layout,
         gemm=gemm.config(),
         epilogue=epilogue_config(problem, layout.splits, layout.shares),
+        mending=mending_config(problem, layout.splits, adds_zeros=True),
         start=tuple(walk.span[0] for walk in gemm.walks),
     )
     blocks = layout.other_blocks * layout.shares

@@ -5,6 +5,7 @@
 #include "common/arguments.cuh"
 #include "common/epilogue.cuh"
 #include "common/geometry.cuh"
+#include "common/mending.cuh"
 #include "common/ptx/memory.cuh"
 #include "common/ptx/threads.cuh"
 #include "common/reductions.cuh"
@@ -13,7 +14,7 @@ namespace jaxconv {
 
 // A load of each operand takes C::first_vector and C::second_vector elements. An instance has C::blocks tiles.
 template <class C>
-concept GatherConfig = GemmConfig<C> && EpilogueConfig<C> && requires {
+concept GatherConfig = GemmConfig<C> && EpilogueConfig<C> && MendingConfig<C> && requires {
   typename C::Index;
   are_counts(C::rows, C::first_elements, C::second_elements, C::first_vector, C::second_vector);
   are_counts(C::tile_rows, C::tile_columns, C::tile_depth, C::blocks);

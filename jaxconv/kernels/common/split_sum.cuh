@@ -6,12 +6,13 @@
 // teams meet in shared memory.
 #pragma once
 
+#include "common/mending.cuh"
 #include "common/reductions.cuh"
 
 namespace jaxconv {
 
 template <class C>
-concept SplitSumConfig = EpilogueConfig<C> && requires {
+concept SplitSumConfig = EpilogueConfig<C> && MendingConfig<C> && requires {
   are_counts(C::added_splits, C::vector, C::row_vectors, C::lanes, C::teams, C::rounds, C::threads, C::shared_bytes);
 };
 
@@ -62,6 +63,7 @@ JAXCONV_INLINE void split_sum(const Arguments& arguments) {
         ptx::sync_block();
       }
       if (team == 0 && exists) {
+        mend<C>(arguments, instance, sums, [&](int i) { return index * C::vector + i; });
         typename Epilogue<C>::template Values<C::vector> values;
         const Run<i64> run{index * C::vector, true, int(index * C::vector % C::channels), true};
         Epilogue<C>{arguments, instance}.template finish<C::vector>(sums.at, run, values);

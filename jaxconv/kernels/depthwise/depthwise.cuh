@@ -14,6 +14,7 @@
 // slots: their reductions or, for the weight gradient, [32 sums][threads + 1].
 #pragma once
 
+#include "common/mending.cuh"
 #include "common/ptx/threads.cuh"
 #include "common/reductions.cuh"
 #include "depthwise/window.cuh"
@@ -22,7 +23,7 @@ namespace jaxconv {
 
 // A group has C::multiplier features. One access to each tensor takes a piece of so many elements.
 template <class C>
-concept DepthwiseConfig = EpilogueConfig<C> && OperandsConfig<C> && requires {
+concept DepthwiseConfig = EpilogueConfig<C> && MendingConfig<C> && OperandsConfig<C> && requires {
   typename C::In;
   are<Pass>(C::kind);
   are<const Slide*>(C::slides);
@@ -39,6 +40,7 @@ struct Depthwise {
   static constexpr bool weight = C::kind == Pass::backward_weight, backward = C::kind == Pass::backward_data;
   static constexpr int last = C::rank - 1, features = C::vector * C::multiplier, tap_pitch = C::groups * C::multiplier;
   static constexpr int last_taps = C::slides[last].chunk, tap_rows = C::chunk_taps / last_taps;
+  static_assert(weight || !C::Mending::is_needed, "no rewrite with zeros gives a depthwise layer");
 
   const Arguments& arguments;
   u32 work = ptx::block_index();  // The members that follow take its digits in turn.
@@ -176,6 +178,8 @@ struct Depthwise {
         for (u32 slot = 0; slot < C::slots; ++slot)
           sum += ptx::load_shared<Sum>(staged(i - first, slot * C::lanes + lane));
         const int feature = first_group * C::multiplier + lane * features + i % features;
+        mend<C>(arguments, instance, sum,
+                [&](int) { return feature < tap_pitch ? tap_offset(own_chunk, i / features) + feature : -1; });
         ptx::store_global(result + tap_offset(0, i / features) + feature,
                           convert_all<typename Epilogue<C>::template Stored<0>, 1>(&sum), feature < tap_pitch);
       }

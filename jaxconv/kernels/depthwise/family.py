@@ -12,6 +12,7 @@ from jaxconv.kernels.depthwise.slide import Slide, slide
 from jaxconv.kernels.epilogue import EpilogueConfig, epilogue_config
 from jaxconv.kernels.family import Family
 from jaxconv.kernels.geometry import ceil_div, even_extents
+from jaxconv.kernels.mending import MendingConfig, mending_config
 from jaxconv.kernels.prologue import OperandsConfig, operands_config
 from jaxconv.kernels.second_launch import completed, split_words
 from jaxconv.kernels.source import Config, CType, launch_of
@@ -28,6 +29,7 @@ _MOST_LANES = 64
 @dataclass(frozen=True, kw_only=True)
 class DepthwiseConfig(Config):
     epilogue: EpilogueConfig
+    mending: MendingConfig
     images: OperandsConfig
     kind: Pass
     In: CType
@@ -159,6 +161,7 @@ def build(layout: Layout) -> Plan:
     config = DepthwiseConfig.of(
         layout,
         epilogue=epilogue_config(problem, layout.splits, layout.tile_blocks),
+        mending=mending_config(problem, layout.splits, adds_zeros=problem.kind is Pass.BACKWARD_WEIGHT),
         images=operands_config(problem),
         kind=problem.kind,
         In=CType[problem.dtype],

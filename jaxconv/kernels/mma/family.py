@@ -90,9 +90,8 @@ def build(layout: Layout) -> Plan:
     tile, problem = layout.tile, layout.gemm.problem
     config = MmaConfig.of(layout, gather=tile.config(layout.splits))
     launch = launch_of("mma/mma", f"mma_{problem.kind}", config, tile.tiles * layout.splits, layout.blocks_an_sm)
-    plan = completed(launch, problem, layout.gpu, layout.splits, tile.partials)
     swaps_filter = problem.dtype == "int8" and problem.kind is Pass.FORWARD
-    return replace(plan, swapped_shape=problem.shape("w")) if swaps_filter else plan
+    return completed(launch, problem, layout.gpu, layout.splits, tile.partials, swaps_filter=swaps_filter)
 
 
 FAMILY = Family(

@@ -222,6 +222,11 @@ JAXCONV_INLINE void mma(const Arguments& arguments) {
   for_gemm_tiles<C>(arguments, [](const GemmTile<C>& tile) {
     MmaWarp<C> warp;
     warp.accumulate(tile);
+    mend<C>(tile.arguments, tile.instance, warp.sums, [&](int i) {
+      const int e = take_digit(i, 4), j = take_digit(i, 2 * warp.across);
+      return offset_if_any(
+          tile.run(warp.row + 16 * i + e / 2 * 8 + warp.lane / 4, warp.column + 8 * j + warp.lane % 4 * 2 + e % 2));
+    });
     if constexpr (C::is_plain) {
       warp.store(tile);
     } else {

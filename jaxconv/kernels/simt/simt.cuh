@@ -104,6 +104,10 @@ JAXCONV_INLINE void simt_tile(const GemmTile<C>& tile) {
     ptx::sync_block();
   }
 
+  mend<C>(tile.arguments, tile.instance, sums, [&](int i) {
+    const int j = take_digit(i, C::thread_columns);
+    return offset_if_any(tile.run(First::place(thread_row, i), Second::place(thread_column, j)));
+  });
 #pragma unroll
   for (int j = 0; j < C::thread_columns; j += C::result_vector) {
     const auto run = [&](int i) { return tile.run(First::place(thread_row, i), Second::place(thread_column, j)); };

@@ -89,6 +89,14 @@ struct ThinConvolve : PatchBlock<C> {
       }
     }
 
+    mend<C>(this->arguments, this->instance, sums, [&](int i) {
+      const int e = take_digit(i, 4), j = 2 * take_digit(i, C::warp_across) + e % 2;
+      const auto position = tile.position(first_row + 16 * i + e / 2 * 8 + lane / 4);
+      const Target at = target(share, j / C::target_vector);
+      const auto phase = Block::Place::phase(at.phase);
+      const bool exists = at.exists && position.exists_with(phase);
+      return exists ? i64(position.offset) + phase.offset + at.channel + j % C::target_vector : -1;
+    });
     const Epilogue<C> epilogue{this->arguments, this->instance};
     typename Epilogue<C>::template Values<C::target_vector> values[2 * C::warp_down][runs];
     bool exists[2 * C::warp_down][runs];

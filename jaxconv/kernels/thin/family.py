@@ -9,6 +9,7 @@ from jaxconv.gpu import Gpu
 from jaxconv.kernels.epilogue import EpilogueConfig, epilogue_config
 from jaxconv.kernels.family import Family
 from jaxconv.kernels.geometry import Gemm, ceil_div, round_up
+from jaxconv.kernels.mending import MendingConfig, mending_config
 from jaxconv.kernels.prologue import OperandsConfig, operands_config
 from jaxconv.kernels.second_launch import completed, split_words
 from jaxconv.kernels.source import Config, launch_of
@@ -23,7 +24,7 @@ _MOST_CHANNELS = 32
 _FEWEST_DEPTHWISE_TAPS = 64
 _MOST_SUMS = 32  # Fragments of 16 x 8 in a warp. A weight gradient may have 4 more.
 _MOST_WARPS = 16
-_SPREADS, _MOST_SPREAD_COLUMNS = (1, 2, 4, 8), 32  # docs/numerics.md says how far a NaN goes because of them.
+_SPREADS, _MOST_SPREAD_COLUMNS = (1, 2, 4, 8), 32
 _VOLUMES = (32, 64, 128, 256, 512, 1024)
 
 
@@ -31,6 +32,7 @@ _VOLUMES = (32, 64, 128, 256, 512, 1024)
 class ThinConfig(Config):
     patch: PatchConfig
     epilogue: EpilogueConfig
+    mending: MendingConfig
     images: OperandsConfig
     slice: int
     warp_down: int
@@ -223,6 +225,7 @@ def build(layout: Layout) -> Plan:
         layout,
         patch=patch,
         epilogue=epilogue_config(problem, layout.splits, layout.partials),
+        mending=mending_config(problem, layout.splits, adds_zeros=layout.is_weight or layout.patch.adds_zeros),
         images=operands_config(problem),
         result_vector=1 if patch.backward or problem.features % 2 else 2,
     )

@@ -5,6 +5,7 @@
 #include "common/accumulate.cuh"
 #include "common/epilogue.cuh"
 #include "common/geometry.cuh"
+#include "common/mending.cuh"
 #include "common/prologue.cuh"
 #include "common/ptx/copy.cuh"
 #include "common/ptx/mma.cuh"
@@ -31,7 +32,7 @@ concept PatchConfig = requires {
 
 // A pack's GEMM is cut into C::row_sections x C::column_sections of a warp's size.
 template <class C>
-concept ThinConfig = PatchConfig<C> && EpilogueConfig<C> && OperandsConfig<C> && requires {
+concept ThinConfig = PatchConfig<C> && EpilogueConfig<C> && MendingConfig<C> && OperandsConfig<C> && requires {
   are<bool>(C::promotes, C::in_parts);
   are_counts(C::slice, C::warp_down, C::warp_across, C::row_sections, C::column_sections, C::teams, C::unrolled);
   are_counts(C::stages, C::stage_bytes, C::row_threads, C::target_vector, C::target_pitch, C::result_vector);

@@ -14,8 +14,7 @@ from itertools import product, starmap, zip_longest
 from math import gcd, prod
 from typing import NamedTuple
 
-from jaxconv.kernels.gather import index_type
-from jaxconv.kernels.geometry import Gemm, Walk, ceil_div, even_extents, round_up
+from jaxconv.kernels.geometry import Gemm, Walk, ceil_div, even_extents, index_type, round_up
 from jaxconv.kernels.source import Config, CType
 from jaxconv.problem import ITEMSIZE
 
@@ -64,6 +63,13 @@ class Patch:
     @cached_property
     def phases(self) -> int:
         return self.gemm.phases * prod(self.spread)
+
+    @property
+    def adds_zeros(self) -> bool:
+        """Whether the filter's matrix has any, for a pixel or a group that is in the window of another column."""
+        gemm, pixels = self.gemm, prod(window.length for window in self.windows)
+        lacks_phases = any(walk.tap_step < 0 and walk.phases < walk.stride for walk in gemm.walks)
+        return lacks_phases or pixels * self.pack * gemm.phases > gemm.problem.taps
 
     @property
     def itemsize(self) -> int:

@@ -117,6 +117,11 @@ struct ThinWeight : PatchBlock<C> {
     if constexpr (C::teams > 1) join_teams(sums, team);
     if (team > 0) return;
 
+    mend<C>(this->arguments, this->instance, sums, [&](int i) {
+      const int e = take_digit(i, 4), j = take_digit(i, C::warp_across);
+      const u32 column = first_column + 8 * j + this->lane % 4 * 2 + e % 2;
+      return this->filter_offset(pack, first_row + rows.own_row(2 * i + e / 2), column);
+    });
     auto* result = Epilogue<C>{this->arguments, this->instance, this->block * C::phases}.result();
 #pragma unroll
     for (int i = 0; i < 2 * C::warp_down; ++i) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/epilogue.cuh"
+#include "common/mending.cuh"
 #include "tma/prologue.cuh"
 #include "tma/slab.cuh"
 
@@ -16,15 +17,17 @@ concept TilingConfig = requires {
 
 // C::lower is the corner of the source's im2col map. An instance has C::tiles tiles, for C::clusters clusters.
 template <class C>
-concept PipelineConfig = GemmConfig<C> && EpilogueConfig<C> && OperandsConfig<C> && TilingConfig<C> && requires {
-  are<Slab>(C::row_slab, C::column_slab);
-  are<const PrologueSlabs*>(C::prologues);
-  are<const int*>(C::lower, C::operand_maps, C::sink_maps);
-  are<bool>(C::flat_source, C::flat_target, C::may_be_empty, C::scatters, C::keeps_filter);
-  are_counts(C::parts, C::run_steps, C::stages, C::split_stages, C::plane_bytes, C::loaded_bytes, C::resident_bytes);
-  are_counts(C::subtile_rows, C::subtile_columns, C::staging_bytes, C::staging_buffers, C::fetched_bytes);
-  are_counts(C::map_count, C::row_tiles, C::column_tiles, C::tiles, C::clusters, C::shared_bytes);
-  are_counts(C::consumer_registers, C::prologue_registers);
-};
+concept PipelineConfig =
+    GemmConfig<C> && EpilogueConfig<C> && MendingConfig<C> && OperandsConfig<C> && TilingConfig<C> && requires {
+      are<Slab>(C::row_slab, C::column_slab);
+      are<const PrologueSlabs*>(C::prologues);
+      are<const int*>(C::lower, C::operand_maps, C::sink_maps);
+      are<bool>(C::flat_source, C::flat_target, C::may_be_empty, C::scatters, C::keeps_filter);
+      are_counts(C::parts, C::run_steps, C::stages, C::split_stages, C::plane_bytes, C::loaded_bytes,
+                 C::resident_bytes);
+      are_counts(C::subtile_rows, C::subtile_columns, C::staging_bytes, C::staging_buffers, C::fetched_bytes);
+      are_counts(C::map_count, C::row_tiles, C::column_tiles, C::tiles, C::clusters, C::shared_bytes);
+      are_counts(C::consumer_registers, C::prologue_registers);
+    };
 
 }  // namespace jaxconv

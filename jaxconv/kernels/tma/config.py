@@ -5,9 +5,10 @@ from math import prod
 
 from jaxconv.kernels.epilogue import EpilogueConfig, epilogue_config
 from jaxconv.kernels.geometry import GemmConfig, ceil_div
+from jaxconv.kernels.mending import MendingConfig, mending_config
 from jaxconv.kernels.prologue import OperandsConfig, operands_config
 from jaxconv.kernels.source import Config
-from jaxconv.kernels.tma.layout import Layout, PrologueSlabs, Slab, is_dense, is_flat
+from jaxconv.kernels.tma.layout import Layout, PrologueSlabs, Slab, is_dense, is_flat, swaps_filter
 from jaxconv.problem import ITEMSIZE
 
 _L2_BYTES_AN_SM = 190e3  # Half of an H100's, as each of its two partitions keeps a copy of what its SMs read.
@@ -35,6 +36,7 @@ class TilingConfig(Config):
 class PipelineConfig(Config):
     gemm: GemmConfig
     epilogue: EpilogueConfig
+    mending: MendingConfig
     images: OperandsConfig
     tiling: TilingConfig
     prologues: tuple[PrologueSlabs, ...]
@@ -118,6 +120,12 @@ def _pipeline_config(layout: Layout, *, may_be_empty: bool) -> PipelineConfig:
         layout,
         gemm=gemm.config(layout.dtype),
         epilogue=epilogue_config(gemm.problem, layout.splits, layout.partials),
+        mending=mending_config(
+            gemm.problem,
+            layout.splits,
+            adds_zeros=gemm.is_weight and layout.tiling.shifts > 1,
+            swaps_filter=swaps_filter(gemm),
+        ),
         images=operands_config(gemm.problem),
         consumer_registers=layout.registers[0],
         prologue_registers=layout.registers[1],

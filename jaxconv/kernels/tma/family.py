@@ -1,7 +1,6 @@
 """What the Hopper families share. Each lists the shapes of its tiles, and this varies, checks and builds them."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import chain
 from operator import itemgetter
@@ -15,11 +14,11 @@ from jaxconv.kernels.source import kernel_source
 from jaxconv.kernels.tma import transposed
 from jaxconv.kernels.tma.config import convolve_config, weight_config
 from jaxconv.kernels.tma.cost import cost_us, estimate
-from jaxconv.kernels.tma.layout import Layout, has_k_major_filter, is_flat, operand_dtype, parts
+from jaxconv.kernels.tma.layout import Layout, is_flat, operand_dtype, parts, swaps_filter
 from jaxconv.kernels.tma.maps import check_addressable, tensor_maps
 from jaxconv.kernels.tma.tiling import Tiling
 from jaxconv.plan import MAX_GRID, Launch, Plan, require
-from jaxconv.problem import ITEMSIZE, Pass, Problem
+from jaxconv.problem import ITEMSIZE, Problem
 
 _OPERAND_STAGES = (1, 2, 4)
 _SHARING_GAIN = 1.2  # The factor by which a cluster, or a resident 1x1 filter, may cut a shape's cycles.
@@ -214,6 +213,4 @@ def _build(family: str, layout: Layout) -> Plan:
         maps=tensor_maps(layout),
         in_place=tuple(map(operand_buffer, layout.fetched)),  # Threads load the others as if memory were constant.
     )
-    plan = completed(launch, gemm.problem, layout.gpu, layout.splits, layout.partials)
-    swaps_filter = gemm.problem.kind is Pass.FORWARD and has_k_major_filter(gemm)
-    return replace(plan, swapped_shape=gemm.problem.shape("w")) if swaps_filter else plan
+    return completed(launch, gemm.problem, layout.gpu, layout.splits, layout.partials, swaps_filter=swaps_filter(gemm))

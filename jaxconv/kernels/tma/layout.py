@@ -98,6 +98,11 @@ def operand_dtype(gemm: Gemm) -> str:
     return gemm.problem.dtype if parts(gemm) == 1 else "bfloat16"
 
 
+def swaps_filter(gemm: Gemm) -> bool:
+    """Whether the kernel takes w with its last two axes swapped."""
+    return gemm.problem.kind is Pass.FORWARD and has_k_major_filter(gemm)
+
+
 def has_k_major_filter(gemm: Gemm) -> bool:
     """wgmma takes TF32 and int8 only K-major, so the forward pass asks for its filter with the channel axes swapped."""
     return gemm.problem.kind is Pass.BACKWARD_DATA or ITEMSIZE[operand_dtype(gemm)] != 2

@@ -55,11 +55,22 @@ struct Results {
   static constexpr int first_place(bool along_n, int i) { return along_n ? i / 2 * 8 + i % 2 : i / 2 * 64 + i % 2 * 8; }
   JAXCONV_INLINE Spot own_spot() const { return in_warp(Subtiles<C>::own(consumer.lane, 0)); }
 
+  // offset_at(spot) is that of a spot of the warpgroup's sums in the instance's result, or -1.
+  template <class OffsetAt>
+  JAXCONV_INLINE void mend_sums(const Arguments& arguments, int instance, OffsetAt&& offset_at) {
+    mend<C>(arguments, instance, Consumer<C>::promotes ? consumer.totals : consumer.sums, [&](int i) {
+      const int own = take_digit(i, Consumer<C>::n / 2);
+      return offset_at(own_spot() + Subtiles<C>::spot(64 * i, 0) + Subtiles<C>::own(0, own));
+    });
+    if constexpr (C::Mending::is_needed) ptx::sync_warp();
+  }
+
   // run_at(spot) is the run of the result at a spot of the warpgroup's sums, and has_row(row) says whether it has a
   // pixel. send(s, subtile, spot) stores a staged subtile.
   template <class RunAt, class HasRow, class Send>
   JAXCONV_INLINE void finish(const Epilogue<C>& epilogue, RunAt&& run_at, HasRow&& has_row, Send&& send) {
     const Spot own = own_spot();
+    mend_sums(epilogue.arguments, epilogue.instance, [&](Spot spot) { return offset_if_any(run_at(spot)); });
     unroll<C::operand_count>([&](auto k) {
       if constexpr (Epilogue<C>::template is_border<k>) add_border<k>(epilogue, run_at);
     });

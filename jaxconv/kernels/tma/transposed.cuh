@@ -97,9 +97,15 @@ struct TransposedConsumer : Consumer<C> {
 
   // row_at(panel, shift, channel) is the start of a row of the result, as a Run.
   template <class RowAt>
-  JAXCONV_INLINE void store(const Epilogue<C>& epilogue, int column, RowAt&& row_at) const {
+  JAXCONV_INLINE void store(const Epilogue<C>& epilogue, int column, RowAt&& row_at) {
     // Worked out ahead of the products, the stores' places would take registers from them.
     const u32 panel = ptx::settled(first_panel), own_channel = ptx::settled(channel);
+    mend<C>(epilogue.arguments, epilogue.instance, this->sums, [&](int i) {
+      const int e = take_digit(i, 4), eight = take_digit(i, Base::n / 8);
+      const Run<i64> row = row_at(panel + i / x.shifts * 2, i % x.shifts, own_channel + e / 2);
+      const int feature = column + eight / 4 * 32 + this->lane % 4 * 8 + e % 2 * 4 + eight % 4;
+      return row.exists && feature < C::columns ? row.offset + feature : -1;
+    });
 #pragma unroll
     for (int i = 0; i < 2 * Base::blocks; ++i) {
       const Run<i64> row = row_at(panel + i / 2 / x.shifts * 2, i / 2 % x.shifts, own_channel + i % 2);

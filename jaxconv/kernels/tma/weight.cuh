@@ -143,23 +143,33 @@ struct WeightTile {
     return {exists && tap < last_taps, int(panel) * last_taps + tap, channel};
   }
 
-  JAXCONV_INLINE void finish(const TransposedConsumer<C>& consumer) const {
-    consumer.store({arguments, instance, split}, column, [&](int panel, int shift, int channel) {
-      const Row row = row_of(panel, shift, channel);
-      const i64 offset = ((i64(row.tap) * C::source_channels + row.channel) * C::groups + group) * C::columns;
-      return Run<i64>{offset, row.exists && row.channel < C::source_channels, 0, true};
-    });
+  JAXCONV_INLINE Row row_at(int row) const {
+    return row_of(row / (width * x.shifts), row / width % x.shifts, row % width);
+  }
+  JAXCONV_INLINE Run<i64> start_of(Row row) const {
+    const i64 offset = ((i64(row.tap) * C::source_channels + row.channel) * C::groups + group) * C::columns;
+    return {offset, row.exists && row.channel < C::source_channels, 0, true};
+  }
+
+  JAXCONV_INLINE void finish(TransposedConsumer<C>& consumer) const {
+    consumer.store({arguments, instance, split}, column,
+                   [&](int panel, int shift, int channel) { return start_of(row_of(panel, shift, channel)); });
   }
 
   JAXCONV_INLINE void finish(Results<C>& results) const {
     using Out = typename Results<C>::template Stored<0>;
     const Consumer<C>& consumer = results.consumer;
     const auto store = [&](u32 from, Spot spot) {
-      const Row row = row_of(spot.row / (width * x.shifts), spot.row / width % x.shifts, spot.row % width);
+      const Row row = row_at(spot.row);
       if (!row.exists) return;
       ptx::tma_store(arguments.maps[Results<C>::template map<0>], from,
                      {column + spot.column, group, row.channel, row.tap, instance * C::splits + split});
     };
+    results.mend_sums(arguments, instance, [&](Spot spot) {
+      const Run<i64> row = start_of(row_at(consumer.first_row + spot.row));
+      const int feature = column + consumer.first_column + spot.column;
+      return row.exists && feature < C::columns ? row.offset + feature : -1;
+    });
 #pragma unroll
     for (int index = 0; index < Subtiles<C>::count; ++index) {
       const Spot start = Subtiles<C>::start(index), first{consumer.first_row, consumer.first_column};

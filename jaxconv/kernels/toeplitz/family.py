@@ -9,11 +9,13 @@ from jaxconv.kernels.cost import kernel_us, waves_cycles
 from jaxconv.kernels.epilogue import EpilogueConfig, epilogue_config, instructions, reduction_shared_bytes
 from jaxconv.kernels.family import Family
 from jaxconv.kernels.geometry import Gemm, GemmConfig, ceil_div, even_extents, round_up
+from jaxconv.kernels.mending import MendingConfig, mending_config
 from jaxconv.kernels.prologue import OperandsConfig, load_of, operands_config
 from jaxconv.kernels.second_launch import completed, second_launch_us, split_words
 from jaxconv.kernels.source import Config, launch_of
+from jaxconv.kernels.truncation import longest_run
 from jaxconv.plan import MAX_GRID, Plan, UnservedError, require
-from jaxconv.problem import ITEMSIZE, Problem
+from jaxconv.problem import ITEMSIZE, Pass, Problem
 
 _THREADS = 256
 _MOST_SUMS = 32  # Fragments of 16 x 8 in a warp.
@@ -123,7 +125,10 @@ class Layout(Tiling):
     @property
     def tile_blocks(self) -> int:
         others = self.gemm.problem.instances * self.gemm.problem.groups // 8
-        return min(self.tiles, max(1, self.gpu.sms * self.blocks_an_sm // others))
+        # A weight gradient's sums go on through a block's tiles, and tensor cores must not keep too long a one.
+        rounds = longest_run(self.gemm.problem) // (self.kernel_rows * (self.kernel_pitch // 16 + 1))
+        fewest = ceil_div(self.tiles, int(rounds)) if self.gemm.is_weight else 1
+        return min(self.tiles, max(fewest, self.gpu.sms * self.blocks_an_sm // others))
 
     @property
     def splits(self) -> int:
@@ -134,6 +139,7 @@ class Layout(Tiling):
 class ToeplitzConfig(Config):
     gemm: GemmConfig
     epilogue: EpilogueConfig
+    mending: MendingConfig
     images: OperandsConfig
     start: tuple[int, ...]
     tile_rows: int
@@ -163,6 +169,8 @@ def _served_gemm(problem: Problem, gpu: Gpu) -> Gemm:
         raise UnservedError("it takes 2-D filters of 9 to 64 columns, with no stride or dilation")
     if ITEMSIZE[problem.dtype] > 2 or problem.out_dtype != problem.dtype:
         raise UnservedError("its operands and its result must have one 16-bit type")
+    if problem.kind is not Pass.BACKWARD_WEIGHT:
+        require(axes[0].taps * (axes[1].taps // 16 + 2) <= longest_run(problem), "its sums are too long")
     pixels = problem.batch * max(axes[0].size * axes[1].size, axes[0].out * axes[1].out)
     if max(pixels, problem.instances * problem.groups) > MAX_GRID:
         raise UnservedError("its pixels and its blocks are counted in 32 bits")
@@ -212,6 +220,7 @@ def build(layout: Layout) -> Plan:
         layout,
         gemm=gemm.config(),
         epilogue=epilogue_config(problem, layout.splits, layout.tile_blocks),
+        mending=mending_config(problem, layout.splits, adds_zeros=True),
         images=operands_config(problem),
         threads=_THREADS,
     )

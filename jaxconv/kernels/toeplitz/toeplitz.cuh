@@ -15,6 +15,7 @@
 
 #include "common/epilogue.cuh"
 #include "common/geometry.cuh"
+#include "common/mending.cuh"
 #include "common/prologue.cuh"
 #include "common/ptx/memory.cuh"
 #include "common/ptx/mma.cuh"
@@ -25,7 +26,7 @@ namespace jaxconv {
 
 // A warp sums C::down x C::across fragments. The first tile's patch starts at C::start in the source.
 template <class C>
-concept ToeplitzConfig = GemmConfig<C> && EpilogueConfig<C> && OperandsConfig<C> && requires {
+concept ToeplitzConfig = GemmConfig<C> && EpilogueConfig<C> && MendingConfig<C> && OperandsConfig<C> && requires {
   are<const int*>(C::start);
   are_counts(C::tile_rows, C::tile_columns, C::tiles, C::tile_blocks, C::down, C::across);
   are_counts(C::kernel_rows, C::kernel_pitch, C::lead, C::patch_rows, C::patch_pitch, C::skipped, C::eights);
@@ -137,6 +138,15 @@ struct Toeplitz {
     }
   }
 
+  // offset_at(row, column) is that of a sum in the instance's result, or -1.
+  template <class OffsetAt>
+  JAXCONV_INLINE void mend_sums(OffsetAt&& offset_at) {
+    mend<C>(arguments, instance, sums, [&](int i) {
+      const int e = take_digit(i, 4), j = take_digit(i, C::across);
+      return offset_at(16 * i + e / 2 * 8 + lane / 4, 8 * j + lane % 4 * 2 + e % 2);
+    });
+  }
+
   // Stores a tile of 16-bit values that is staged in the planes.
   JAXCONV_INLINE void store_tile(void* result, i64 image, int top, int left) const {
 #pragma unroll 2
@@ -165,6 +175,7 @@ struct Toeplitz {
           row < C::tile_rows && column < C::tile_columns ? pixel_in(rows, columns, top + row, left + column) : -1;
       return Run<i64>{image + i64(pixel) * C::groups + channel + warp, pixel >= 0, int(channel + warp), true};
     };
+    mend_sums([&](u32 row, u32 column) { return offset_if_any(run(row, column)); });
     // Each sink evaluates the expression for itself, and the compiler keeps what they share.
     const auto for_values = [&](auto&& body) {
       for_pairs([&](u32 row, u32 column, const float* pair) {
@@ -237,6 +248,10 @@ struct Toeplitz {
       reductions.template publish<8, 32>(arguments, instance, i64(block) * C::groups + channel + warp, 1, warp, lane);
     }
     if constexpr (weight) {
+      mend_sums([&](u32 row, u32 column) {
+        const int tap = pixel_in(tap_rows, tap_columns, row, column);
+        return tap < 0 ? -1 : i64(tap) * C::groups + channel + warp;
+      });
       auto* result = Epilogue<C>{arguments, instance, block}.result() + channel + warp;
       for_pairs([&](u32 row, u32 column, const float* pair) {
         for (u32 side = 0; side < 2; ++side) {
