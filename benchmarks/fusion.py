@@ -60,15 +60,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         ours = list(threads.map(lambda each: [program.compile() for program in each], lowered(fused, EPILOGUES)))
     lax_epilogues = () if arguments.no_lax else EPILOGUES[1:]
     theirs = [[program.compile() for program in each] for each in tqdm(lowered(on_lax, lax_epilogues), "compiling lax")]
+    sets = normal_operands(shapes)
+    results.await_turn(arguments)
     batches: Iterator[list[Callable[[], Any]]] = (
         [partial(program, *operands) for program in (*own, *other)]
-        for own, other, operands in zip(ours, theirs, normal_operands(shapes), strict=True)
+        for own, other, operands in zip(ours, theirs, sets, strict=True)
     )
     times, keys = iter(device_times_us(batches, 9)), [*EPILOGUES, *(f"lax_{each}" for each in lax_epilogues)]
     rows = [
         {"family": each.family, "name": each.name} | {key: round(next(times), 1) for key in keys} for each in chosen
     ]
-    results.write(arguments.json, "fusion", rows)
+    rows = results.write(arguments.json, "fusion", rows)
     print(tables.fusion_by_layer(rows), tables.fusion(rows), sep="\n\n")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from benchmarks import results, tables, workloads
 from benchmarks.trials import timed
@@ -72,7 +73,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     chosen = results.chosen(parser, arguments.patterns, problems())
     plans = [planner.cheapest(problem, device.present_gpu() or H100) for problem in chosen.values()]
-    times = timed([(problem, [plan]) for problem, plan in zip(chosen.values(), plans, strict=True)], 9, check=True)
+    fields = [(problem, [plan]) for problem, plan in zip(chosen.values(), plans, strict=True)]
+    times = timed(fields, 9, check=True, before_timing=partial(results.await_turn, arguments))
     rows = [
         dict(zip(("job", "name"), label.split("/"), strict=True))
         | {"kernels": plan.family, "tile": plan.tile, "floor_us": round(floor_us(problem), 1), "us": round(us, 1)}

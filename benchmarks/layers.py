@@ -1,5 +1,6 @@
 """Checks and times every pass of the layers in workloads.csv, on jaxconv and on lax, in one process."""
 
+import argparse
 import importlib.util
 import os
 import sys
@@ -25,6 +26,16 @@ from jaxconv.plan import Plan
 from jaxconv.problem import Pass, Problem
 from jaxconv.runtime.timing import device_times_us, normal_operands
 from tests import separable
+
+# lax does not finish compiling these, because its autotuner waits for very slow kernels of cuDNN's.
+_ENDLESS = {
+    ("fir_257", "backward_data"),
+    ("seed_60118", "backward_weight"),
+    ("seed_60123", "forward"),
+    ("seed_60123", "backward_data"),
+    ("seed_60123", "backward_weight"),
+    ("seed_60003", "backward_weight"),
+}
 
 
 @dataclass
@@ -86,34 +97,45 @@ def lower(workload: Workload, kind: Pass, choice: Choice, *, with_lax: bool) -> 
     return trial
 
 
-def check(trial: Trial) -> None:
-    """Compiles our plans, and compares every element of their results with the exact one. See tests/separable.py."""
-    workload, layer = trial.workload, trial.workload.layer
-    specs = dict(zip("xwy", layer.specs, strict=True))
-    elements = [separable.factored(layer, seed) for seed in range(min(workload.count, 3))]
-    # Mapped elements cycle through three sets of inputs, or through three multiples of one where they share a filter.
-    cycle = [index % 3 for index in range(workload.count)]
-    shares_filter = workload.mapped == "xy"
+def checker(trial: Trial) -> Callable[[], None]:
+    """Compiles our plans, and gives a function that compares every element of their results with the exact one.
 
-    def operand(tensor: str) -> jax.Array:
-        sets = [separable.expand(inputs["xwy".index(tensor)], specs[tensor], workload.dtype) for inputs, _ in elements]
+    See tests/separable.py.
+    """
+    workload, layer, kind = trial.workload, trial.workload.layer, trial.kind
+    specs = dict(zip("xwy", layer.specs, strict=True))
+    # Mapped elements cycle through three sets of inputs, or through three multiples of one where they share a filter.
+    cycle, shares_filter = [index % 3 for index in range(workload.count)], workload.mapped == "xy"
+    factors = [separable.factored(layer, seed) for seed in range(min(workload.count, 3))]
+
+    def operand(tensor: str, factors: Any) -> jax.Array:
+        sets = [separable.expand(inputs["xwy".index(tensor)], specs[tensor], workload.dtype) for inputs, _ in factors]
         if tensor not in workload.mapped:
             return sets[0]
         return jnp.stack([sets[0] * 2**i for i in range(3)] if shares_filter else sets)[jnp.array(cycle)]
 
-    operands = [operand(tensor) for tensor in trial.kind.operands]
-    for contender in trial.contenders:
-        if contender.plan is None:
-            continue
-        contender.compiled = contender.lowered.compile()
-        result = contender.compiled(*operands)
-        for i, (_, exact) in enumerate(elements):
-            first, *rest = exact["yxw".index(trial.kind.result)]
-            if shares_filter:
-                first, *rest = elements[0][1]["yxw".index(trial.kind.result)]
-                first = first * 2 ** (i * sum(tensor in workload.mapped for tensor in trial.kind.operands))
+    def wrong_share(result: jax.Array, factors: Any) -> jax.Array:
+        shares = []
+        for i in range(len(factors)):
+            first, *rest = factors[0 if shares_filter else i][1]["yxw".index(kind.result)]
+            first *= 2 ** (i * shares_filter * sum(tensor in workload.mapped for tensor in kind.operands))
             part = result[i::3] if workload.mapped else result
-            contender.wrong_share += float(separable.wrong_share(part, (first, *rest), specs[trial.kind.result]))
+            shares.append(separable.wrong_share(part, (first, *rest), specs[kind.result]))
+        return jnp.stack(shares).sum()
+
+    ours = [each for each in trial.contenders if each.plan]
+    for contender in ours:
+        contender.compiled = contender.lowered.compile()
+    untuned = partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
+    made = untuned(lambda factors: [operand(tensor, factors) for tensor in kind.operands]).lower(factors).compile()
+    compared = untuned(wrong_share).lower(ours[0].lowered.out_info, factors).compile()
+
+    def check() -> None:
+        operands = made(factors)
+        for contender in ours:
+            contender.wrong_share = float(compared(contender.compiled(*operands), factors))
+
+    return check
 
 
 def record(trial: Trial) -> dict[str, Any]:
@@ -134,19 +156,22 @@ def record(trial: Trial) -> dict[str, Any]:
     return names | times | plans[0] | ({"candidates": plans} if len(plans) > 1 else {})
 
 
-def run(trials: Sequence[Trial], repeats: int) -> None:
+def run(trials: Sequence[Trial], arguments: argparse.Namespace) -> None:
     """Compiles everything before the trace starts, and lax alone, because its autotuner needs a quiet GPU."""
     with ThreadPoolExecutor(8) as threads:
-        list(tqdm(threads.map(check, trials), "compiling and checking", len(trials)))
+        checks = list(tqdm(threads.map(checker, trials), "compiling", len(trials)))
     for contender in tqdm([c for trial in trials for c in trial.contenders if c.plan is None], "compiling lax"):
         contender.compiled = contender.lowered.compile()
     operands = normal_operands([[*map(trial.workload.abstract, trial.kind.operands)] for trial in trials])
+    results.await_turn(arguments)
+    for check in checks:
+        check()
     batches = (
         [partial(contender.compiled, *each) for contender in trial.contenders]
         for trial, each in zip(tqdm(trials, "timing"), operands, strict=True)
     )
     for contender, time_us in zip(
-        (c for t in trials for c in t.contenders), device_times_us(batches, repeats), strict=True
+        (c for t in trials for c in t.contenders), device_times_us(batches, arguments.repeats), strict=True
     ):
         contender.time_us = time_us
 
@@ -187,17 +212,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         jax.config.update("jax_enable_x64", True)
 
     choice = Choice(arguments.candidates, arguments.family, arguments.limits)
+    section = arguments.csv.stem if arguments.csv else name if arguments.held_out else arguments.limits or "layers"
     trials = [
-        lower(each, kind, choice, with_lax=not arguments.no_lax)
+        lower(each, kind, choice, with_lax=not arguments.no_lax and (each.name, kind) not in _ENDLESS)
         for each in tqdm(chosen, "planning")
         for kind in each.passes
     ]
-    run(trials, arguments.repeats)
-    section = arguments.csv.stem if arguments.csv else name if arguments.held_out else arguments.limits or "layers"
-    results.write(arguments.json, section, rows := [*map(record, trials)])
+    run(trials, arguments)
+    rows = results.write(arguments.json, section, [*map(record, trials)])
     if arguments.torch:
         time_torch([trial for trial in trials if not trial.workload.mapped], arguments.repeats)
-        results.write(arguments.json, section, rows := [*map(record, trials)])
+        rows = results.write(arguments.json, section, [*map(record, trials)])
     print(tables.plans(rows), tables.families(rows), *[tables.picks(rows)] * arguments.candidates, sep="\n\n")
     if any(contender.wrong_share for trial in trials for contender in trial.contenders):
         sys.exit("some results are wrong")

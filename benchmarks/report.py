@@ -17,6 +17,8 @@ PAGES = [ROOT / name for name in ("README.md", "docs/performance.md", "docs/laye
 # A page names a table between two comments. Each comes from one section of the results.
 _TABLES: dict[str, tuple[str, Callable[[Sequence[results.Row]], str]]] = {
     "setting": ("setting", tables.setting),
+    "peers": ("peers", tables.peers),
+    "missing": ("missing", tables.missing),
     "steps": ("steps", tables.steps),
     "mean_of_steps": ("steps", tables.mean_of_steps),
     "mean_of_layers": ("layers", partial(tables.mean_of_passes, "were fitted to")),
@@ -47,8 +49,7 @@ def filled(page: str, sections: dict[str, Any]) -> str:
 
 
 def chart(sections: dict[str, Any]) -> Figure:
-    layers, runs = sections["layers"], tables.grouped(sections["steps"], "model")
-    steps = {name: on_lax["ms"] / ours["ms"] for name, (on_lax, ours) in runs.items()}
+    layers, steps = sections["layers"], {row["model"]: row["lax_ms"] / row["ms"] for row in sections["steps"]}
     families = {name: tables.ratio(own, "lax_us") or 0 for name, own in tables.grouped(layers, "family").items()}
     ranked = dict(sorted(families.items(), key=lambda item: -item[1])) | {
         f"all {len(layers)} passes": tables.ratio(layers, "lax_us") or 0

@@ -1,8 +1,13 @@
-"""The file of results. Each benchmark writes its own section, and report.py turns the committed copy into the docs."""
+"""The file of results. Each benchmark writes its own section, and report.py turns the committed copy into the docs.
+
+lax and PyTorch, the *peers*, take long to compile. A run that leaves them out keeps their published times, if those
+are from the same model of GPU. The section "peers" has the GPU and the versions behind each section's times.
+"""
 
 import argparse
 import json
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +19,9 @@ from jaxconv.runtime import device, nvrtc
 T = TypeVar("T")
 Row = dict[str, Any]
 PUBLISHED = Path(__file__).with_name("results.json")
+READY = "ready to be timed"
+_NAMES = ("job", "family", "name", "pass", "model")
+_OF_PEERS = re.compile("lax_|torch_|first_call_s$")  # A first call means little without lax's on the same host.
 
 
 def parser(description: str | None, subject: str, *, json: bool = True) -> argparse.ArgumentParser:
@@ -21,6 +29,7 @@ def parser(description: str | None, subject: str, *, json: bool = True) -> argpa
     made.add_argument("patterns", nargs="*", help=f"run only the {subject} that match one of these regexes")
     if json:
         made.add_argument("--json", type=Path, default=Path("build/results.json"), help="the file for the results")
+        made.add_argument("--in-turn", action="store_true", help="compile, and then wait for a line of input")
     return made
 
 
@@ -40,14 +49,42 @@ def chosen(
     return picked
 
 
+def await_turn(arguments: argparse.Namespace) -> None:
+    """renew.py lets many benchmarks compile side by side, and then gives each the GPU alone."""
+    if arguments.in_turn:
+        print(READY, flush=True)
+        input()
+
+
+def name_of(row: Row) -> tuple[str, ...]:
+    return tuple(row[key] for key in _NAMES if key in row)
+
+
 def read(path: Path) -> dict[str, Any]:
     return json.loads(path.read_text()) if path.exists() else {}
 
 
-def write(path: Path, section: str, rows: Sequence[Row]) -> None:
-    """Replaces one section. Each row has a line of its own, for the sake of diffs."""
+def write(path: Path, section: str, rows: Sequence[Row]) -> list[Row]:
+    """Replaces one section, and returns its rows with the peers' times."""
     setting = {"gpu": jax.devices()[0].device_kind, "jax": jax.__version__, "nvrtc": "{}.{}".format(*nvrtc.version())}
-    sections = read(path) | {"setting": [setting], section: rows}
+    published, sections = read(PUBLISHED), read(path)
+    peers = [each for each in published["peers"] if (each["section"], each["gpu"]) == (section, setting["gpu"])]
+    kept = {name_of(row): _of_peers(row) for row in published.get(section, ())} if peers else {}
+    if any(map(_of_peers, rows)):
+        torch = getattr(sys.modules.get("torch"), "__version__", peers[0]["torch"] if peers else None)
+        peers = [{"section": section, "gpu": setting["gpu"], "jax": setting["jax"], "torch": torch}]
+    rows = [row | kept.get(name_of(row), {}) | _of_peers(row) for row in rows]
+    peers += [each for each in sections.get("peers", ()) if each["section"] != section]
+    store(path, sections | {"setting": [setting], "peers": peers, section: rows})
+    return rows
+
+
+def _of_peers(row: Row) -> Row:
+    return {key: value for key, value in row.items() if _OF_PEERS.match(key) and value is not None}
+
+
+def store(path: Path, sections: Mapping[str, Sequence[Row]]) -> None:
+    """Each row has a line of its own, for the sake of diffs."""
     texts = (f'"{name}": [\n' + ",\n".join(map(json.dumps, each)) + "\n]" for name, each in sections.items())
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("{\n" + ",\n".join(texts) + "\n}\n")

@@ -155,20 +155,22 @@ def jobs_by_layer(rows: Sequence[Row]) -> str:
 
 
 def steps(rows: Sequence[Row]) -> str:
+    def pair(row: Row, key: str, unit: float) -> str:
+        return f"{row[key] / unit:.1f} / {row[f'lax_{key}'] / unit:.1f}" if f"lax_{key}" in row else ""
+
     cells = (
         [
-            *(name, theirs["ms"], ours["ms"], theirs["ms"] / ours["ms"], ours["kernels_ms"]),
-            f"{ours['first_call_s']:.1f} / {theirs['first_call_s']:.1f}" if "first_call_s" in ours else "",
-            f"{ours['peak_bytes'] / 1e9:.1f} / {theirs['peak_bytes'] / 1e9:.1f}",
+            *(row["model"], row.get("lax_ms"), row["ms"], ratio([row], "lax_ms", "ms"), row["kernels_ms"]),
+            *(pair(row, "first_call_s", 1), pair(row, "peak_bytes", 1e9)),
         ]
-        for name, (theirs, ours) in grouped(rows, "model").items()
+        for row in rows
     )
     headers = ("Step", "lax, ms", "jaxconv, ms", "Speed-up", "In our kernels, ms")
     return table((*headers, "First call, s: ours / lax's", "Peak GB: ours / lax's"), cells)
 
 
 def mean_of_steps(rows: Sequence[Row]) -> str:
-    gains = [theirs["ms"] / ours["ms"] for theirs, ours in grouped(rows, "model").values()]
+    gains = [row["lax_ms"] / row["ms"] for row in rows]
     usual = [gain for gain in gains if gain < _PATHOLOGICAL]
     return (
         f"The {len(gains)} steps are {geometric_mean(gains):.1f} times as fast as on lax in the geometric mean, and "
@@ -192,10 +194,24 @@ def waiting(rows: Sequence[Row]) -> str:
     titles = {"ms": "In a row", "waiting_ms": "Waiting", "fresh_ms": "Fresh inputs", "donated_ms": "Donated"}
     keys = [key for key in titles if any(key in row for row in rows)]
     cells = (
-        [name, *(theirs[key] - ours[key] if key in ours else None for key in keys)]
-        for name, (theirs, ours) in grouped(rows, "model").items()
+        [row["model"], *(row[f"lax_{key}"] - row[key] if f"lax_{key}" in row else None for key in keys)] for row in rows
     )
     return table(("Step", *(titles[key] for key in keys)), cells)
+
+
+def missing(rows: Sequence[Row]) -> str:
+    cells = (
+        [row["name"], row["pass"], row["clean_us"], row["us"], row.get("lax_us"), ratio([row], "lax_us")]
+        for row in rows
+    )
+    return table(("Layer", "Pass", "No NaN, us", "1% NaN, us", "lax with 1% NaN, us", "Over lax"), cells)
+
+
+def peers(rows: Sequence[Row]) -> str:
+    settings = {(row["gpu"], row["jax"]) for row in rows}
+    versions = " and ".join(sorted({row["torch"] for row in rows if row["torch"]}))
+    where = " or ".join(f"an {gpu} with JAX {jax}" for gpu, jax in sorted(settings))
+    return f"The times of lax and of PyTorch {versions} were taken in other runs, on {where}."
 
 
 def rates(rows: Sequence[Row]) -> str:

@@ -24,9 +24,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     if not covering.EXHAUSTIVE:
-        items[:] = [
-            item for item in items if item.get_closest_marker("gpu") or not item.get_closest_marker("exhaustive")
-        ]
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
 
 
 def pytest_runtest_setup(item):

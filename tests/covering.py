@@ -1,4 +1,4 @@
-"""Chooses few kernels and cases that between them take every path. With `--exhaustive`, and on a GPU, all run."""
+"""Chooses few kernels and cases that between them take every path. With `--exhaustive` all run."""
 
 import re
 from zlib import crc32

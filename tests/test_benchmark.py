@@ -1,11 +1,13 @@
 import json
 from dataclasses import replace
 from statistics import fmean
+from types import SimpleNamespace
 from unittest import mock
 
+import jax
 import pytest
 
-from benchmarks import fit, layers, tables, timings, workloads
+from benchmarks import fit, layers, renew, results, tables, timings, workloads
 from jaxconv import planner
 from jaxconv.problem import Pass
 from jaxconv.runtime import timing
@@ -38,6 +40,25 @@ def test_the_tables_take_geometric_means():
     cells = [cell.strip() for cell in tables.families(rows).splitlines()[-1].split("|")[1:-1]]
     assert cells == ["all", "2", "4.00", "2.00", "3.00", "3.00", "2.00"]
     assert tables.plans(rows).count("WRONG") == 1
+
+
+def test_a_run_without_the_peers_keeps_their_times_from_the_same_gpu(tmp_path, monkeypatch):
+    stored = results.read(results.PUBLISHED)
+    old, gpu = stored["layers"][0], stored["setting"][0]["gpu"]
+    new = {key: old[key] for key in ("family", "name", "pass")} | {"us": 1, "lax_us": None}
+    for kind, wanted in ((gpu, old["lax_us"]), ("another", None)):
+        monkeypatch.setattr(jax, "devices", lambda kind=kind: [SimpleNamespace(device_kind=kind)])
+        (row,) = results.write(tmp_path / kind, "layers", [new])
+        assert (row["us"], row["lax_us"]) == (1, wanted)
+        assert [each["gpu"] for each in results.read(tmp_path / kind)["peers"]] == [gpu] * bool(wanted)
+    results.write(tmp_path / "another", "layers", [new | {"lax_us": 2}])
+    assert [(each["gpu"], each["jax"]) for each in results.read(tmp_path / "another")["peers"]] == [
+        ("another", jax.__version__)
+    ]
+
+
+def test_one_command_renews_every_section():
+    assert {*renew.sections(), "setting", "peers"} == {*results.read(results.PUBLISHED)}
 
 
 def test_a_pattern_that_matches_nothing_is_refused(capsys):
@@ -94,6 +115,7 @@ def test_no_held_out_layer_is_among_the_fitted_ones():
 
 @pytest.mark.gpu
 @pytest.mark.alone
+@pytest.mark.exhaustive
 def test_timing_and_fitting_end_to_end(tmp_path, capsys):
     arguments = ["--family=depthwise", f"--file={tmp_path}/timings.jsonl.xz"]
     timings.main(["/a15$", *arguments])

@@ -16,7 +16,9 @@ def blocks(name):
     return re.findall(r"```python\n(.*?)```", PAGES[name].read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=[pytest.mark.gpu, pytest.mark.alone])])
+@pytest.mark.parametrize(
+    "on_gpu", [False, pytest.param(True, marks=[pytest.mark.gpu, pytest.mark.alone, pytest.mark.exhaustive])]
+)
 @pytest.mark.parametrize("name", sorted(name for name in PAGES if blocks(name)))
 def test_the_code_in_a_page_runs(name, on_gpu, monkeypatch, tmp_path):
     """Each page leaves a result in `y`. A block that says so needs a GPU."""

@@ -1,5 +1,6 @@
 """Times unmodified steps by the wall clock, as they are and under `accelerate`, in turn."""
 
+import argparse
 import os
 import statistics
 import sys
@@ -17,7 +18,7 @@ from benchmarks import results, tables
 from benchmarks.steps.catalog import STEPS
 from jaxconv.runtime.timing import device_times_us
 
-_ROUNDS, _ROUND_S = 3, 0.4
+_ROUNDS, _ROUND_S = 3, 0.3
 _TOLERANCE = 0.1  # Between two ways of rounding to bfloat16, in the norm of all results.
 
 
@@ -28,8 +29,12 @@ class Run:
         self.arguments, self.donates, start = arguments, donates, time.perf_counter()
         with jaxconv.options(strict=True):
             self.step = jax.jit(function, donate_argnums=(0,) * donates).lower(*arguments).compile()
+        self.compile_s = time.perf_counter() - start
+
+    def warm_up(self) -> None:
+        start = time.perf_counter()
         self.first = jax.block_until_ready(self.step(*self.fresh()))
-        self.first_call_s = time.perf_counter() - start
+        self.first_call_s = self.compile_s + time.perf_counter() - start
         self.calls = max(3, round(_ROUND_S * 1e3 / min(self.waiting_ms(self.fresh, 1) for _ in range(3))))
 
     def fresh(self) -> Sequence[Any]:
@@ -61,33 +66,30 @@ class Run:
         return {"ms": self.in_a_row_ms()} | {name: self.waiting_ms(each, self.calls) for name, each in waiting.items()}
 
 
-def measure(name: str, *, donation: bool) -> list[results.Row]:
-    step, rows = STEPS[name](), []
-    functions = {"lax": step.function, "jaxconv": jaxconv.accelerate(step.function)}
+def measure(name: str, options: argparse.Namespace) -> results.Row:
+    step, row = STEPS[name](), dict[str, Any](model=name)
+    functions = {"lax_": step.function, "": jaxconv.accelerate(step.function)}
     arguments = jax.block_until_ready(step.arguments())
     runs = {
-        variant: [Run(function, arguments, donates=donates) for donates in (False, True)[: 1 + donation]]
-        for variant, function in functions.items()
+        side: [Run(function, arguments, donates=donates) for donates in (False, True)[: 1 + options.donation]]
+        for side, function in functions.items()
+        if not (side and options.no_lax)
     }
-    rounds = [{v: [each.times_ms() for each in own] for v, own in runs.items()} for _ in range(_ROUNDS)]
-    for variant, (run, *_) in runs.items():
-        merged = [{key: ms for times in each[variant] for key, ms in times.items()} for each in rounds]
-        row = {key: round(statistics.median(each[key] for each in merged), 2) for key in merged[0]}
-        rows.append(
-            {
-                "model": name,
-                "variant": variant,
-                **row,
-                "first_call_s": round(run.first_call_s, 1),
-                "peak_bytes": results.peak_bytes(run.step),
-            }
-        )
-    (kernels_us,) = device_times_us([[partial(runs["jaxconv"][0].step, *arguments)]], 3, prefix="jaxconv_")
-    rows[-1] |= {
-        "kernels_ms": round(kernels_us / 1e3, 2),
-        "difference": difference(*(own[0].first for own in runs.values())),
-    }
-    return rows
+    results.await_turn(options)
+    for run in (run for own in runs.values() for run in own):
+        run.warm_up()
+    rounds = [
+        {side + key: ms for side, own in runs.items() for run in own for key, ms in run.times_ms().items()}
+        for _ in range(_ROUNDS)
+    ]
+    row |= {key: round(statistics.median(each[key] for each in rounds), 2) for key in rounds[0]}
+    row |= {f"{side}peak_bytes": results.peak_bytes(own[0].step) for side, own in runs.items()}
+    (kernels_us,) = device_times_us([[partial(runs[""][0].step, *arguments)]], 3, prefix="jaxconv_")
+    row["kernels_ms"] = round(kernels_us / 1e3, 2)
+    if not options.no_lax:
+        row |= {f"{side}first_call_s": round(own[0].first_call_s, 1) for side, own in runs.items()}
+        row["difference"] = difference(*(own[0].first for own in runs.values()))
+    return row
 
 
 def difference(wanted: Any, got: Any) -> float:
@@ -102,15 +104,17 @@ def difference(wanted: Any, got: Any) -> float:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = results.parser(__doc__, "steps")
     parser.add_argument("--donation", action="store_true", help="also donate the parameters, which compiles twice")
+    parser.add_argument("--no-lax", action="store_true", help="leave lax out")
     arguments, rows = parser.parse_args(argv), []
     with tempfile.TemporaryDirectory() as folder:
-        # First calls start with every cache empty. The driver keeps one too, which NVRTC also uses.
-        os.environ |= {"JAXCONV_CACHE_DIR": folder, "CUDA_CACHE_DISABLE": "1"}
-        jax.config.update("jax_enable_compilation_cache", False)
+        if not arguments.no_lax:
+            # First calls start with every cache empty. The driver keeps one too, which NVRTC also uses.
+            os.environ |= {"JAXCONV_CACHE_DIR": folder, "CUDA_CACHE_DISABLE": "1"}
+            jax.config.update("jax_enable_compilation_cache", False)
         for name in results.chosen(parser, arguments.patterns, STEPS):
-            rows += measure(name, donation=arguments.donation)
-            results.write(arguments.json, "steps", rows)
-    print(tables.steps(rows), tables.waiting(rows), sep="\n\n")
+            rows.append(measure(name, arguments))
+            shown = results.write(arguments.json, "steps", rows)
+    print(tables.steps(shown), tables.waiting(shown), sep="\n\n")
     if wrong := [row["model"] for row in rows if not row.get("difference", 0) < _TOLERANCE]:
         sys.exit(f"the results of {', '.join(wrong)} differ from lax's")
 

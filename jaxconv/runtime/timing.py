@@ -21,14 +21,14 @@ _MARGIN_S = 2e-4
 def normal_operands(sets: Sequence[Sequence[jax.ShapeDtypeStruct]]) -> Iterator[list[jax.Array]]:
     """Each set in turn. On normal values tensor cores draw more power, and run slower, than on integers.
 
-    All compiling is done before this returns, and so before a trace starts.
+    All compiling is done before this returns, and so before a trace starts. Nothing takes memory until then.
     """
-    pool = jax.random.normal(
-        jax.random.key(0, impl="rbg"), (max(like.size for each in sets for like in each),), jnp.float32
-    )
+    size = max(like.size for each in sets for like in each)
+    draw = jax.jit(lambda seed: jax.random.normal(jax.random.key(seed, impl="rbg"), (size,), jnp.float32))
+    drawn, like = draw.lower(0).compile(), draw.eval_shape(0)
     with ThreadPoolExecutor() as threads:
-        makers = list(threads.map(lambda each: jax.jit(partial(_cut, each)).lower(pool).compile(), sets))
-    return (jax.block_until_ready(make(pool)) for make in makers)
+        makers = list(threads.map(lambda each: jax.jit(partial(_cut, each)).lower(like).compile(), sets))
+    return (jax.block_until_ready(make(pool)) for pool in map(drawn, [0]) for make in makers)
 
 
 def _cut(shapes: Sequence[jax.ShapeDtypeStruct], pool: jax.Array) -> list[jax.Array]:

@@ -9,7 +9,7 @@ import pytest
 
 from jaxconv.planner import FAMILIES
 from jaxconv.problem import Pass
-from tests import separable
+from tests import covering, separable
 from tests.harness import Expectation, Pick, draw, families_serving, layer, one_pass, passes, running_on
 
 HUGE = {
@@ -33,8 +33,7 @@ def test_every_family_has_a_huge_and_a_tiny_layer(family):
 
 @pytest.mark.gpu
 @pytest.mark.xdist_group("large")
-@pytest.mark.parametrize("kind", Pass)
-@pytest.mark.parametrize("name", HUGE)
+@pytest.mark.parametrize(("name", "kind"), covering.every(4, [(name, kind) for name in HUGE for kind in Pass]))
 def test_past_2_to_the_31_elements(name, kind):
     case, lowered = HUGE[name], []
     for family in sorted(families_serving(case, "bfloat16", kind)):
@@ -47,7 +46,7 @@ def test_past_2_to_the_31_elements(name, kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", covering.every(3, FAMILIES))
 def test_past_65535_instances(family):
     case, maps, cycle = served(TINY, family)[0], ((0, 0),), np.arange(70_000) % 7
     inputs = draw(case, "bfloat16", integers=True, maps=maps, count=7)

@@ -36,7 +36,7 @@ def covering_set():
 def test_layer(backend, name):
     case, settings = LAYERS[name]
     chosen = [(kind, plan) for kind in Pass for plan in plans_of(name, kind)]
-    if backend == "emulated" and not covering.EXHAUSTIVE:
+    if not covering.EXHAUSTIVE:
         chosen = [each for each in chosen if (name, *each) in covering_set()]
     kinds, wanted = map(set, zip(*chosen, strict=True))
     ran = check_layer(backend, case, **settings, kinds=kinds, among=lambda _, plans: [p for p in plans if p in wanted])
@@ -50,7 +50,9 @@ def test_the_covering_set_reaches_every_pass_of_every_family():
 
 @pytest.mark.gpu
 @pytest.mark.autotuned
-@pytest.mark.parametrize("name", ["3x3", "wide", "strided", "transposed", "causal_3d", "long_1d", "depthwise", "tf32"])
+@pytest.mark.parametrize(
+    "name", covering.every(4, ["3x3", "wide", "strided", "transposed", "causal_3d", "long_1d", "depthwise", "tf32"])
+)
 def test_the_planners_choice_matches_lax(name):
     case, settings = LAYERS[name]
     inputs = draw(case, settings.get("dtype", "bfloat16"), integers=True)

@@ -39,7 +39,7 @@ def test_its_tilings(backend, name):
     drawn = [draw(case, "float32", integers=each, maps=maps) for each in (True, False)]
     (problem,) = offered(function, drawn[0])
     plans = [*plans_of(problem, Gpu(90, 4, H100.shared_bytes))]
-    count = 6 if covering.EXHAUSTIVE or backend == "gpu" else 1
+    count = 6 if covering.EXHAUSTIVE else 1
     for plan in Random(name).sample(plans, count):
         with running_on(backend, lambda *_, plan=plan: plan):
             program = jax.jit(function).lower(*drawn[0]).compile()

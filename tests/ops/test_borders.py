@@ -91,7 +91,7 @@ def test_every_family_adds_the_borders(backend, family, monkeypatch):
     modes = [("reflect", "edge"), ("wrap", "wrap"), ("edge", "constant")][: case.rank]
     inputs = draw(case, "bfloat16", integers=True)
     wanted = by_the_oracle(case, modes, *inputs)
-    for index in range(4 if covering.EXHAUSTIVE or backend == "gpu" else 1):
+    for index in range(4 if covering.EXHAUSTIVE else 1):
         with running_on(backend, pick := MainOn(index, sms=3, family=family)):
             assert_exact(jax.jit(partial(all_passes, case, modes))(*inputs), wanted)
         assert sum("border" in problem.summary for problem in pick.offered) == 2

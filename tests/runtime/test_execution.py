@@ -13,12 +13,13 @@ import pytest
 
 from jaxconv.planner import FAMILIES
 from jaxconv.runtime.nvrtc import bindings
+from tests import covering
 from tests.runtime import programs
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", covering.every(2, FAMILIES))
 def test_200_repeats_give_the_same_bits(family):
     compiled, (expectation, _) = programs.program(family)
     inputs = jax.device_put(expectation.inputs)

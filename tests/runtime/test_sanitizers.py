@@ -1,15 +1,17 @@
-"""compute-sanitizer over every candidate plan of some layers that between them reach every family."""
+"""compute-sanitizer over the candidate plans of some layers that between them reach every family."""
 
 import re
 import signal
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 
 from benchmarks.jobs import masked_gradient
 from jaxconv.planner import FAMILIES
 from jaxconv.problem import Pass
+from tests import covering
 from tests.epilogues import check_epilogue
 from tests.fusion import EVERYTHING, check_fusion
 from tests.harness import check_layer
@@ -20,12 +22,22 @@ MORE = ["strided", "instances", "tf32", "exact_f32", "odd_channels"]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("subject", [*FAMILIES, *MORE])
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+@pytest.mark.parametrize(
+    ("subject", "tool"),
+    covering.every(7, product([*FAMILIES, *MORE], ["memcheck", "racecheck", "synccheck"])),
+)
 def test_sanitizer(tool, subject):
     # XLA probes the driver with calls that may fail, so errors of the API are no findings.
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no"]
-    command += ["--kernel-name", "kns=jaxconv_", sys.executable, "-m", __name__, subject]
+    command += [
+        "--kernel-name",
+        "kns=jaxconv_",
+        sys.executable,
+        "-m",
+        __name__,
+        subject,
+        *["all"] * covering.EXHAUSTIVE,
+    ]
     # The tool itself now and then dies as it ends, before its summary. A crash of the program is no such case: the tool
     # reports that, and returns a positive code.
     for _ in range(3):
@@ -38,6 +50,7 @@ def test_sanitizer(tool, subject):
 
 
 if __name__ == "__main__":
+    covering.EXHAUSTIVE = "all" in sys.argv
     case, settings = LAYERS[sys.argv[1]] if sys.argv[1] in MORE else (showcase(sys.argv[1]), {"family": sys.argv[1]})
     if sys.argv[1] in FAMILIES:
         check_fusion("gpu", case, EVERYTHING, **settings)
