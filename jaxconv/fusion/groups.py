@@ -189,6 +189,15 @@ def _checked(*arrays: jax.Array) -> None:
             lax.mul(array, array)
 
 
+def _in_a_call(tanh: JaxprEqn) -> JaxprEqn:
+    """JAX transposes tanh into two terms, which cancel where it saturates. In a call they meet each other first.
+
+    A group moves it ahead of the value's other readers, whose smaller cotangents would be lost in those terms.
+    """
+    (call,) = jax.make_jaxpr(jax.jit(lax.tanh))(tanh.invars[0].aval).eqns
+    return tanh.replace(primitive=call.primitive, params=call.params)
+
+
 def _as_written(
     inputs: Sequence[Leaf | Node], replaced: Sequence[Node], outputs: Sequence[Node], *arrays: jax.Array
 ) -> list[jax.Array]:
@@ -199,6 +208,8 @@ def _as_written(
     def equation(node: Node) -> JaxprEqn:
         """An operand of the pass that has no prologue is an input of its own."""
         assert node.equation
+        if node.equation.primitive is lax.tanh_p:
+            return _in_a_call(node.equation)
         if node.equation.primitive not in KINDS:
             return node.equation
         operands = zip(node.equation.invars, atoms, inputs, strict=False)

@@ -240,6 +240,16 @@ def test_a_single_pixel_is_its_own_mean(both, dtype):
     np.testing.assert_array_equal(np.float32(ours), 0)
 
 
+def test_a_saturated_tanh_swallows_no_other_cotangent():
+    def loss(x, w):
+        y = conv(x, w)
+        return 1e-9 * conv(y, w).sum() + jnp.tanh(y).sum()
+
+    with fusing():
+        ours, theirs = (jax.jit(jax.grad(each))(1e7 * X, W) for each in (jaxconv.accelerate(loss), loss))
+    assert np.linalg.norm(ours - theirs) < 1e-5 * np.linalg.norm(theirs)
+
+
 @pytest.mark.parametrize("scale", [30, 1e6])
 def test_the_derivative_of_softplus_is_one_at_a_large_value(both, scale):
     """It is `exp(y - softplus(y))`, and the second of those is stored."""
