@@ -49,7 +49,10 @@ def filled(page: str, sections: dict[str, Any]) -> str:
 
 
 def chart(sections: dict[str, Any]) -> Figure:
-    layers, steps = sections["layers"], {row["model"]: row["lax_ms"] / row["ms"] for row in sections["steps"]}
+    layers, steps = (
+        sections["layers"],
+        {row["model"]: row["lax_ms"] / row["ms"] for row in sections["steps"] if "lax_ms" in row},
+    )
     families = {name: tables.ratio(own, "lax_us") or 0 for name, own in tables.grouped(layers, "family").items()}
     ranked = dict(sorted(families.items(), key=lambda item: -item[1])) | {
         f"all {len(layers)} passes": tables.ratio(layers, "lax_us") or 0

@@ -88,9 +88,3 @@ def store(path: Path, sections: Mapping[str, Sequence[Row]]) -> None:
     texts = (f'"{name}": [\n' + ",\n".join(map(json.dumps, each)) + "\n]" for name, each in sections.items())
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("{\n" + ",\n".join(texts) + "\n}\n")
-
-
-def peak_bytes(compiled: Any) -> int:
-    memory = compiled.memory_analysis()
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return held + memory.temp_size_in_bytes

@@ -15,8 +15,9 @@ import numpy as np
 from jax.sharding import AxisType
 
 import jaxconv
-from benchmarks import absent, results, tables
+from benchmarks import absent, tables
 from benchmarks.steps.catalog import STEPS
+from jaxconv.comparison.loop import peak_bytes
 from jaxconv.gpu import H100
 
 _COLLECTIVES = ("collective-permute", "all-reduce", "all-gather", "all-to-all")
@@ -34,7 +35,7 @@ def _rows(shape: tuple[int, ...], axis_type: AxisType) -> Iterator[list[Any]]:
         with jaxconv.options(target=H100.architecture):
             compiled = jax.jit(function, compiler_options={"xla_gpu_autotune_level": 0}).lower(*inputs).compile()
         counts = [len(re.findall(rf" {each}(?:-start)?\(", compiled.as_text() or "")) for each in _COLLECTIVES]
-        yield ["x".join(map(str, shape)), axis_type.name, name, round(results.peak_bytes(compiled) / 1e6), *counts]
+        yield ["x".join(map(str, shape)), axis_type.name, name, round(peak_bytes(compiled) / 1e6), *counts]
 
 
 def main() -> None:

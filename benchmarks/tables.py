@@ -170,7 +170,7 @@ def steps(rows: Sequence[Row]) -> str:
 
 
 def mean_of_steps(rows: Sequence[Row]) -> str:
-    gains = [row["lax_ms"] / row["ms"] for row in rows]
+    gains = [row["lax_ms"] / row["ms"] for row in rows if "lax_ms" in row]
     usual = [gain for gain in gains if gain < _PATHOLOGICAL]
     return (
         f"The {len(gains)} steps are {geometric_mean(gains):.1f} times as fast as on lax in the geometric mean, and "
@@ -191,7 +191,7 @@ def mean_of_passes(relation: str, rows: Sequence[Row]) -> str:
 
 def waiting(rows: Sequence[Row]) -> str:
     """The milliseconds saved, for each way of calling."""
-    titles = {"ms": "In a row", "waiting_ms": "Waiting", "fresh_ms": "Fresh inputs", "donated_ms": "Donated"}
+    titles = {"ms": "In a row", "waiting_ms": "Waiting", "fresh_ms": "Fresh inputs"}
     keys = [key for key in titles if any(key in row for row in rows)]
     cells = (
         [row["model"], *(row[f"lax_{key}"] - row[key] if f"lax_{key}" in row else None for key in keys)] for row in rows

@@ -8,6 +8,7 @@ from types import ModuleType
 
 from jaxconv.api.accelerate import accelerate
 from jaxconv.api.autotune import autotune
+from jaxconv.api.compare import compare
 from jaxconv.api.explain import explain
 from jaxconv.api.functions import conv_backward_data, conv_backward_weight, conv_general_dilated, conv_transpose
 from jaxconv.api.fused import fused_conv
@@ -21,6 +22,7 @@ __all__ = [
     "Tuning",
     "accelerate",
     "autotune",
+    "compare",
     "conv_backward_data",
     "conv_backward_weight",
     "conv_general_dilated",

@@ -22,5 +22,5 @@ def test_the_public_names():
     functions = "conv_general_dilated conv_transpose conv_backward_data conv_backward_weight fused_conv"
     assert set(jaxconv.__all__) == {
         *functions.split(),
-        *["accelerate", "dots_saveable", "explain", "options", "autotune", "Tuning", "register", "install"],
+        *["accelerate", "compare", "dots_saveable", "explain", "options", "autotune", "Tuning", "register", "install"],
     }

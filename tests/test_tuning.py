@@ -44,7 +44,7 @@ def pretended_gpu(monkeypatch):
     """autotune runs its candidates in the emulator, and each is timed as faster than the one before."""
     harness._lower_picks_on_cpu()
     times = count(1000, -1)
-    monkeypatch.setattr(autotune, "device", SimpleNamespace(present_gpu=lambda: H100))
+    monkeypatch.setattr(autotune, "device", SimpleNamespace(needed_gpu=lambda *_: H100))
     monkeypatch.setattr(timing, "device_times_us", lambda batches, _: [next(times) for each in batches for _ in each])
     with jax.default_device(jax.devices("cpu")[0]):
         yield
@@ -95,7 +95,7 @@ def test_autotune_on_the_gpu():
 
 
 def test_autotune_needs_a_gpu(monkeypatch):
-    monkeypatch.setattr(autotune, "device", SimpleNamespace(present_gpu=lambda: None))
+    monkeypatch.setattr(autotune.device, "present_gpu", lambda: None)
     with pytest.raises(RuntimeError, match="needs an NVIDIA GPU"):
         jaxconv.autotune(passes(CASE), *INPUTS)
 

@@ -1,43 +1,20 @@
-"""Whole steps, as a user would hand them to `jax.jit`. The optimizer is left out: it is the same on both sides."""
+"""Whole steps, as a user would hand them to `jax.jit`. Only those that donate their state have an optimizer."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
+import optax
 
-from benchmarks.steps import networks, ports
+from benchmarks.steps import everyday, networks, ports
+from benchmarks.steps.applications import application
+from benchmarks.steps.step import Step
 
 BF16, F32 = jnp.bfloat16, jnp.float32
 Body = Callable[..., jax.Array]
-
-
-class Step(NamedTuple):
-    """`function(parameters, *inputs)`, with the shapes of those."""
-
-    function: Callable[..., Any]
-    parameters: Any
-    inputs: list[jax.ShapeDtypeStruct]
-
-    def arguments(self) -> list[Any]:
-        """They are drawn on the host, so nothing is compiled for them."""
-        random = np.random.default_rng(0)
-
-        def drawn(like: jax.ShapeDtypeStruct, scale: float = 1) -> np.ndarray:
-            return np.resize(random.standard_normal(min(like.size, 999_983), np.float32) * scale, like.shape).astype(
-                like.dtype
-            )
-
-        def parameter(path: Any, like: jax.ShapeDtypeStruct) -> np.ndarray:
-            name = jax.tree_util.keystr(path[-1:], simple=True)
-            if name == "kernel" or (name == "weight" and like.ndim > 1):
-                return drawn(like, (like.size / like.shape[-(name == "kernel")]) ** -0.5)
-            return np.full(like.shape, name in ("scale", "weight", "var"), like.dtype)
-
-        return jax.device_put([jax.tree.map_with_path(parameter, self.parameters), *map(drawn, self.inputs)])
 
 
 class Model(nn.Module):
@@ -64,6 +41,21 @@ def train(body: Body, dtype: Any, *shapes: tuple[int, ...]) -> Step:
         return jax.value_and_grad(loss, has_aux=True)(variables["params"])
 
     return forward._replace(function=step)
+
+
+def train_with_adamw(body: Body, dtype: Any, shape: tuple[int, ...]) -> Step:
+    gradients_of, optimizer = train(body, dtype, shape), optax.adamw(1e-3)
+
+    def step(state: Any, x: jax.Array) -> Any:
+        variables = state["variables"]
+        (loss, statistics), gradients = gradients_of.function(variables, x)
+        updates, moments = optimizer.update(gradients, state["optimizer"], variables["params"])
+        variables = {**statistics, "params": optax.apply_updates(variables["params"], updates)}
+        return {"variables": variables, "optimizer": moments}, loss
+
+    variables = gradients_of.parameters
+    state = {"variables": variables, "optimizer": jax.eval_shape(optimizer.init, variables["params"])}
+    return Step(step, state, gradients_of.inputs, donates=True)
 
 
 def train_privately(body: Body, dtype: Any, shape: tuple[int, ...]) -> Step:
@@ -107,4 +99,16 @@ STEPS: dict[str, Callable[[], Step]] = {
     "cyclegan": partial(port, ports.cyclegan, ports.cyclegan_shapes(), BF16, (16, 3, 256, 256)),
     "diffwave": partial(port, ports.diffwave, ports.diffwave_shapes(), F32, (16, 1, 16000), (16, 512)),
     "esrgan": partial(port, ports.esrgan, ports.esrgan_shapes(), jnp.float16, (4, 3, 128, 128), trains=False),
+    "resnet50_adamw": partial(train_with_adamw, networks.resnet50, F32, (32, 224, 224, 3)),
+    "resnet50_one_image": partial(infer, partial(networks.resnet50, train=False), BF16, (1, 224, 224, 3)),
+    "causal_decoder": partial(infer, everyday.causal_decoder, BF16, (3, 1, 4, 64, 96, 16)),
+    "world_model": partial(train, everyday.world_model, BF16, (1024, 64, 64, 3)),
+    "segmenter": partial(train, everyday.segmenter, F32, (16, 256, 256, 3)),
+    "rollout": partial(train, everyday.rollout, F32, (16, 96, 96, 4)),
+    "scanned_layers": partial(train, everyday.scanned_layers, BF16, (512, 19, 19, 17)),
+    "keras_efficientnetv2": partial(application, "EfficientNetV2B0", "mixed_bfloat16", 256, 224),
+    "keras_mobilenetv3_f32": partial(application, "MobileNetV3Large", "float32", 128, 224),
+    "keras_convnext": partial(application, "ConvNeXtTiny", "mixed_bfloat16", 128, 224),
+    "keras_densenet_f16": partial(application, "DenseNet121", "mixed_float16", 64, 224),
+    "keras_inception_predict": partial(application, "InceptionV3", "mixed_bfloat16", 256, 299, trains=False),
 }

@@ -15,8 +15,10 @@ from tabulate import tabulate
 
 import jaxconv
 from benchmarks import absent, results
-from benchmarks.steps.catalog import STEPS, Step
+from benchmarks.steps.catalog import STEPS
+from benchmarks.steps.step import Step
 from jaxconv import planner
+from jaxconv.comparison.loop import peak_bytes
 from jaxconv.fusion.bodies import bodies
 from jaxconv.gpu import H100
 from jaxconv.ops.fused import FUSED
@@ -71,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             ours = sum(planner.cheapest(each, H100).cost_us for each in problems(step)) / 1e3
         kernels = sorted(xla_kernels(compiled.as_text()), reverse=True)
         theirs = sum(size for size, _, _ in kernels) / _BYTES_PER_MS
-        rows.append((name, ours, theirs, ours + theirs, len(kernels), results.peak_bytes(compiled) / 1e9))
+        rows.append((name, ours, theirs, ours + theirs, len(kernels), peak_bytes(compiled) / 1e9))
         if arguments.largest:
             print(tabulate(kernels[: arguments.largest], ("bytes", name, "results"), intfmt=","), end="\n\n")
     print(tabulate(rows, ("step", "ours, ms", "XLA's, ms", "sum", "XLA's kernels", "peak GB"), floatfmt=".2f"))

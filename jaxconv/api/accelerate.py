@@ -80,6 +80,8 @@ def _check_is_no_keras_loop(fn: Any) -> None:
 
 
 def _call(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    if not options.current().enabled:
+        return fn(*args, **kwargs)
     thunk, roots = partial(fn, *args, **kwargs), [fn, args, kwargs, *escapes.used_globals(fn)]
     if "flax.nnx" not in sys.modules:
         return _run(thunk, roots)

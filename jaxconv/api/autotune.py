@@ -29,11 +29,7 @@ def autotune(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tuning:
     warning. In strict mode lax is not a candidate. It uses JAX's profiler, so no other trace may be running.
     """
     problems = served_problems(fn, args, kwargs)
-    gpu = device.present_gpu()
-    if gpu is None:
-        raise RuntimeError("autotune needs an NVIDIA GPU, and JAX finds none. Run `python -m jaxconv` to see why.")
-    if (target := options.current().target) not in (None, gpu.architecture):
-        raise ValueError(f"the option target must be this GPU's, {gpu.architecture}, for autotune, got {target!r}")
+    gpu = device.needed_gpu("autotune", options.current().target)
     if not problems:
         warnings.warn("jaxconv: fn has no pass that our kernels serve. Is jaxconv.accelerate missing?", stacklevel=2)
         return Tuning(gpu, ())

@@ -49,7 +49,7 @@ def is_installed() -> bool:
 def _lower(ctx: mlir.LoweringRuleContext, *operands: ir.Value, **parameters: Any) -> Any:
     current, avals = options.current(), list[Any](ctx.avals_in)
     call = Call.of(parameters, avals, ctx.avals_out[0])
-    if lowering.is_under_way():
+    if lowering.is_under_way() or not current.enabled:
         return _laxs_rule[0](ctx, *operands, **parameters)
     try:
         if all(has_views(each.shape) for each in (*avals, call.out)):

@@ -44,13 +44,17 @@ def shaped_like(operand: ShapedArray, shape: Sequence[int], dtype: np.dtype) -> 
 
 @dataclass(frozen=True)
 class Options:
-    """What jaxconv.options sets. Tests and benchmarks replace `choose`, to run other plans than the cheapest."""
+    """What jaxconv.options sets. Tests and benchmarks replace `choose`, to run other plans than the cheapest.
+
+    For the other side of a comparison they are not `enabled`, and everything runs on lax.
+    """
 
     strict: bool = False
     target: str | None = None
     tuning: Tuning | None = None
     choose: Callable[[Problem, Gpu], Plan] = planner.cheapest
     fuse: bool = True
+    enabled: bool = True
 
     @property
     def gpu(self) -> Gpu | None:

@@ -43,6 +43,8 @@ def on_lax(kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: i
 
 
 def on_cuda(kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: int, *operands: Any) -> list[jax.Array]:
+    if not convolution.options.enabled:
+        return on_lax(kind, convolution, out_dtype, devices, *operands)
     gpu = device.target_gpu(convolution.options.target)
     problem = convolution.problem(kind, operands[:2], out_dtype)
     try:

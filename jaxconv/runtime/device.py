@@ -35,3 +35,12 @@ def target_gpu(target: str | None) -> Gpu:
     if present is not None and target in (None, present.architecture):
         return present
     return H100 if target is None else named_gpu(target)
+
+
+def needed_gpu(function: str, target: str | None) -> Gpu:
+    """The present one, for a function of ours that runs programs on it."""
+    if (gpu := present_gpu()) is None:
+        raise RuntimeError(f"{function} needs an NVIDIA GPU, and JAX finds none. Run `python -m jaxconv` to see why.")
+    if target not in (None, gpu.architecture):
+        raise ValueError(f"the option target must be this GPU's, {gpu.architecture}, for {function}, got {target!r}")
+    return gpu

@@ -43,7 +43,7 @@ def flat(results):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=ON_GPU)])
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("name", CASES)
 def test_a_small_step_is_as_close_to_float64_as_on_lax(name, platform):
     """With XLA's autotuner off, lax would run small float32 layers without TF32, and be no fair measure."""
     step = STEPS[name]()
@@ -60,7 +60,7 @@ def test_a_small_step_is_as_close_to_float64_as_on_lax(name, platform):
     assert errors[0] <= 1.5 * errors[1]
 
 
-@pytest.mark.parametrize("name", covering.cases(STEPS, lambda _, name: name in ("resnet50", "periodic_equinox")))
+@pytest.mark.parametrize("name", covering.cases(CASES, lambda _, name: name in ("resnet50", "periodic_equinox")))
 def test_the_bytes_that_a_step_leaves_to_xla(name):
     step = STEPS[name]()
     left = explained(step.function, step.parameters, *step.inputs, strict=True).left
