@@ -147,16 +147,21 @@ struct Handlers {
     return handler->Call(frame);
   }
 
-  static nb::tuple bundle(nb::callable load, bool is_recordable) {
+  template <bool is_recordable>
+  static nb::dict stages() {
+    nb::dict found;
+    found["instantiate"] = nb::capsule(reinterpret_cast<void*>(instantiate_stage));
+    found["execute"] = nb::capsule(reinterpret_cast<void*>(&execute_stage<is_recordable>));
+    if constexpr (has_stream) found["initialize"] = nb::capsule(reinterpret_cast<void*>(initialize_stage));
+    return found;
+  }
+
+  static nb::tuple bundle(nb::callable load) {
     loader = load.release();
-    nb::dict state, stages;
+    nb::dict state;
     state["type_id"] = nb::capsule(&State::id);
     state["type_info"] = nb::capsule(&State::info);
-    stages["instantiate"] = nb::capsule(reinterpret_cast<void*>(instantiate_stage));
-    stages["execute"] =
-        nb::capsule(reinterpret_cast<void*>(is_recordable ? &execute_stage<true> : &execute_stage<false>));
-    if constexpr (has_stream) stages["initialize"] = nb::capsule(reinterpret_cast<void*>(initialize_stage));
-    return nb::make_tuple(state, stages);
+    return nb::make_tuple(state, stages<false>(), stages<true>());
   }
 };
 
@@ -165,6 +170,5 @@ struct Handlers {
 
 NB_MODULE(_ffi, module) {
   module.def("handlers", jaxconv::Handlers<true>::bundle);
-  module.def("streamless_handlers",
-             [](nanobind::callable load) { return jaxconv::Handlers<false>::bundle(load, false); });
+  module.def("streamless_handlers", jaxconv::Handlers<false>::bundle);
 }

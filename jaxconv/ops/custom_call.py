@@ -23,6 +23,10 @@ from jaxconv.problem import Pass, Problem
 from jaxconv.rewrites.route import Route, for_instances
 from jaxconv.runtime import attribute, compiler, device, handlers, nvrtc
 
+# A shorter call may end before the host has launched the next, so XLA should record it in a CUDA graph. A longer one
+# stays out, and so cuts the graph: while it runs, the host can record the next part again if buffers have moved.
+BRIEF_US = 100
+
 
 def call_plan(
     problem: Problem,
@@ -45,9 +49,8 @@ def call_plan(
     if problem.is_sweep or second.dtype == "uint32":
         expected[1] = Contents(second.dtype.name, 0 if problem.is_sweep else expected[1].elements // 2)
     expected += [Contents(each.dtype, prod(each.shape(problem.shape(tensor)))) for tensor, each in inner.further]
-    call = partial(
-        call_launches, plan.launches, problem.kind, gpu, expected, workspace=(*leading, plan.workspace_bytes)
-    )
+    workspace = (*leading, plan.workspace_bytes)
+    call = partial(call_launches, plan.launches, problem.kind, gpu, expected, workspace=workspace, cost_us=plan.cost_us)
     if route.keeps_epilogue:
         results = [((*leading, *sink.shape(shape)), sink.dtype or problem.sum_dtype) for sink in problem.finish.sinks]
         return call((first, second, *further), results, aliases=tuple(_aliases(problem, plan, spent)))
@@ -65,6 +68,7 @@ def call_launches(
     *,
     workspace: tuple[int, ...] = (0,),
     aliases: tuple[tuple[int, int], ...] = (),
+    cost_us: float = 0,
 ) -> list[jax.Array]:
     """The custom call gives the first result, the workspace, and the others. The workspace has the leading axes.
 
@@ -82,7 +86,8 @@ def call_launches(
     buffers = [*expected, *(Contents(dtype, prod(shape[len(workspace) - 1 :])) for shape, dtype in results)]
     values = _call.bind(
         *map(_whole, operands),
-        target=handlers.target_name(kind),
+        kind=kind,
+        cost_us=cost_us,
         plan=attribute.encode(launches, gpu.capability, buffers),
         results=tuple(results),
         leading=len(workspace) - 1,
@@ -116,13 +121,23 @@ def _abstract(*operands: ShapedArray, results: Sequence[Any], **_: Any) -> list[
 
 
 def _lower(
-    ctx: mlir.LoweringRuleContext, *operands: ir.Value, target: str, plan: str, leading: int, aliases: Any, **_: Any
+    ctx: mlir.LoweringRuleContext,
+    *operands: ir.Value,
+    kind: Pass,
+    cost_us: float,
+    plan: str,
+    leading: int,
+    aliases: Any,
+    **_: Any,
 ) -> Any:
     """Shardy needs the rule, and the partitioner behind it the number of leading axes. Either alone would gather."""
     attributes = {
         "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(leading)}),
         "sdy.sharding_rule": ir.Attribute.parse(_sharding_rule(leading, ctx.avals_in, ctx.avals_out)),
     }
+    # Whoever exports a program names the calls that it may hold, and knows of one for each pass.
+    is_brief = cost_us < BRIEF_US and not ctx.module_context.lowering_parameters.for_export
+    target = handlers.target_name(kind, is_brief=is_brief)
     lowering = jax.ffi.ffi_lowering(
         target, extra_attributes=attributes if leading else None, operand_output_aliases=dict(aliases) or None
     )

@@ -27,8 +27,11 @@ class Loaded(NamedTuple):
     cubins: Sequence[bytes]
 
 
-def target_name(kind: Pass) -> str:
-    return f"jaxconv_{kind}"
+def target_name(kind: Pass, *, is_brief: bool) -> str:
+    return f"jaxconv_{kind}{'_brief' * is_brief}"
+
+
+TARGETS = [target_name(kind, is_brief=each) for kind in Pass for each in (False, True)]
 
 
 def load(plan: str) -> Loaded:
@@ -38,23 +41,21 @@ def load(plan: str) -> Loaded:
     return Loaded("libcuda.so.1", 1000 * nvrtc.version()[0], decoded, [f.result() for f in futures])
 
 
-def register_bundle(bundle: tuple[Any, dict[str, Any]], platform: str) -> None:
+def register_bundle(bundle: tuple[Any, dict[str, Any], dict[str, Any]], platform: str) -> None:
     # Registrations made before the backends start are replayed with the types last, which stops a backend starting.
     jax.devices()
-    state, stages = bundle
+    (state, plain, recordable), recorded = bundle, recorded_targets()
     jax.ffi.register_ffi_type(f"jaxconv_program_{platform}", state, platform=platform)
-    for kind in Pass:
-        jax.ffi.register_ffi_target(target_name(kind), stages, platform=platform)
+    for name in TARGETS:
+        jax.ffi.register_ffi_target(name, recordable if name in recorded else plain, platform=platform)
 
 
-def uses_graphs() -> bool:
-    """XLA records a call again whenever one of its buffers has moved, and starts no part of a graph until all are done.
-
-    For a training step that takes milliseconds, in which the GPU has nothing to do if the caller waits for each step.
-    """
-    if (value := os.environ.get("JAXCONV_CUDA_GRAPHS") or "0") not in ("0", "1"):
-        raise ValueError(f"JAXCONV_CUDA_GRAPHS must be 0 or 1, got {value!r}")
-    return value == "1"
+def recorded_targets() -> Sequence[str]:
+    """The calls that XLA may record in its CUDA graphs. It decides by the name alone, which is why there are two."""
+    choices = {"": [target_name(kind, is_brief=True) for kind in Pass], "0": [], "1": TARGETS}
+    if (value := os.environ.get("JAXCONV_CUDA_GRAPHS", "")) not in choices:
+        raise ValueError(f"JAXCONV_CUDA_GRAPHS must be 0, 1 or unset, got {value!r}")
+    return choices[value]
 
 
 def register() -> None:
@@ -71,6 +72,6 @@ def register() -> None:
 def _register_once() -> None:
     from jaxconv import _ffi
 
-    register_bundle(_ffi.handlers(load, uses_graphs()), "CUDA")
-    for kind in Pass:
-        jax.ffi.register_ffi_target_as_batch_partitionable(target_name(kind))
+    register_bundle(_ffi.handlers(load), "CUDA")
+    for name in TARGETS:
+        jax.ffi.register_ffi_target_as_batch_partitionable(name)

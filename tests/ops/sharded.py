@@ -79,7 +79,7 @@ def check_collectives(name, text):
     sizes = [elements(shape) for each in reduced for shape in re.findall(r"\[([\d,]*)\]", each)]
     filters = 2 * W.size if name == "vmap_ensemble" else W.size
     assert filters <= sum(sizes) <= filters + (8 if name in WITH_STATISTICS else name == "fused") * BIAS.size, reduced
-    results = re.findall(r'= \(?f32\[([\d,]*)\].*custom_call_target="jaxconv_backward_data"', text)
+    results = re.findall(r'= \(?f32\[([\d,]*)\].*custom_call_target="jaxconv_backward_data', text)
     assert [elements(shape) for shape in results] == [
         X.size // 4 * (2 if name in ("vmap_views", "vmap_ensemble") else 1)
     ]

@@ -23,7 +23,7 @@ def lowered(function, *inputs, platform="cuda"):
 
 
 def calls(text):
-    return sorted(re.findall(r"custom_call @(\w+)|stablehlo\.(?=convolution)", text))
+    return sorted(re.findall(r"custom_call @(\w+?)(?:_brief)?\b|stablehlo\.(?=convolution)", text))
 
 
 def mapped(like, *counts):

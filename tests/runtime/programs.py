@@ -21,7 +21,7 @@ def program(family):
 
 
 def digest(results):
-    return sha256(b"".join(np.asarray(each).tobytes() for each in results.values())).hexdigest()
+    return sha256(b"".join(np.asarray(each).tobytes() for each in jax.tree.leaves(results))).hexdigest()
 
 
 def run(family):

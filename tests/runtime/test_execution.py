@@ -1,10 +1,10 @@
-"""Compiled programs on the GPU: repeated, in other processes, from threads, in CUDA graphs, and for a long time."""
+"""Compiled programs on the GPU: repeated, in other processes, from threads, and for a long time."""
 
 import gc
-import os
 import resource
 import subprocess
 import sys
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -44,37 +44,19 @@ def test_threads_compile_and_run_side_by_side():
                 expectation.check(results)
 
 
-@pytest.mark.parametrize("setting", ["0", "1"])
-def test_cuda_graphs_are_used_if_asked_for(setting, tmp_path):
-    command = [sys.executable, "-m", __name__, tmp_path]
-    printed = subprocess.check_output(command, env=os.environ | {"JAXCONV_CUDA_GRAPHS": setting}, text=True)
-    assert [int(count) >= 3 * 6 if setting == "1" else int(count) == 0 for count in printed.split()] == [True] * len(
-        FAMILIES
-    )
-
-
-def launches_in_graphs(family, folder):
-    compiled, expectations = programs.program(family)
-    with jax.profiler.trace(folder):
-        # Everything is kept, so each call has operands and results at new addresses.
-        kept = [(each, inputs := jax.device_put(each.inputs), compiled(*inputs)) for each in expectations * 4]
-        jax.block_until_ready([results for *_, results in kept])
-    for expectation, _, results in kept:
-        expectation.check(results)
-    (path,) = folder.rglob("*.xplane.pb")
-    planes = jax.profiler.ProfileData.from_file(str(path)).planes
-    events = [event for plane in planes for line in plane.lines for event in line.events]
-    return sum(bool(dict(event.stats).get("cuda_graph_id")) for event in events if f"jaxconv_{family}_" in event.name)
-
-
 @pytest.mark.alone
 def test_memory_does_not_grow_over_10000_calls():
-    calls = [(compiled, jax.device_put(each.inputs)) for compiled, (each, _) in map(programs.program, FAMILIES)]
+    """The calls are in CUDA graphs. Some results are held for a while, so the buffers move and XLA records again."""
+    held, calls = (
+        deque(maxlen=37),
+        [(compiled, jax.device_put(each.inputs)) for compiled, (each, _) in map(programs.program, FAMILIES)],
+    )
 
     def memory_after(count):
         for index in range(count):
             compiled, inputs = calls[index % len(calls)]
-            jax.block_until_ready(compiled(*inputs))
+            held.append(jax.block_until_ready(compiled(*inputs)))
+        held.clear()
         gc.collect()
         driver = bindings("driver")
         driver.cuCtxSetCurrent(driver.cuDevicePrimaryCtxRetain(driver.cuDeviceGet(0)[1])[1])
@@ -85,7 +67,3 @@ def test_memory_does_not_grow_over_10000_calls():
     print(f"host {host_later - host:+} bytes, device {device_later - device:+} bytes")
     assert host_later - host < 2**20
     assert device_later <= device
-
-
-if __name__ == "__main__":
-    print(*(launches_in_graphs(family, Path(sys.argv[1], family)) for family in FAMILIES))

@@ -112,5 +112,5 @@ def test_a_compile_error_carries_the_log():
 
 def test_a_bad_setting_for_graphs(monkeypatch):
     monkeypatch.setenv("JAXCONV_CUDA_GRAPHS", "yes")
-    with pytest.raises(ValueError, match="JAXCONV_CUDA_GRAPHS must be 0 or 1, got 'yes'"):
-        handlers.uses_graphs()
+    with pytest.raises(ValueError, match="JAXCONV_CUDA_GRAPHS must be 0, 1 or unset, got 'yes'"):
+        handlers.recorded_targets()
