@@ -108,8 +108,10 @@ def _run(thunk: Callable[[], T], roots: list[Any], is_leaf: Callable[[Any], bool
     jaxpr = jax.make_jaxpr(traced)(False)
     # Outside jit the equations run one by one, so those in a `jit` had better stay there.
     own = options.current()
+    pairs = zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True)
+    constants = frozenset(variable for variable, value in pairs if not isinstance(value, jax.core.Tracer))
     with _collector_paused():
-        jaxpr = Fuser(own, fuses=True, inlines=isinstance(_probe(), jax.core.Tracer))(jaxpr)
+        jaxpr = Fuser(own, fuses=True, inlines=isinstance(_probe(), jax.core.Tracer), constants=constants)(jaxpr)
     if own.strict and not is_installed():
         jaxpr = Warner()(jaxpr)
     leaves, tree, gaps = kept

@@ -1,6 +1,6 @@
 """Joins the casts of float32 parameters for our calls. Each would be a kernel that is slower to start than to run."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,11 +21,14 @@ _FEWEST = 4  # A call of ours costs the host as much as a few kernels of XLA's.
 _MOST_ELEMENTS = 2**23  # Of one call, which makes its results before they are all needed.
 
 
-def with_casts_joined(equations: list[JaxprEqn], results: Sequence[Any], options: Options) -> list[JaxprEqn]:
-    """Each call stands where the first of its casts did."""
+def with_casts_joined(
+    equations: list[JaxprEqn], results: Sequence[Any], constants: Container[Var], options: Options
+) -> list[JaxprEqn]:
+    """Each call stands where the first of its casts did. XLA casts the `constants` as it compiles."""
     readers, made = readers_of(equations, results), {value for each in equations for value in each.outvars}
     batches: list[list[JaxprEqn]] = [[]]
-    for cast in (each for each in equations if _is_joinable(each, made) and _only_ours_read(each.outvars[0], readers)):
+    casts = (each for each in equations if _is_joinable(each, made) and each.invars[0] not in constants)
+    for cast in (each for each in casts if _only_ours_read(each.outvars[0], readers)):
         elements = sum(type_of(each.outvars[0]).size for each in (*batches[-1], cast))
         if len(batches[-1]) == MOST_CASTS or elements > _MOST_ELEMENTS:
             batches.append([])

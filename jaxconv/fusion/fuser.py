@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
 from jaxconv.fusion.bodies import Walk, primitives_in
 from jaxconv.fusion.calls import in_shard_map
@@ -33,6 +33,7 @@ class Fuser(Walk):
     """Without `inlines`, a `jit` among the outermost equations stays. Differentiation wrote all of a `gradient`.
 
     If it `fuses`, it gives epilogues to the passes whose options allow that, and name a GPU for which to price them.
+    `constants` are the variables whose values XLA will know as it compiles.
     """
 
     wanted = frozenset(each.name for each in (lax.conv_general_dilated_p, FUSED, *KINDS))
@@ -41,6 +42,7 @@ class Fuser(Walk):
     fuses: bool = False
     inlines: bool = True
     gradient: bool = False
+    constants: frozenset[Var] = frozenset()
 
     def rewritten(self, jaxpr: Any) -> Any:
         attempts = [partial(each._rewritten, jaxpr) for each in dict.fromkeys([self, replace(self, fuses=False)])]
@@ -62,7 +64,7 @@ class Fuser(Walk):
                 equations, results = _without_marks(equations, results)
             equations, results = with_plain_layers(equations, results, is_differentiated=is_differentiated)
             equations, results = with_epilogues(*with_inputs(equations, results, gpu), gpu)
-            equations = with_casts_joined(equations, results, options)
+            equations = with_casts_joined(equations, results, self.constants, options)
         # JAX expands the high primitives of a jaxpr only if that says so, and a checkpoint's name can be one.
         is_high = jaxpr.is_high or "call_hi_primitive" in primitives_in(jaxpr.replace(eqns=equations))
         return jaxpr.replace(eqns=equations, outvars=results, is_high=is_high)

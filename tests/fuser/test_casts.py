@@ -64,6 +64,11 @@ def test_which_casts_are_joined():
     assert calls(jaxconv.accelerate(model), PARAMETERS, sharded) == 0
 
 
+def test_constant_parameters_are_left_for_xla_to_fold():
+    constants = jax.device_put(PARAMETERS)
+    assert calls(lambda x: jaxconv.accelerate(model)(constants, x), X.astype(jnp.bfloat16)) == 0
+
+
 def test_under_grad_and_vmap():
     def results(function):
         gradient = jax.grad(lambda p, x: function(p, x).astype("float32").sum())
