@@ -25,7 +25,7 @@ from jaxconv.runtime import attribute, compiler, device, handlers, nvrtc
 
 # A shorter call may end before the host has launched the next, so XLA should record it in a CUDA graph. A longer one
 # stays out, and so cuts the graph: while it runs, the host can record the next part again if buffers have moved.
-BRIEF_US = 100
+BRIEF_US = 70
 
 
 def call_plan(
