@@ -77,13 +77,15 @@ def _in_turn(chosen: dict[str, Section], path: Path, folder: Path) -> list[str]:
             command = command if name == "steps" else ["nice", *command]
             started[name].append(subprocess.Popen(command, stdin=PIPE, stdout=PIPE, env=variables, text=True))
     for process in started.get("steps", ()):
-        _await_compiled(process)
+        _await(process, results.READY)
     for name, processes in started.items():
         for process in processes:
             if name != "steps":
-                _await_compiled(process)
-            process.communicate("\n")
-        if any(process.returncode for process in processes):
+                _await(process, results.READY)
+            assert process.stdin
+            process.stdin.close()
+            _await(process, results.DONE)
+        if any([process.wait() for process in processes]):  # noqa: C419
             failed.append(name)
         else:
             _merge(name, [results.read(folder / f"{name}_{index}.json") for index in range(len(processes))], path)
@@ -91,9 +93,9 @@ def _in_turn(chosen: dict[str, Section], path: Path, folder: Path) -> list[str]:
     return failed
 
 
-def _await_compiled(process: subprocess.Popen[str]) -> None:
+def _await(process: subprocess.Popen[str], words: str) -> None:
     """A process that fails just ends."""
-    next((line for line in process.stdout or () if results.READY in line), None)
+    next((line for line in process.stdout or () if words in line), None)
 
 
 def _merge(name: str, parts: Sequence[dict[str, list[results.Row]]], path: Path) -> None:

@@ -5,6 +5,7 @@ are from the same model of GPU. The section "peers" has the GPU and the versions
 """
 
 import argparse
+import atexit
 import json
 import re
 import sys
@@ -19,7 +20,7 @@ from jaxconv.runtime import device, nvrtc
 T = TypeVar("T")
 Row = dict[str, Any]
 PUBLISHED = Path(__file__).with_name("results.json")
-READY = "ready to be timed"
+READY, DONE = "ready to be timed", "done with the GPU"
 _NAMES = ("job", "family", "name", "pass", "model")
 _OF_PEERS = re.compile("lax_|torch_|first_call_s$")  # A first call means little without lax's on the same host.
 
@@ -29,7 +30,7 @@ def parser(description: str | None, subject: str, *, json: bool = True) -> argpa
     made.add_argument("patterns", nargs="*", help=f"run only the {subject} that match one of these regexes")
     if json:
         made.add_argument("--json", type=Path, default=Path("build/results.json"), help="the file for the results")
-        made.add_argument("--in-turn", action="store_true", help="compile, and then wait for a line of input")
+        made.add_argument("--in-turn", action="store_true", help="compile, and then wait until the input is closed")
     return made
 
 
@@ -52,8 +53,9 @@ def chosen(
 def await_turn(arguments: argparse.Namespace) -> None:
     """renew.py lets many benchmarks compile side by side, and then gives each the GPU alone."""
     if arguments.in_turn:
+        atexit.register(print, DONE, flush=True)  # The next need not wait for the rest of a slow exit.
         print(READY, flush=True)
-        input()
+        sys.stdin.read()
 
 
 def name_of(row: Row) -> tuple[str, ...]:

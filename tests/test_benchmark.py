@@ -1,4 +1,5 @@
 import json
+import sys
 from dataclasses import replace
 from statistics import fmean
 from types import SimpleNamespace
@@ -59,6 +60,25 @@ def test_a_run_without_the_peers_keeps_their_times_from_the_same_gpu(tmp_path, m
 
 def test_one_command_renews_every_section():
     assert {*renew.sections(), "setting", "peers"} == {*results.read(results.PUBLISHED)}
+
+
+_FAKE = """
+import pathlib, sys, types
+from benchmarks import results
+assert sys.argv[2] != "fusion"
+results.await_turn(types.SimpleNamespace(in_turn=True))
+results.store(pathlib.Path(sys.argv[1]), {"setting": [], "peers": [], sys.argv[2]: [{"name": sys.argv[3]}]})
+"""
+
+
+def test_sections_take_turns_and_one_may_fail(tmp_path, monkeypatch):
+    def command(section, path, *arguments):
+        return [sys.executable, "-c", _FAKE, str(path), section.command[0], arguments[-1]]
+
+    monkeypatch.setattr(renew, "_command", command)
+    chosen = {"fusion": renew.Section(["fusion"]), "steps": renew.Section(["steps"], ["a", "b"], 2)}
+    assert renew._in_turn(chosen, tmp_path / "all.json", tmp_path) == ["fusion"]
+    assert results.read(tmp_path / "all.json")["steps"] == [{"name": "a"}, {"name": "b"}]
 
 
 def test_a_pattern_that_matches_nothing_is_refused(capsys):
