@@ -85,11 +85,12 @@ def _in_turn(chosen: dict[str, Section], path: Path, folder: Path) -> list[str]:
             assert process.stdin
             process.stdin.close()
             _await(process, results.DONE)
-        if any([process.wait() for process in processes]):  # noqa: C419
+        if codes := [code for process in processes if (code := process.wait())]:
             failed.append(name)
         else:
             _merge(name, [results.read(folder / f"{name}_{index}.json") for index in range(len(processes))], path)
-        print(f"{time.perf_counter() - start:4.0f} s: {'FAILED' if name in failed else 'timed'} {name}", flush=True)
+        outcome = f"FAILED, with exit codes {codes}" if codes else "timed"
+        print(f"{time.perf_counter() - start:4.0f} s: {name} {outcome}", flush=True)
     return failed
 
 

@@ -66,6 +66,12 @@ def _meetings(size, taps, stride, spread, dilation, low, outputs):
         yield tap, np.flatnonzero(real), place[real] // spread
 
 
+def _terms_last(array):
+    """[batch, groups, channels, pixels] as [groups, channels, terms]. A product for each example can take many GB."""
+    batch, groups, channels, pixels = array.shape
+    return np.moveaxis(array, 0, 2).reshape(groups, channels, batch * pixels)
+
+
 def passes(layer, lhs, rhs, cotangent):
     """The result, the gradient for lhs and the gradient for rhs. Padding takes no part, so it spreads no NaN."""
     x, w, dy = (
@@ -89,7 +95,7 @@ def passes(layer, lhs, rhs, cotangent):
         with np.errstate(invalid="ignore"):
             y[at_outputs] += (w[at_tap] @ flat_seen).reshape(given.shape)
             dx[at_inputs] += (w[at_tap].swapaxes(1, 2) @ flat_given).reshape(seen.shape)
-            dw[at_tap] += (flat_given @ flat_seen.swapaxes(2, 3)).sum(0)
+            dw[at_tap] += _terms_last(flat_given) @ _terms_last(flat_seen).swapaxes(1, 2)
 
     shapes = (layer.out_shape, layer.lhs_shape, layer.rhs_shape)
     specs = (layer.specs[2], *layer.specs[:2])
