@@ -192,11 +192,9 @@ def mean_of_passes(relation: str, rows: Sequence[Row]) -> str:
 def waiting(rows: Sequence[Row]) -> str:
     """The milliseconds saved, for each way of calling."""
     titles = {"ms": "In a row", "waiting_ms": "Waiting", "fresh_ms": "Fresh inputs"}
-    keys = [key for key in titles if any(key in row for row in rows)]
-    cells = (
-        [row["model"], *(row[f"lax_{key}"] - row[key] if f"lax_{key}" in row else None for key in keys)] for row in rows
-    )
-    return table(("Step", *(titles[key] for key in keys)), cells)
+    timed = [row for row in rows if all(f"lax_{key}" in row for key in titles)]
+    cells = ([row["model"], *(row[f"lax_{key}"] - row[key] for key in titles)] for row in timed)
+    return table(("Step", *titles.values()), cells)
 
 
 def missing(rows: Sequence[Row]) -> str:
