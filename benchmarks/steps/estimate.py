@@ -19,7 +19,7 @@ from benchmarks.steps.catalog import STEPS
 from benchmarks.steps.step import Step
 from jaxconv import planner
 from jaxconv.comparison.loop import peak_bytes
-from jaxconv.fusion.bodies import bodies
+from jaxconv.fusion.jaxprs.bodies import bodies
 from jaxconv.gpu import H100
 from jaxconv.ops.fused import FUSED
 from jaxconv.ops.primitives import KINDS

@@ -13,9 +13,9 @@ from jaxconv.api import options
 from jaxconv.api.install import is_installed
 from jaxconv.api.remainder import Left, left_to_xla, table_of
 from jaxconv.api.tracing import source_line, trace
-from jaxconv.fusion.bodies import bodies
 from jaxconv.fusion.fuser import Fuser
-from jaxconv.fusion.scopes import Scope
+from jaxconv.fusion.jaxprs.bodies import bodies
+from jaxconv.fusion.jaxprs.scopes import Scope
 from jaxconv.gpu import Gpu, floor_us
 from jaxconv.ops import borders
 from jaxconv.ops.fused import FUSED

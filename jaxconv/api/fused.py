@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxconv.api import options
 from jaxconv.api.fused_arguments import fills_of, float_array, parse_activation, trace_call
 from jaxconv.api.rewrite import convolve, is_mapped
-from jaxconv.fusion.readings import RHS, Reading
+from jaxconv.fusion.read.readings import RHS, Reading
 from jaxconv.layer import Layer
 from jaxconv.ops.epilogue import wide
 from jaxconv.ops.layer import Addends, Outputs, bind_with_vjp, fusion_of, named, unfused

@@ -10,9 +10,10 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from jaxconv.api import options
-from jaxconv.fusion.passes import Replacement, is_transposed
-from jaxconv.fusion.readings import Seen
-from jaxconv.fusion.views import IrregularError, View, has_views
+from jaxconv.fusion.indexing.views import IrregularError, View
+from jaxconv.fusion.jaxprs.atoms import has_views
+from jaxconv.fusion.read.readings import Seen
+from jaxconv.fusion.read.replacement import Replacement, is_transposed
 from jaxconv.ops import lowering
 from jaxconv.ops.call import Call
 from jaxconv.ops.convolution import shaped_like

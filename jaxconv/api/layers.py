@@ -13,7 +13,7 @@ from jaxconv.api.arguments import trace_lax
 from jaxconv.api.functions import conv_general_dilated
 from jaxconv.api.fused import fuse
 from jaxconv.api.fused_arguments import parse_activation, per_axis
-from jaxconv.fusion.views import has_views
+from jaxconv.fusion.jaxprs.atoms import has_views
 from jaxconv.ops.epilogue import wide
 from jaxconv.ops.layer import ACTIVATIONS, Addends, Outputs
 from jaxconv.ops.mesh import on_mesh

@@ -13,7 +13,7 @@ from jax.extend import linear_util
 from jax.extend.core import JaxprEqn
 
 from jaxconv.api.tracing import source_line
-from jaxconv.fusion.bodies import Walk, primitives_in
+from jaxconv.fusion.jaxprs.bodies import Walk, primitives_in
 
 _CONVOLUTION = lax.conv_general_dilated_p.name
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxconv.fusion.scopes import Scope
+from jaxconv.fusion.jaxprs.scopes import Scope
 from jaxconv.gpu import named_gpu
 from jaxconv.ops.convolution import Options
 from jaxconv.tuning import Tuning

@@ -11,13 +11,12 @@ from jax.extend.core import JaxprEqn
 from tabulate import tabulate
 
 from jaxconv.api.tracing import source_line
-from jaxconv.fusion.bodies import bodies, primitives_in
-from jaxconv.fusion.flatten import variables
-from jaxconv.fusion.frames import renaming
-from jaxconv.fusion.pointwise import is_pointwise, operation_name
-from jaxconv.fusion.totals import pixel_sum
-from jaxconv.fusion.views import is_viewable
-from jaxconv.fusion.writer import NOTE
+from jaxconv.fusion.assign.totals import pixel_sum
+from jaxconv.fusion.indexing.frames import renaming
+from jaxconv.fusion.jaxprs.atoms import is_viewable, variables
+from jaxconv.fusion.jaxprs.bodies import bodies, primitives_in
+from jaxconv.fusion.jaxprs.pointwise import is_pointwise, operation_name
+from jaxconv.fusion.schedule.placing import NOTE
 from jaxconv.ops.fused import FUSED
 from jaxconv.ops.group import GROUP
 from jaxconv.ops.primitives import PRIMITIVES

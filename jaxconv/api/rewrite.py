@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxconv.api import options
-from jaxconv.fusion.readings import Reading
+from jaxconv.fusion.read.readings import Reading
 from jaxconv.ops.call import Call
 from jaxconv.ops.fills import Fill
 from jaxconv.ops.limits import check_limits

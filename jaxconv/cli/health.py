@@ -8,12 +8,12 @@ from pathlib import Path
 
 import jax
 
-from jaxconv import planner
+from jaxconv import disk_cache, planner
 from jaxconv.api import options
 from jaxconv.gpu import OLDEST_CAPABILITY
 from jaxconv.ops import trial
 from jaxconv.problem import Axis, Pass, Problem
-from jaxconv.runtime import device, disk_cache, nvrtc
+from jaxconv.runtime import device, nvrtc
 
 _INSTALL = 'pip install "jaxconv[cuda13]", or [cuda12] for a driver older than 580'
 

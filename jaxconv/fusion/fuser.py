@@ -8,18 +8,18 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxconv.fusion.bodies import Walk, primitives_in
-from jaxconv.fusion.calls import in_shard_map
-from jaxconv.fusion.casts import with_casts_joined
-from jaxconv.fusion.epilogues import with_epilogues
+from jaxconv.fusion.emit.casts import with_casts_joined
 from jaxconv.fusion.faults import first_sound
-from jaxconv.fusion.flatten import Equations, leading_to
-from jaxconv.fusion.inputs import with_inputs
-from jaxconv.fusion.layers import with_plain_layers
-from jaxconv.fusion.passes import is_transposed
-from jaxconv.fusion.program import with_passes
-from jaxconv.fusion.rescaling import with_float_sums
-from jaxconv.fusion.scopes import options_at
+from jaxconv.fusion.jaxprs.bodies import Walk, primitives_in
+from jaxconv.fusion.jaxprs.equations import Equations, leading_to
+from jaxconv.fusion.jaxprs.scopes import options_at
+from jaxconv.fusion.jaxprs.splicing import in_shard_map
+from jaxconv.fusion.read.convolutions import with_passes
+from jaxconv.fusion.read.int8_sums import with_float_sums
+from jaxconv.fusion.read.replacement import is_transposed
+from jaxconv.fusion.schedule.turns import with_epilogues
+from jaxconv.fusion.simplify.inputs import with_inputs
+from jaxconv.fusion.simplify.own_layers import with_plain_layers
 from jaxconv.ops.convolution import Options
 from jaxconv.ops.fused import FUSED
 from jaxconv.ops.group import GROUP

@@ -9,8 +9,9 @@ from functools import cache
 from hashlib import sha256
 from pathlib import Path
 
+from jaxconv import disk_cache
 from jaxconv.kernels.source import ROOT
-from jaxconv.runtime import disk_cache, nvrtc
+from jaxconv.runtime import nvrtc
 
 _lock = threading.Lock()
 _cubins: dict[tuple[str, str], Future[bytes]] = {}

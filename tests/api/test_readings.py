@@ -14,7 +14,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 import jaxconv
 from jaxconv import planner, tuning
-from jaxconv.fusion.views import IrregularError, View
+from jaxconv.fusion.indexing.views import IrregularError, View
 from jaxconv.ops.primitives import PRIMITIVES
 from jaxconv.problem import Pass
 from tests import covering, oracle

@@ -12,7 +12,7 @@ import jaxconv
 from jaxconv import planner
 from jaxconv.api import options
 from jaxconv.api.autotune import served_problems
-from jaxconv.fusion.cut import cheapest_cut
+from jaxconv.fusion.schedule.cut import cheapest_cut
 from jaxconv.ops import trial
 from tests import covering
 from tests.fuser.graphs import ACTIVATIONS

@@ -11,7 +11,8 @@ from jax import lax
 from jax.extend.core import primitives
 
 import jaxconv
-from jaxconv.fusion import pieces, prices, upsampling
+from jaxconv.fusion.schedule import prices
+from jaxconv.fusion.simplify import pieces, upsampling
 from tests.fuser.layers import W, X, absorbed, check, conv, explained, fusing
 from tests.harness import CHANNELS_LAST, Pick, running_on
 

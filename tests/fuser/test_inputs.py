@@ -10,8 +10,8 @@ import pytest
 from jax import lax
 
 import jaxconv
-from jaxconv.fusion import pieces
-from jaxconv.fusion.bodies import primitives_in
+from jaxconv.fusion.jaxprs.bodies import primitives_in
+from jaxconv.fusion.simplify import pieces
 from jaxconv.ops import borders
 from tests import covering
 from tests.fuser.layers import B, W, X, check, conv, explained, fusing, training

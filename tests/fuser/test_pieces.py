@@ -10,7 +10,7 @@ import pytest
 from jax.custom_derivatives import SymbolicZero
 
 import jaxconv
-from jaxconv.fusion import pieces
+from jaxconv.fusion.simplify import pieces
 from tests import covering
 from tests.fuser.graphs import damped
 from tests.fuser.layers import B, W, X, assert_close, batch_norm, check, conv, explained, fusing, group_norm, training

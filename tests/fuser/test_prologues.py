@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxconv
-from jaxconv.fusion import prices
+from jaxconv.fusion.schedule import prices
 from tests import covering
 from tests.fuser.layers import B, W, X, assert_close, batch_norm, check, conv, explained, fusing, group_norm, training
 from tests.harness import Pick, running_on

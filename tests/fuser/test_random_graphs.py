@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import jaxconv
-from jaxconv.fusion import pieces, prices, upsampling
-from jaxconv.fusion.writer import Writer
+from jaxconv.fusion.schedule import prices
+from jaxconv.fusion.schedule.placing import Writer
+from jaxconv.fusion.simplify import pieces, upsampling
 from jaxconv.ops import borders
 from tests import covering
 from tests.fuser import hostile

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jaxconv
-from jaxconv.fusion import prices
+from jaxconv.fusion.schedule import prices
 from tests import covering
 from tests.fuser.layers import (
     B,

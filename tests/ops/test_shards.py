@@ -14,8 +14,9 @@ from jax.sharding import AxisType
 
 import jaxconv
 from benchmarks import absent
-from jaxconv.fusion import pieces, prices
-from jaxconv.fusion.readings import Reading
+from jaxconv.fusion.read.readings import Reading
+from jaxconv.fusion.schedule import prices
+from jaxconv.fusion.simplify import pieces
 from jaxconv.ops import borders, lowering
 from jaxconv.ops.division import Division
 from tests import covering

@@ -10,8 +10,9 @@ import jax
 import pytest
 
 import jaxconv
+from jaxconv import disk_cache
 from jaxconv.gpu import H100
-from jaxconv.runtime import compiler, device, disk_cache, nvrtc
+from jaxconv.runtime import compiler, device, nvrtc
 from tests.harness import poison_launch
 
 SOURCE = poison_launch(1).source

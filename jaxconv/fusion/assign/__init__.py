@@ -1,0 +1,1 @@
+"""Stage 3: each pointwise value and each sum goes to the pass that can compute it."""

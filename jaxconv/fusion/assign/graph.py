@@ -1,0 +1,240 @@
+"""Gives each pointwise value to the pass whose epilogue can compute it.
+
+The passes take *turns*, and a value's turn is that of the last pass on which it depends. A pass *owns* a value that
+follows pointwise from its result and from values of earlier turns. So no fused call can wait for a later one.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from math import prod
+from typing import Any
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jaxconv.epilogue import Action
+from jaxconv.fusion.indexing import frames
+from jaxconv.fusion.indexing.views import IrregularError, View
+from jaxconv.fusion.jaxprs.atoms import is_viewable, shape_of, type_of, variables
+from jaxconv.fusion.jaxprs.pointwise import is_pointwise
+from jaxconv.ops.convolution import INSTANCES
+from jaxconv.ops.mesh import devices_of
+from jaxconv.ops.primitives import KINDS
+from jaxconv.plan import UnservedError
+from jaxconv.problem import FLOATS, Pass
+
+_LONGEST = 80  # A chain of pointwise operations is cut after so many, which bounds all that is computed again.
+
+
+class Role(Enum):
+    PASS = auto()
+    POINTWISE = auto()
+    RENAMING = auto()
+    BROADCAST = auto()
+    SUM = auto()  # A sum, or moments, in the form in which an epilogue gives them.
+    OTHER = auto()
+
+
+@dataclass(eq=False)
+class Node:
+    """One value. `frame` places it in the result of the pass `framer`, which owns it if `is_owned`.
+
+    A value that `is_free` follows from broadcasts alone, so it takes no memory. One that `is_double` has float64 in it.
+    `depth` counts the equations through which it could be computed again.
+    """
+
+    atom: Any
+    equation: JaxprEqn | None = None
+    inputs: tuple["Node", ...] = ()
+    index: int = -1
+    role: Role = Role.OTHER
+    turn: int = 0
+    depth: int = 0
+    framer: "Node | None" = None
+    frame: View | None = None
+    is_owned: bool = False
+    is_free: bool = False
+    is_double: bool = False
+    ends_chain: bool = False
+    is_statistic: bool = False  # A sum that comes back into pointwise work of the size of its terms.
+    is_total: bool = False  # It stands for one of the program's sums over pixels.
+    action: Action = Action.SUM
+    per_example: bool = False
+    halvings: int = 0
+    summed: View | None = None  # The frame of a sum's terms.
+    base: "Node" = field(init=False)  # What it is a renaming of, or else itself.
+
+    def __post_init__(self) -> None:
+        self.base = self
+
+    @property
+    def name(self) -> str:
+        return self.equation.primitive.name if self.equation else ""
+
+    @property
+    def aval(self) -> Any:
+        return self.atom.aval
+
+    @property
+    def size(self) -> int:
+        return prod(shape_of(self.atom))
+
+    @property
+    def is_float(self) -> bool:
+        return str(self.aval.dtype) in FLOATS
+
+    @property
+    def is_float_cast(self) -> bool:
+        return self.name == "convert_element_type" and self.is_float and self.inputs[0].is_float
+
+    @property
+    def keeps_range(self) -> bool:
+        """Whether it is a cast between floats that makes no infinity. Loss scaling looks for those."""
+        return self.is_float_cast and jnp.finfo(self.aval.dtype).maxexp >= jnp.finfo(self.inputs[0].aval.dtype).maxexp
+
+    @property
+    def sources(self) -> list["Node"]:
+        """The values of its own size that a pointwise value must read or compute."""
+        return [each.base for each in self.inputs if each.size == self.size and not each.is_free]
+
+    def __repr__(self) -> str:
+        return f"Node({self.index}, {self.name}, {self.aval})"
+
+
+@dataclass(eq=False)
+class Entry:
+    """One equation, with its values. `index` is its place in the program. One that `is_ours` is pure."""
+
+    equation: JaxprEqn
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    index: int
+    turn: int
+    is_ours: bool = False
+
+
+class Graph:
+    """Takes equations in order. `equations` are all that will come, but for some that add no pass and no effect."""
+
+    def __init__(self, equations: Sequence[JaxprEqn]) -> None:
+        self.entries: list[Entry] = []
+        self._nodes: dict[Var, Node] = {}
+        self._turns = _turns(equations)
+        self._effect_turn = 0
+
+    def node(self, atom: Any) -> Node:
+        if isinstance(atom, Literal):
+            return Node(atom, is_free=type_of(atom).shape == ())
+        if atom not in self._nodes:
+            self._nodes[atom] = Node(atom, is_double=_is_double(atom))
+        return self._nodes[atom]
+
+    def replace(self, variable: Var, node: Node) -> None:
+        self._nodes[variable] = node
+
+    def add(self, equation: JaxprEqn, *, is_ours: bool = False) -> tuple[Node, ...]:
+        inputs, index = tuple(map(self.node, equation.invars)), len(self.entries)
+        equation = equation.replace(invars=[each.atom for each in inputs])
+        turn = max((each.turn for each in inputs), default=0)
+        if equation.effects:
+            turn = self._effect_turn = max(turn, self._effect_turn)
+        if is_pass := takes_epilogue(equation):
+            turn = self._turns[equation.outvars[0]]
+        outputs = tuple(
+            Node(each, equation, inputs, index, turn=turn, is_double=_is_double(each)) for each in equation.outvars
+        )
+        self._nodes.update(zip(equation.outvars, outputs, strict=True))
+        self.entries.append(Entry(equation, inputs, outputs, index, turn, is_ours))
+        if is_pass:
+            (node,) = outputs
+            node.role, node.framer, node.frame, node.is_owned = Role.PASS, node, View.of(shape_of(node.atom)), True
+        elif len(outputs) == 1 and is_viewable(outputs[0].atom):
+            _assign(outputs[0], equation)
+        return outputs
+
+
+def framed_inputs(node: Node, frame: View) -> list[tuple[Node, View]]:
+    """Those from which the value can be computed element by element, if any."""
+    if node.equation and node.role in (Role.POINTWISE, Role.RENAMING, Role.BROADCAST) and not node.ends_chain:
+        with suppress(IrregularError):
+            return [(each, frames.of_operand(frame, node.equation, i)) for i, each in enumerate(node.inputs)]
+    return []
+
+
+def takes_epilogue(equation: JaxprEqn) -> bool:
+    return is_regular_pass(equation, (*FLOATS, "int8")) and KINDS[equation.primitive] is not Pass.BACKWARD_WEIGHT
+
+
+def is_regular_pass(equation: JaxprEqn, operand_types: Sequence[str] = FLOATS) -> bool:
+    """Whether it is a pass that gives floats, on images [*instances, batch, *sizes, channels] that we can divide."""
+    if equation.primitive not in KINDS or not equation.params["convolution"].options.fuse:
+        return False
+    convolution, atoms = equation.params["convolution"], (*equation.invars, *equation.outvars)
+    is_served = all(is_viewable(atom) and type_of(atom).dtype.name in operand_types for atom in atoms)
+    *operands, result = map(type_of, atoms)
+    if is_served and result.dtype.name in FLOATS and convolution.axes and set(convolution.mapped) <= {INSTANCES}:
+        with suppress(UnservedError):
+            if (devices := devices_of(result)) > 1:
+                convolution.among(devices, convolution.problem(KINDS[equation.primitive], operands, result.dtype))
+            return True
+    return False
+
+
+def _turns(equations: Sequence[JaxprEqn]) -> dict[Var, int]:
+    """A pass with few others ahead of it goes early, so a side branch is done before the main one's turn."""
+    depths: dict[Var, int] = {}
+    passes, effect_depth = [], 0
+    for equation in equations:
+        depth = max((depths.get(each, 0) for each in variables(equation.invars)), default=0)
+        if equation.effects:
+            depth = effect_depth = max(depth, effect_depth)
+        if takes_epilogue(equation):
+            passes.append(equation.outvars[0])
+            depth += 1
+        depths.update(dict.fromkeys(equation.outvars, depth))
+    return {result: turn for turn, result in enumerate(sorted(passes, key=depths.__getitem__), 1)}
+
+
+def _is_double(atom: Any) -> bool:
+    return str(getattr(atom.aval, "dtype", None)) == "float64"
+
+
+def _assign(node: Node, equation: JaxprEqn) -> None:
+    if step := frames.renaming(equation):
+        (source,) = node.inputs
+        node.role, node.base, node.is_free = Role.RENAMING, source.base, source.is_free
+        if source.frame:
+            with suppress(IrregularError):
+                node.frame, node.framer = step.forth(source.frame), source.framer
+                node.is_owned = source.is_owned
+    elif node.name == "broadcast_in_dim" and len(node.inputs) == 1:
+        node.role, node.is_free = Role.BROADCAST, True
+    elif is_pointwise(equation):
+        node.role, node.is_free = Role.POINTWISE, not node.sources
+        node.is_double |= any(each.is_double for each in node.inputs)
+        framed = [each for each in node.inputs if each.frame and each.size == node.size]
+        if last := max(framed, key=lambda each: (each.turn, each.is_owned), default=None):
+            node.frame, node.framer = last.frame, last.framer
+            node.is_owned = last.turn == node.turn and _is_owned(node, last)
+    else:
+        return
+    node.depth = 1 + max(each.depth for each in node.inputs)
+    if node.depth > _LONGEST:
+        node.role, node.base = (Role.POINTWISE if node.role is Role.POINTWISE else Role.OTHER), node
+        node.depth, node.is_free, node.ends_chain = 0, False, True
+        node.is_owned &= node.role is Role.POINTWISE
+
+
+def _is_owned(node: Node, last: Node) -> bool:
+    """In shard_map, the value must also vary over the same devices as the pass's result."""
+    assert last.framer
+    assert last.frame
+
+    def is_ready(each: Node) -> bool:
+        is_alike = each.frame and each.size == node.size and frames.are_alike(each.frame, last.frame)  # type: ignore[arg-type]
+        return each.turn < node.turn or bool(each.is_owned and is_alike and not each.base.ends_chain)
+
+    fits = last.framer.is_double or not node.is_double
+    return fits and node.aval.mat == last.framer.aval.mat and all(map(is_ready, node.inputs))

@@ -1,0 +1,1 @@
+"""Stage 5: writes the schedule as equations again."""

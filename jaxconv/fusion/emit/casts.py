@@ -1,0 +1,68 @@
+"""Joins the casts of float32 parameters for our calls. Each would be a kernel that is slower to start than to run."""
+
+from collections.abc import Container, Sequence
+from functools import partial
+from typing import Any
+
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from jaxconv.fusion.indexing.frames import renaming
+from jaxconv.fusion.jaxprs.atoms import is_viewable, placement, type_of
+from jaxconv.fusion.jaxprs.equations import Readers, readers_of
+from jaxconv.fusion.jaxprs.splicing import separately
+from jaxconv.kernels.casts.launch import MOST_CASTS
+from jaxconv.ops import group
+from jaxconv.ops.casts import CASTS, one_by_one
+from jaxconv.ops.convolution import Options
+from jaxconv.ops.primitives import KINDS
+
+_FEWEST = 4  # A call of ours costs the host as much as a few kernels of XLA's.
+_MOST_ELEMENTS = 2**23  # Of one call, which makes its results before they are all needed.
+
+
+def with_casts_joined(
+    equations: list[JaxprEqn], results: Sequence[Any], constants: Container[Var], options: Options
+) -> list[JaxprEqn]:
+    """Each call stands where the first of its casts did. XLA casts the `constants` as it compiles."""
+    readers, made = readers_of(equations, results), {value for each in equations for value in each.outvars}
+    batches: list[list[JaxprEqn]] = [[]]
+    casts = (each for each in equations if _is_joinable(each, made) and each.invars[0] not in constants)
+    for cast in (each for each in casts if _only_ours_read(each.outvars[0], readers)):
+        elements = sum(type_of(each.outvars[0]).size for each in (*batches[-1], cast))
+        if len(batches[-1]) == MOST_CASTS or elements > _MOST_ELEMENTS:
+            batches.append([])
+        batches[-1].append(cast)
+    replaced: dict[Var, list[JaxprEqn]] = {}
+    for first, *others in (each for each in batches if len(each) >= _FEWEST):
+        replaced |= {each.outvars[0]: [] for each in others} | {first.outvars[0]: [_joined([first, *others], options)]}
+    return [new for each in equations for new in replaced.get(each.outvars[0] if each.outvars else None, [each])]  # type: ignore[arg-type]
+
+
+def _is_joinable(equation: JaxprEqn, made: set[Var]) -> bool:
+    """XLA takes the cast of a value that the program makes into the kernel that makes it."""
+    if equation.primitive is not lax.convert_element_type_p or not is_viewable(source := equation.invars[0]):
+        return False
+    old, new = type_of(source), type_of(equation.outvars[0])
+    is_narrowing = old.dtype == "float32" and new.dtype.name in ("bfloat16", "float16") and not new.weak_type
+    return is_narrowing and source not in made and not old.sharding.mesh.explicit_axes and not any(placement(equation))
+
+
+def _only_ours_read(value: Var, readers: Readers) -> bool:
+    """XLA also takes a cast into a transposition, or into any other work."""
+
+    def is_ours(reader: JaxprEqn | None) -> bool:
+        if not reader or not reader.outvars:  # One with no result is there only for checkify.
+            return bool(reader)
+        if reader.primitive.name != "transpose" and renaming(reader):
+            return _only_ours_read(reader.outvars[0], readers)
+        return reader.primitive in (group.GROUP, *KINDS)
+
+    return all(map(is_ours, readers[value]))
+
+
+def _joined(casts: Sequence[JaxprEqn], options: Options) -> JaxprEqn:
+    sources, targets = [each.invars[0] for each in casts], [each.outvars[0] for each in casts]
+    given: dict[str, Any] = {"dtypes": tuple(type_of(each).dtype for each in targets), "options": options}
+    call = separately(casts[0], partial(CASTS.bind, **given), partial(one_by_one, **given), sources)
+    return call.replace(outvars=targets)

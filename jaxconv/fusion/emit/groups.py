@@ -1,0 +1,222 @@
+"""A pass and all that its epilogue and prologues took in, or a sweep, as one equation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
+
+from jaxconv.epilogue import Action, Epilogue, Prologue, Sink
+from jaxconv.fusion.assign.graph import Entry, Node
+from jaxconv.fusion.indexing import frames
+from jaxconv.fusion.indexing.views import View
+from jaxconv.fusion.jaxprs.splicing import here, typed_like
+from jaxconv.fusion.schedule.expressions import Leaf, Record
+from jaxconv.fusion.schedule.sweeps import SweepRecord, sweep_filter
+from jaxconv.ops import group
+from jaxconv.ops.convolution import Convolution
+from jaxconv.ops.epilogue import merged
+from jaxconv.ops.fused import Fusion
+from jaxconv.ops.primitives import KINDS
+from jaxconv.ops.widths import evaluated
+from jaxconv.problem import Pass, Problem
+
+_CAN_FAIL = ("log", "log1p", "power", "rsqrt", "sqrt")
+
+
+@dataclass(eq=False)
+class PassCall:
+    """A pass with its epilogue, if it has one, and with a prologue for the operands that have these indices."""
+
+    entry: Entry
+    record: Record | None = None
+    prologues: dict[int, SweepRecord] = field(default_factory=dict)
+
+    @property
+    def kind(self) -> Pass:
+        return KINDS[self.entry.equation.primitive]
+
+    @property
+    def outputs(self) -> Sequence[Node]:
+        return self.record.outputs if self.record else self.entry.outputs
+
+    @property
+    def convolution(self) -> Convolution:
+        own = self.record.convolution if self.record else self.entry.equation.params["convolution"]
+        prologues = (Prologue(self.kind.operands[i], self.prologues[i].epilogue) for i in sorted(self.prologues))
+        return replace(own, prologues=tuple(prologues))
+
+    @property
+    def problem(self) -> Problem:
+        operands = [each.aval for each in self.entry.inputs]
+        return self.convolution.problem(self.kind, operands, self.entry.outputs[0].aval.dtype)
+
+    def group(self) -> "Grouped":
+        (result,), record = self.entry.outputs, self.record
+        prologues = [self.prologues[index] for index in sorted(self.prologues)]
+        inputs: list[Leaf | Node] = [*self.entry.inputs, *(record.leaves if record else ())]
+        replaced = [result, *(record.replaced if record else ())]
+        for index in sorted(self.prologues):
+            inputs[index], *leaves = self.prologues[index].inputs
+            inputs += leaves
+            replaced += [*self.prologues[index].replaced, *_renamings(self.entry.inputs[index])]
+        fusion = Fusion(self.kind, replace(self.convolution, spent=record.spent if record else ()), result.aval.dtype)
+        epilogues = [each.epilogue for each in (record, *prologues) if each]
+        return _grouped(result, fusion, inputs, replaced, record, epilogues)
+
+
+@dataclass(eq=False)
+class SweepCall:
+    """It has no record once all its results have become prologues. It starts after those it `waits_for`."""
+
+    record: SweepRecord | None
+    waits_for: Sequence[Node] = ()
+
+    def group(self) -> "Grouped":
+        assert self.record
+        record, framer = self.record, self.record.outputs[0].framer
+        assert framer
+        convolution = replace(record.convolution, spent=record.spent)
+        fusion = Fusion(Pass.FORWARD, convolution, record.inputs[0].node.aval.dtype)
+        return _grouped(framer, fusion, record.inputs, [*record.replaced], record, [record.epilogue])
+
+
+class Grouped(NamedTuple):
+    """A jaxpr that gives the `outputs` from the `inputs`."""
+
+    jaxpr: Any
+    inputs: list[Node]
+    outputs: list[Node]
+
+
+class Result(NamedTuple):
+    """One of the group's, from that of the sink `place`. It is a store with a `frame`, or the reduction `wanted`."""
+
+    place: int
+    frame: View | None
+    wanted: Sink
+
+
+@dataclass(frozen=True)
+class Group:
+    """A function from the call's operands, as the program has them, to the results. A sweep's lack the filter.
+
+    `leaves` has the frame and the axes of each, or None if the call takes it as it is.
+    """
+
+    fusion: Fusion
+    leaves: tuple[tuple[View, tuple[int, ...]] | None, ...]
+    results: tuple[Result, ...]
+
+    def run(self, *arrays: jax.Array) -> list[jax.Array]:
+        convolution = self.fusion.convolution
+        operands = [frames.spread(*how, each) if how else each for how, each in zip(self.leaves, arrays, strict=True)]
+        if convolution.is_sweep:
+            operands.insert(1, jnp.ones_like(operands[0], shape=sweep_filter(convolution, operands[0]).shape))
+        shape = convolution.result_shape(self.fusion.kind, operands[:2], self.fusion.out_dtype)
+        sinks = self.fusion.bind(*operands)
+        return [self._result(each, sinks[each.place], shape) for each in self.results] or sinks
+
+    def _result(self, result: Result, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        if result.frame:
+            return frames.gathered(result.frame, range(array.ndim), array)
+        sink, batch = self.fusion.epilogue.sinks[result.place], len(self.fusion.convolution.mapped)
+        if sink.per_example and not result.wanted.per_example:
+            array = merged(sink.action, array, (batch,))
+        factor = 2.0 ** (sink.halvings - result.wanted.halvings)
+        if sink.action is Action.MOMENTS and result.wanted.action is Action.SUM:
+            array = jnp.unstack(array, axis=-2)[0]
+            factor *= prod(shape[batch + result.wanted.per_example : -1])
+        return array if factor == 1 else array * factor
+
+
+_fused = jax.jit(Group.run, static_argnums=0)
+
+
+def _renamings(node: Node) -> list[Node]:
+    """Those that lead from its base to it."""
+    return [] if node is node.base else [node, *_renamings(node.inputs[0])]
+
+
+def _grouped(
+    place: Node,
+    fusion: Fusion,
+    inputs: Sequence[Leaf | Node],
+    replaced: Sequence[Node],
+    record: Record | None,
+    epilogues: Sequence[Epilogue],
+) -> Grouped:
+    """`place` is the pass, or the one that frames a sweep. Without a `record`, its result is the only output."""
+    assert place.equation
+    outputs, nodes = record.outputs if record else [place], [e.node if isinstance(e, Leaf) else e for e in inputs]
+    results = (
+        Result(index, node.frame, Sink(node.action, 0, per_example=node.per_example, halvings=node.halvings))
+        for index, node in zip(record.places if record else (), outputs, strict=False)
+    )
+    leaves = ((each.frame, each.axes) if isinstance(each, Leaf) else None for each in inputs)
+    fused, written = Group(fusion, tuple(leaves), tuple(results)), partial(_as_written, inputs, replaced, outputs)
+
+    def run(*arrays: jax.Array) -> list[jax.Array]:
+        arrays = tuple(map(here, arrays))
+        results = group.bind(_fused.trace(fused, *map(jax.typeof, arrays)).jaxpr, written, *arrays)
+        # checkify looks for NaN and for division by zero in equations that jit otherwise drops.
+        if any(map(_can_fail, epilogues)):
+            jax.jit(lambda *arrays: [written(*map(lax.stop_gradient, arrays))][:0])(*arrays)
+        else:
+            _checked(*results)
+        return [typed_like(each, node.aval) for each, node in zip(results, outputs, strict=True)]
+
+    with place.equation.ctx.manager, jax.disable_jit(False):
+        return Grouped(jax.make_jaxpr(run)(*(each.aval for each in nodes)).jaxpr, nodes, outputs)
+
+
+def _can_fail(epilogue: Epilogue) -> bool:
+    """A division by a constant cannot."""
+    divisors = [epilogue.nodes[node.inputs[1]] for node in epilogue.nodes if node.operation == "divide"]
+    divides = any(each.operation != "constant" or not each.number for each in divisors)
+    return divides or any(node.operation in _CAN_FAIL for node in epilogue.nodes)
+
+
+@jax.jit
+def _checked(*arrays: jax.Array) -> None:
+    for array in map(lax.stop_gradient, arrays):
+        if array.dtype != bool:
+            lax.mul(array, array)
+
+
+def _in_a_call(tanh: JaxprEqn) -> JaxprEqn:
+    """JAX transposes tanh into two terms, which cancel where it saturates. In a call they meet each other first.
+
+    A group moves it ahead of the value's other readers, whose smaller cotangents would be lost in those terms.
+    """
+    (call,) = jax.make_jaxpr(jax.jit(lax.tanh))(tanh.invars[0].aval).eqns
+    return tanh.replace(primitive=call.primitive, params=call.params)
+
+
+def _as_written(
+    inputs: Sequence[Leaf | Node], replaced: Sequence[Node], outputs: Sequence[Node], *arrays: jax.Array
+) -> list[jax.Array]:
+    """The results from the equations that the group replaced. A value may be a leaf twice, in two frames."""
+    atoms = [each.node.atom if isinstance(each, Leaf) else Var(each.aval) for each in inputs]
+    given = dict(zip(atoms, arrays, strict=True))
+
+    def equation(node: Node) -> JaxprEqn:
+        """An operand of the pass that has no prologue is an input of its own."""
+        assert node.equation
+        if node.equation.primitive is lax.tanh_p:
+            return _in_a_call(node.equation)
+        if node.equation.primitive not in KINDS:
+            return node.equation
+        operands = zip(node.equation.invars, atoms, inputs, strict=False)
+        return node.equation.replace(invars=[old if isinstance(each, Leaf) else new for old, new, each in operands])
+
+    nodes = sorted({node for node in replaced if node.atom not in given}, key=lambda node: node.index)
+    information = jax.api_util.debug_info("jaxconv", _as_written, (), {}).with_unknown_names()
+    jaxpr = Jaxpr((), [*given], [node.atom for node in outputs], [*map(equation, nodes)], debug_info=information)
+    results = evaluated(ClosedJaxpr(jaxpr, ()), *(typed_like(each, atom.aval) for atom, each in given.items()))
+    return [here(lax.convert_element_type(each, each.dtype)) for each in results]

@@ -1,0 +1,1 @@
+"""Where the elements of one array lie in another."""

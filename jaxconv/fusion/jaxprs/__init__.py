@@ -1,0 +1,1 @@
+"""Tools for walking, reading and writing jaxprs, which all stages use."""

@@ -1,0 +1,36 @@
+"""Questions about one value of a jaxpr, which JAX calls an atom: a variable or a literal."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn, Literal, Var
+
+
+def type_of(atom: Any) -> Any:
+    return atom.aval
+
+
+def shape_of(atom: Any) -> tuple[int, ...]:
+    return atom.aval.shape
+
+
+def bytes_of(atom: Any) -> int:
+    return atom.aval.size * atom.aval.dtype.itemsize
+
+
+def has_views(shape: Sequence[Any]) -> bool:
+    """Whether an array of this shape has elements, and a known number of them."""
+    return all(isinstance(size, int) and size > 0 for size in shape)
+
+
+def is_viewable(atom: Any) -> bool:
+    return not isinstance(atom, Literal) and has_views(getattr(atom.aval, "shape", (0,)))
+
+
+def variables(atoms: Iterable[Any]) -> list[Var]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def placement(equation: JaxprEqn) -> tuple[Any, ...]:
+    """From JAX 0.12 on, `compute_on` is a call of its own and no longer part of an equation's context."""
+    return getattr(equation.ctx, "compute_type", None), tuple(sorted((equation.ctx.xla_metadata or {}).items()))

@@ -1,0 +1,121 @@
+"""One list of equations, with calls inlined, equal equations merged and dead ones dropped."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal, Var, primitives
+
+from jaxconv.fusion.jaxprs.atoms import placement, variables
+from jaxconv.ops.primitives import KINDS
+
+_POINTWISE = """
+    abs add add_any and broadcast_in_dim clamp convert_element_type copy cos div eq erf erfc exp expm1 ge gt integer_pow
+    le log log1p logistic lt max min mul ne neg not one_minus_square or pow reduce_precision rsqrt select_n sign sin
+    sqrt square sub tanh xor
+"""
+_OTHERS = (
+    "concatenate conv_general_dilated floor gather iota pad reduce_max reduce_min reduce_sum reshape rev slice squeeze "
+    "transpose"
+)
+POINTWISE = frozenset(_POINTWISE.split())
+# Only these may be merged or dropped. `rng_uniform`, callbacks and foreign calls declare no effect, yet are not pure.
+PURE = POINTWISE | frozenset(_OTHERS.split()) | {each.name for each in KINDS}
+
+Readers = dict[Var, list[JaxprEqn | None]]  # None stands for the caller.
+
+
+class Equations:
+    """Collects equations in order. A variable whose equation was inlined or merged is replaced wherever it is read."""
+
+    def __init__(self, *, inlines: bool) -> None:
+        self.inlines = inlines
+        self.list: list[JaxprEqn] = []
+        self._replaced: dict[Var, Any] = {}
+        self._known: dict[Hashable, JaxprEqn] = {}
+
+    def read(self, atoms: Iterable[Any]) -> list[Any]:
+        return [atom if isinstance(atom, Literal) else self._replaced.get(atom, atom) for atom in atoms]
+
+    def replace(self, variables: Iterable[Var], atoms: Iterable[Any]) -> None:
+        self._replaced.update(zip(variables, atoms, strict=True))
+
+    def add(self, equation: JaxprEqn) -> None:
+        equation = equation.replace(invars=self.read(equation.invars))
+        if self.inlines and _is_plain_call(equation):
+            source = equation.source_info
+            source = source.replace(name_stack=source.name_stack.extend(f"jit({equation.params['name']})"))
+            self.replace(equation.outvars, self.inline(equation.params["jaxpr"].jaxpr, equation.invars, source))
+        elif (
+            equation.primitive.name not in PURE
+            or (first := self._known.setdefault(_key(equation), equation)) is equation
+        ):
+            self.list.append(equation)
+        else:
+            self.replace(equation.outvars, first.outvars)
+
+    def inline(self, jaxpr: Any, inputs: Sequence[Any], source: Any) -> list[Any]:
+        """Adds a copy of the jaxpr's equations as if called from `source`, and returns its results."""
+        renamed = dict(zip(jaxpr.invars, inputs, strict=True))
+
+        def read(atoms: Iterable[Any]) -> list[Any]:
+            return [atom if isinstance(atom, Literal) else renamed[atom] for atom in atoms]
+
+        for equation in jaxpr.eqns:
+            renamed.update((variable, Var(variable.aval)) for variable in equation.outvars)
+            own = equation.source_info
+            traceback = own.traceback + source.traceback if own.traceback and source.traceback else source.traceback
+            joined = own.replace(name_stack=source.name_stack + own.name_stack, traceback=traceback)
+            self.add(equation.replace(invars=read(equation.invars), outvars=read(equation.outvars), source_info=joined))
+        return self.read(read(jaxpr.outvars))
+
+
+def leading_to(equations: Sequence[JaxprEqn], results: Iterable[Any]) -> list[JaxprEqn]:
+    """The equations, less the pure ones that nothing needs."""
+    needed, kept = set(variables(results)), []
+    for equation in reversed(equations):
+        if equation.primitive.name not in PURE or not needed.isdisjoint(equation.outvars):
+            needed.update(variables(equation.invars))
+            kept.append(equation)
+    return kept[::-1]
+
+
+def retyped(chain: Iterable[JaxprEqn], operands: Sequence[Any], dtype: np.dtype) -> list[JaxprEqn]:
+    """Copies that give this type, of equations that each read only the one before. The first reads the `operands`."""
+    copies = []
+    for equation in chain:
+        aval: Any = equation.outvars[0].aval
+        copies.append(equation.replace(invars=[*operands], outvars=[Var(aval.update(dtype=dtype, weak_type=False))]))
+        operands = copies[-1].outvars
+    return copies
+
+
+def readers_of(equations: Sequence[JaxprEqn], results: Sequence[Any]) -> Readers:
+    readers: Readers = defaultdict(list)
+    for reader, atoms in (*((each, each.invars) for each in equations), (None, results)):
+        for variable in variables(atoms):
+            readers[variable].append(reader)
+    return readers
+
+
+def _is_plain_call(equation: JaxprEqn) -> bool:
+    """Whether it is a `jit` that only groups equations: one with no effect, constant, sharding, layout or placement."""
+    if equation.primitive is not primitives.jit_p:
+        return False
+    parameters, body = equation.params, equation.params["jaxpr"]
+    shardings = (*parameters["in_shardings"], *parameters["out_shardings"])
+    return (
+        all(type(each).__name__ == "UnspecifiedValue" for each in shardings)
+        and all(each is None for each in (*parameters["in_layouts"], *parameters["out_layouts"]))
+        and not (body.effects or body.consts or body.jaxpr.is_high or parameters["compiler_options_kvs"])
+        and not any(placement(equation))
+    )
+
+
+def _key(equation: JaxprEqn) -> Hashable:
+    """A constant counts by its bytes, which tell -0 from 0."""
+    inputs = tuple(
+        (atom.aval, np.asarray(atom.val).tobytes()) if isinstance(atom, Literal) else atom for atom in equation.invars
+    )
+    return equation.primitive, inputs, tuple(equation.params.items()), equation.outvars[0].aval, placement(equation)

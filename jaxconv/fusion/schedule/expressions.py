@@ -1,0 +1,147 @@
+"""Writes the epilogue that computes some values of the graph."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from itertools import compress
+from typing import NamedTuple
+
+from jax.extend.core import Literal
+
+from jaxconv.epilogue import Action, Builder, Epilogue, Input, Value, Varies
+from jaxconv.fusion.assign.graph import Node, Role
+from jaxconv.fusion.indexing import frames
+from jaxconv.fusion.indexing.views import IrregularError, View
+from jaxconv.fusion.jaxprs.pointwise import operation_name, rounded, translated
+from jaxconv.fusion.schedule.storage import Storage
+from jaxconv.ops.convolution import Convolution
+from jaxconv.plan import require
+from jaxconv.problem import RECORD_TYPES
+
+_UNNAMED = ("convert_element_type", "copy", "name", "pvary", "stop_gradient")
+_MOST_NAMES = 5
+
+
+class Leaf(NamedTuple):
+    """A value that the epilogue reads, and the axes of the pass's result that it has as an operand."""
+
+    node: Node
+    frame: View
+    axes: tuple[int, ...]
+
+
+class Record:
+    """The epilogue of the pass `result` that gives `stores` and then `sums`. `places` are their sinks.
+
+    `replaced` are the values that it computes on the way. Raises UnservedError if no record can hold them.
+    """
+
+    def __init__(self, storage: Storage, result: Node, stores: Sequence[Node], sums: Sequence[Node]) -> None:
+        assert result.equation
+        self._storage, self._result, self._stores, self.outputs = storage, result, stores, [*stores, *sums]
+        self._instances = len(result.equation.params["convolution"].mapped)
+        self._builder, self._values = Builder(), dict[Hashable, Input]()
+        self._written: list[Node] = []
+        self.leaves: list[Leaf] = []
+        self.replaced: dict[Node, None] = {}
+        for node in stores:
+            self._in_frame(node, node.frame)
+        self.places = [self._written.index(node) for node in stores]
+        # If one sum is for each example, no tile spans two of them. Then all are, so that equal ones become one.
+        self.per_example = any(each.per_example for each in sums)
+        values = [self._in_frame(each.inputs[0], each.summed) for each in sums]
+        for value in dict.fromkeys(values):
+            wanted = [each for own, each in zip(values, sums, strict=True) if own == value]
+            if any(each.action is Action.MOMENTS for each in wanted):
+                self._builder.reduce(Action.MOMENTS, value, per_example=self.per_example)
+            else:
+                halvings = max(each.halvings for each in wanted)
+                self._builder.reduce(Action.SUM, value, per_example=self.per_example, halvings=halvings)
+        self.places += [len(stores) + [*dict.fromkeys(values)].index(value) for value in values]
+        self.replaced.update(dict.fromkeys(sums))
+        epilogue = self._builder.build()
+        self.epilogue = replace(epilogue, label=self._label(epilogue))
+
+    @property
+    def inputs(self) -> list[Leaf]:
+        """Those of the call that are not the pass's own."""
+        return self.leaves
+
+    @property
+    def convolution(self) -> Convolution:
+        assert self._result.equation
+        return replace(self._result.equation.params["convolution"], epilogue=self.epilogue)
+
+    @property
+    def spent(self) -> tuple[int, ...]:
+        """The call's operands that nothing else reads. The stores must have been decided."""
+        bases = [leaf.node.base for leaf in self.inputs]
+        places = [0] * (len(bases) - len(self.leaves)) + [*range(2, 2 + len(self.leaves))]
+        is_spent = (bases.count(base) == 1 and self._storage.is_spent(base, self.outputs) for base in bases)
+        return tuple(compress(places, is_spent))
+
+    def _in_frame(self, node: Node, frame: View | None) -> Value:
+        assert frame
+        return self._as_value(self._value(node, frame))
+
+    def _as_value(self, value: Input) -> Value:
+        return value if isinstance(value, Value) else self._builder.constant(value)
+
+    def _value(self, node: Node, frame: View) -> Input:
+        if (key := (node, frame.factors)) not in self._values:
+            value = self._builder.sum if node is self._result and self._is_own(node) else self._computed(node, frame)
+            if node in self._stores:
+                value = self._builder.store(self._as_value(value), node.aval.dtype.name)
+                self._written.append(node)
+            elif node in self._storage.guarded and (node is self._result or node in self.replaced):
+                value = rounded(self._builder, value, node.atom)
+            self._values[key] = value
+        return self._values[key]
+
+    def _computed(self, node: Node, frame: View) -> Input:
+        if isinstance(node.atom, Literal) and node.size == 1:
+            return float(node.atom.val)
+        if not (equation := node.equation) or not self._is_inside(node, frame):
+            return self._operand(node, frame)
+        try:
+            own = [frames.of_operand(frame, equation, index) for index in range(len(node.inputs))]
+        except IrregularError:
+            return self._operand(node, frame)
+        inputs = [self._value(*pair) for pair in zip(node.inputs, own, strict=True)]
+        self.replaced[node] = None
+        return translated(self._builder, equation, inputs)[0] if node.role is Role.POINTWISE else inputs[0]
+
+    def _is_inside(self, node: Node, frame: View) -> bool:
+        """What is smaller than the result is left to XLA, which computes it once, unless it is a mere constant."""
+        if node.role is not Role.POINTWISE:
+            return node.role in (Role.RENAMING, Role.BROADCAST)
+        if node.name in _UNNAMED and isinstance(node.inputs[0].atom, Literal):
+            return True
+        return frames.is_full(frame) and (self._is_own(node) or node.is_free or self._storage.is_computed(node))
+
+    def _is_own(self, node: Node) -> bool:
+        return node.turn == self._result.turn
+
+    def _operand(self, node: Node, frame: View) -> Value:
+        require(node.turn < self._result.turn, "a reshape cuts across the axes of the pass's result")
+        return self._leaf(node, frame)
+
+    def _varies(self, frame: View) -> Varies:
+        rank = len(frame.base_shape) - self._instances
+        used = {axis - self._instances for axis in frames.varying(frame) if axis >= self._instances}
+        return Varies.ALL if frames.is_full(frame) else next(each for each in Varies if used <= {*each.axes(rank)})
+
+    def _leaf(self, node: Node, frame: View) -> Value:
+        dtype, rank, varies = node.aval.dtype.name, len(frame.base_shape) - self._instances, self._varies(frame)
+        require(dtype in RECORD_TYPES, f"an epilogue takes no {dtype}")
+        axes = (*range(self._instances), *(self._instances + axis for axis in varies.axes(rank)))
+        self.leaves.append(Leaf(node, frame, axes))
+        return self._builder.operand(dtype, varies)
+
+    def _label(self, epilogue: Epilogue) -> str:
+        nodes = sorted((node for node in self.replaced if node.role is Role.POINTWISE), key=lambda node: node.index)
+        names = Counter(operation_name(node.equation) for node in nodes if node.equation and node.name not in _UNNAMED)
+        words = [*names][:_MOST_NAMES] or ["cast"] * bool(nodes and not epilogue.reductions)
+        others, sums = sum([*names.values()][_MOST_NAMES:]), len(epilogue.reductions)
+        words += [f"{others} more"] * (others > 0) + [f"{sums} sum{'s' * (sums > 1)}"] * (sums > 0)
+        return " ".join(f"+{word}" for word in words)

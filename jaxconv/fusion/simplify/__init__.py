@@ -1,0 +1,1 @@
+"""Stage 2: passes take over the copies around them: padding, upsampling and concatenations."""

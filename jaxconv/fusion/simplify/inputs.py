@@ -1,0 +1,139 @@
+"""Lets a pass read its x as it was before the program copied it, and give the gradient of that."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from jaxconv.fusion.assign.graph import is_regular_pass
+from jaxconv.fusion.indexing.copies import Copies, Copy, Link
+from jaxconv.fusion.indexing.views import IrregularError
+from jaxconv.fusion.jaxprs.atoms import is_viewable, placement, shape_of, type_of, variables
+from jaxconv.fusion.jaxprs.equations import Equations, leading_to, readers_of, retyped
+from jaxconv.fusion.jaxprs.splicing import inlined
+from jaxconv.fusion.simplify.pieces import in_pieces, with_sums_in_pieces
+from jaxconv.fusion.simplify.upsampling import Upsampled
+from jaxconv.gpu import Gpu
+from jaxconv.ops.primitives import KINDS
+from jaxconv.problem import Pass
+
+_ROUNDS = 5  # Enough for padding, pieces of both of a pass's images, and the upsampling of a piece.
+_MOVES = frozenset(["broadcast_in_dim", "copy", "pvary", "reshape", "reshard", "rev", "slice", "squeeze", "transpose"])
+
+
+class _Rewrite(NamedTuple):
+    """`layer.run` gives the `result` from the `operands`, and the equations of the `skipped` values go.
+
+    The equations `ahead` give an operand that the program lacks.
+    """
+
+    layer: Upsampled
+    operands: Sequence[Any]
+    result: Var
+    skipped: Sequence[Var]
+    ahead: Sequence[JaxprEqn] = ()
+
+
+def with_inputs(equations: list[JaxprEqn], results: list[Any], gpu: Gpu) -> tuple[list[JaxprEqn], list[Any]]:
+    """Returns the new equations and results."""
+    for _ in range(_ROUNDS):
+        if not (found := _without_copies(equations, results, gpu) or in_pieces(equations, results, gpu)):
+            break
+        equations, results = found
+    return with_sums_in_pieces(equations, results)
+
+
+def _without_copies(equations: list[JaxprEqn], results: list[Any], gpu: Gpu) -> tuple[list[JaxprEqn], list[Any]] | None:
+    finder = _Finder(equations, results, gpu)
+    rewrites, skipped, gone = dict[Var, _Rewrite](), set[Var](), set[Var]()
+    for equation in equations:
+        # A copy that changes nothing is its own transpose, so the passes on both sides claim it. The first gets it.
+        if (found := finder.rewrite(equation)) and gone.isdisjoint(variables(found.operands)):
+            rewrites[equation.outvars[0]] = found
+            skipped.update(found.skipped)
+            gone.update(each for each in found.skipped if each is not found.result)
+    if not rewrites:
+        return None
+    written = Equations(inlines=True)
+    for equation in equations:
+        if found := rewrites.get(equation.outvars[0]) if equation.outvars else None:
+            for each in found.ahead:
+                written.add(each)
+            new = inlined(written, equation, Upsampled.run, found.layer, written.read(found.operands))
+            written.replace([found.result], new)
+        elif skipped.isdisjoint(equation.outvars):
+            written.add(equation)
+    results = written.read(results)
+    return leading_to(written.list, results), results
+
+
+class _Finder:
+    def __init__(self, equations: Sequence[JaxprEqn], results: Sequence[Any], gpu: Gpu) -> None:
+        self.makers = {variable: equation for equation in equations for variable in equation.outvars}
+        self.readers, self.gpu = readers_of(equations, results), gpu
+        self.copies = Copies(equations, self.makers, self.readers)
+
+    def rewrite(self, equation: JaxprEqn) -> _Rewrite | None:
+        if not is_regular_pass(equation):
+            return None
+        is_result = KINDS[equation.primitive] is Pass.BACKWARD_DATA
+        x = (equation.outvars if is_result else equation.invars)[0]
+        chain = [*self._chain(Link(x, Copy.of(shape_of(x), equation.params["convolution"])), is_result=is_result)]
+        return next((each for each in self._upsampled(equation, chain) if each.layer.pays(equation, self.gpu)), None)
+
+    def _chain(self, link: Link, *, is_result: bool) -> Iterator[Link]:
+        """Ever smaller values for the pass's x, for as long as they are copies, or sums that nothing else reads."""
+        with suppress(IrregularError):
+            while is_viewable(link.value):
+                yield link
+                if not (equation := self._next(link.value, is_result=is_result)):
+                    return
+                copy = link.copy
+                link = (
+                    self.copies.after(copy, equation, link.value) if is_result else self.copies.before(copy, equation)
+                )
+
+    def _next(self, value: Var, *, is_result: bool) -> JaxprEqn | None:
+        equation, *others = (self.readers[value] or [None]) if is_result else [self.makers.get(value)]
+        if others or not equation or any(placement(equation)):
+            return None
+        smaller = equation.outvars if is_result else equation.invars
+        is_joint = equation.primitive in (lax.split_p, lax.concatenate_p)  # Of which a piece may be empty.
+        return equation if smaller and (is_joint or is_viewable(smaller[0])) else None
+
+    def _upsampled(self, equation: JaxprEqn, chain: Sequence[Link]) -> Iterator[_Rewrite]:
+        """The smallest x first. Filled padding is taken whole or not at all, as any part of it costs XLA a copy."""
+        kind, convolution = KINDS[equation.primitive], equation.params["convolution"]
+        for index, (value, copy, is_renaming, _) in reversed([*enumerate(chain)][1:]):
+            later = [each.copy for each in chain[index:] if each.copy.factors == copy.factors]
+            if is_renaming or chain[0].copy.fills != copy.fills != later[-1].fills:
+                continue
+            first, result, skipped = value, equation.outvars[0], []
+            if kind is Pass.BACKWARD_DATA:
+                first, result, skipped = equation.invars[0], value, _values(chain[: index + 1])
+            layer, second = Upsampled(kind, convolution, copy, type_of(result)), equation.invars[1]
+            if kind is Pass.BACKWARD_WEIGHT or layer.terms == 1:
+                yield _Rewrite(layer, [first, second], result, skipped)
+            elif type_of(first).dtype == type_of(second).dtype != "float16" and (found := self._unrounded(second)):
+                yield _Rewrite(layer, [first, found[0]], result, skipped, found[1])
+
+    def _unrounded(self, w: Any) -> tuple[Any, list[JaxprEqn]] | None:
+        """The filter in 32 bits or more, if the program has it so, and the new equations that lead to it."""
+        moves = []
+        while type_of(w).dtype.itemsize < 4:
+            maker = self.makers.get(w) if isinstance(w, Var) else None
+            if not maker or len(maker.invars) != 1 or any(placement(maker)):
+                return None
+            (w,) = maker.invars
+            if maker.primitive.name in _MOVES:
+                moves.append(maker)
+            elif maker.primitive is not lax.convert_element_type_p or type_of(w).dtype != "float32":
+                return None
+        ahead = retyped(reversed(moves), [w], type_of(w).dtype)
+        return ahead[-1].outvars[0] if ahead else w, ahead
+
+
+def _values(chain: Sequence[Link]) -> list[Var]:
+    return [each for link in chain for each in (*link.between, link.value)]

@@ -1,0 +1,214 @@
+"""Writes a region once for each of its pieces, so that its channels are never concatenated or split in memory.
+
+A pass gets a slice of its filter for each piece. If the pieces are its operand, its results are added, which an
+epilogue does. They may cancel, so they stay in float32 until then. If the pieces are its result, each can have an
+epilogue of its own.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from jaxconv import planner
+from jaxconv.fusion.indexing import frames
+from jaxconv.fusion.indexing.views import View
+from jaxconv.fusion.jaxprs.any_shape import Resized, can_resize
+from jaxconv.fusion.jaxprs.atoms import shape_of, type_of, variables
+from jaxconv.fusion.jaxprs.equations import Equations, leading_to
+from jaxconv.fusion.jaxprs.splicing import inlined, typed_like
+from jaxconv.fusion.simplify.regions import Region, Regions
+from jaxconv.gpu import Gpu
+from jaxconv.kernels.cost import LAUNCH_US, kernel_us
+from jaxconv.layer import Layer, layer_epilogue
+from jaxconv.ops.convolution import Convolution
+from jaxconv.ops.epilogue import wide
+from jaxconv.ops.primitives import KINDS, bind
+from jaxconv.plan import UnservedError
+from jaxconv.problem import Pass
+
+_MOST_PIECES = 8
+
+Pieces = tuple[tuple[int, int], ...]
+Program = tuple[list[JaxprEqn], list[Any]]
+
+
+def in_pieces(equations: list[JaxprEqn], results: list[Any], gpu: Gpu) -> Program | None:
+    """Returns the new equations and results, if any region gains. A pass is divided for one of its images at a time."""
+    chosen, taken = [], set[Var]()
+    for region in Regions(equations, results):
+        if region.is_closed and taken.isdisjoint(region.passes) and _pays(region, gpu) and _is_resizable(region):
+            taken.update(region.passes)
+            chosen.append(region)
+    return _rewritten(equations, results, chosen, keeps_wholes=False) if chosen else None
+
+
+def with_sums_in_pieces(equations: list[JaxprEqn], results: list[Any]) -> Program:
+    """Takes a concatenation's sums from its pieces, where epilogues can have them. No kernel then only joins them."""
+    parts = (part for region in Regions(equations, results) for part in region.statistics())
+    chosen = [part for part in parts if _is_resizable(part)]
+    return _rewritten(equations, results, chosen, keeps_wholes=True) if chosen else (equations, results)
+
+
+def _rewritten(
+    equations: list[JaxprEqn], results: list[Any], regions: Sequence[Region], *, keeps_wholes: bool
+) -> Program:
+    written, writers = Equations(inlines=True), defaultdict[Var, list[_Writer]](list)
+    for region in regions:
+        writer = _Writer(region, written)
+        for value in {*region.frames, *region.passes, *region.joints, *region.sums}:
+            writers[value].append(writer)
+    for equation in equations:
+        own = writers.get(equation.outvars[0], []) if equation.outvars else []
+        for writer in own:
+            writer.add(equation)
+        if not own or any(each.stays(equation.outvars[0], keeps_wholes=keeps_wholes) for each in own):
+            written.add(equation)
+    results = written.read(results)
+    return leading_to(written.list, results), results
+
+
+def _is_resizable(region: Region) -> bool:
+    return all(can_resize(region.program.makers[each]) for each in region.frames)
+
+
+def _pays(region: Region, gpu: Gpu) -> bool:
+    """A joint costs XLA a copy. In a norm it costs at most a write, beside the work that waits for the norm's sums."""
+    pieces, makers = region.pieces, region.program.makers
+    if len(pieces) > _MOST_PIECES:
+        return False
+    moves = {each: (each in region.frames) if region.has_statistics else 2 for each in region.joints}
+    parts = ((type_of(part.value), moves[each]) for each, parts in region.joints.items() for part in parts)
+    saved_us = kernel_us(0, sum(count * each.size * each.dtype.itemsize for each, count in parts))
+    saved_us -= (len(pieces) - 1) * len(region.sums) * LAUNCH_US
+    with suppress(UnservedError):
+        for result, tensor in region.passes.items():
+            equation, dtype = makers[result], type_of(result).dtype
+            kind = KINDS[equation.primitive]
+            whole = equation.params["convolution"].problem(kind, [*map(type_of, equation.invars)], dtype)
+            adds = kind is not Pass.BACKWARD_WEIGHT and tensor != kind.result
+            saved_us += planner.cheapest(whole, gpu).cost_us
+            for start, end in pieces:
+                width: dict[str, Any] = {"channels" if tensor == "x" else "features": end - start}
+                stored = dtype.name if end == pieces[-1][1] else whole.sum_dtype
+                added = layer_epilogue(Layer(residual=whole.sum_dtype if start else None), stored) if adds else None
+                saved_us -= planner.cheapest(replace(whole, epilogue=added, **width), gpu).cost_us
+        return saved_us > 0
+    return False
+
+
+class _Writer:
+    """Takes a region's equations in order. Each piece of a value has the axes of a pass's image."""
+
+    def __init__(self, region: Region, written: Equations) -> None:
+        self.region, self.written, self.pieces = region, written, tuple(region.pieces)
+        self.values: dict[Any, list[Any]] = {}
+
+    def stays(self, value: Var, *, keeps_wholes: bool) -> bool:
+        """Whether others may still read the value itself."""
+        return value in self.region.frames and (keeps_wholes or self.region.program.is_free(value))
+
+    def add(self, equation: JaxprEqn) -> None:
+        region, (result, *_) = self.region, equation.outvars
+
+        def call(function: Callable[..., Any], settings: Hashable, atoms: Sequence[Any]) -> list[Any]:
+            place = region.place.replace(source_info=equation.source_info)
+            return inlined(self.written, place, function, settings, self.written.read(atoms))
+
+        if result in region.passes:
+            kind, tensor = KINDS[equation.primitive], region.passes[result]
+            settings = kind, equation.params["convolution"], tensor, self.pieces, type_of(result)
+            new = call(_divided, settings, [a for each in equation.invars for a in self.values.get(each, [each])])
+        elif result in region.sums:
+            left = frames.summed(region.frames[variables(equation.invars)[0]], equation.params["axes"])
+            new = call(_summed, (left, region.instances, type_of(result)), self.values[equation.invars[0]])
+        elif parts := region.joints.get(result):
+            places = [self.pieces.index((part.start, part.end)) for part in parts]
+            if result in region.frames:
+                given = tuple(zip(places, (part.frame for part in parts), strict=True))
+                new = call(_entered, (given, self.pieces), [part.value for part in parts])
+            else:
+                atoms = [self.values[equation.invars[0]][place] for place in places]
+                new = call(_left, tuple((part.frame, type_of(part.value)) for part in parts), atoms)
+        else:
+            new = self._computed(equation, call)
+        if result in region.frames:
+            self.values[result] = new
+        else:
+            self.written.replace(equation.outvars, new)
+
+    def _computed(self, equation: JaxprEqn, call: Callable[..., list[Any]]) -> list[Any]:
+        frame, operands = self.region.frames[equation.outvars[0]], []
+        is_copy = equation.primitive.name == "broadcast_in_dim" or frames.renaming(equation)
+        for index, atom in enumerate(equation.invars):
+            if shape_of(atom) == () and not is_copy:
+                operands.append([atom] * len(self.pieces))
+            elif frames.is_full(own := frames.of_operand(frame, equation, index)):
+                operands.append(self.values[atom])
+            else:
+                operands.append(call(_broadcast, (own, self.pieces), [atom]))
+        if is_copy:
+            return operands[0]
+        shapes = ((*self.region.shape[:-1], end - start) for start, end in self.pieces)
+        return [
+            call(Resized.run, Resized.of(equation, shape), atoms)[0]
+            for shape, *atoms in zip(shapes, *operands, strict=True)
+        ]
+
+
+def _divided(settings: tuple[Pass, Convolution, str, Pieces, Any], *arrays: jax.Array) -> list[jax.Array]:
+    kind, convolution, tensor, pieces, out = settings
+    axis = -2 if tensor == "x" else -1
+    if kind is Pass.BACKWARD_WEIGHT:
+        pairs = [(each, arrays[-1]) for each in arrays[:-1]] if tensor == "x" else [(arrays[0], y) for y in arrays[1:]]
+        return [typed_like(jnp.concatenate([bind(kind, convolution, out.dtype, *pair) for pair in pairs], axis), out)]
+    *images, w = arrays
+    filters = (lax.slice_in_dim(w, start, end, axis=w.ndim + axis) for start, end in pieces)
+    if tensor == kind.result:
+        return [bind(kind, convolution, out.dtype, images[0], each) for each in filters]
+    unfinished, dtype = convolution.unfinished(out.dtype, w.dtype)
+    terms = [bind(kind, unfinished, dtype, *pair) for pair in zip(images, filters, strict=True)]
+    return [typed_like(sum(terms[1:], terms[0]), out)]
+
+
+def _summed(settings: tuple[View, int, Any], *pieces: jax.Array) -> list[jax.Array]:
+    left, instances, out = settings
+    kept = sorted({*range(instances), *frames.varying(left), pieces[0].ndim - 1})
+    axes = [axis for axis in range(pieces[0].ndim) if axis not in kept]
+    totals = jnp.concatenate([lax.reduce_sum(each.astype(wide(each.dtype)), axes) for each in pieces], -1)
+    return [typed_like(frames.gathered(left, kept, totals), out)]
+
+
+def _entered(settings: tuple[tuple[tuple[int, View], ...], Pieces], *parts: jax.Array) -> list[jax.Array]:
+    """The pieces that no part gives are zeros."""
+    places, pieces = settings
+    shape = places[0][1].base_shape
+    given = {at: frames.spread(frame, range(len(shape)), each) for (at, frame), each in zip(places, parts, strict=True)}
+    zeros = (jnp.zeros_like(parts[0], shape=(*shape[:-1], end - start)) for start, end in pieces)
+    return [given.get(at, zero) for at, zero in enumerate(zeros)]
+
+
+def _left(settings: tuple[tuple[View, Any], ...], *pieces: jax.Array) -> list[jax.Array]:
+    pairs = zip(settings, pieces, strict=True)
+    return [typed_like(frames.gathered(frame, range(each.ndim), each), out) for (frame, out), each in pairs]
+
+
+def _broadcast(settings: tuple[View, Pieces], value: jax.Array) -> list[jax.Array]:
+    frame, pieces = settings
+    *outer, _ = frame.base_shape
+    axes = sorted(frames.varying(frame))
+    spread = frames.spread(frame, axes, value) if value.ndim else value
+    return [
+        lax.broadcast_in_dim(
+            lax.slice_in_dim(spread, start, end, axis=len(axes) - 1) if len(outer) in axes else spread,
+            (*outer, end - start),
+            axes,
+        )
+        for start, end in pieces
+    ]
