@@ -1,15 +1,17 @@
-"""Keeps cubins between processes. An entry is the SHA-256 of its content, then the content."""
+"""Keeps cubins and the planner's answers between processes. An entry is its content's SHA-256, then the content."""
 
 import os
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
 _DIGEST_BYTES = sha256().digest_size
 _DEFAULT_MIB = 256
+_BLOCK_BYTES = 4096  # What even the smallest file takes.
+KERNEL, ANSWER = ".cubin", ".answer"
 
 _lock = threading.Lock()
 _room: dict[tuple[Path, int], int] = {}
@@ -27,19 +29,23 @@ def limit() -> int:
     return int(text) << 20
 
 
-def entries() -> dict[Path, os.stat_result]:
+def entries(suffixes: Iterable[str] = (KERNEL, ANSWER)) -> dict[Path, os.stat_result]:
     """With the drafts that a killed process has left. Other files in the folder are not ours."""
     found = {}
     with suppress(OSError):
-        for path in folder().glob("[0-9a-f]" * 2 * _DIGEST_BYTES + ".cubin*"):
+        for path in (each for end in suffixes for each in folder().glob("[0-9a-f]" * 2 * _DIGEST_BYTES + end + "*")):
             with suppress(OSError):  # Another process may have removed it.
                 found[path] = path.stat()
     return found
 
 
-def cached(key: str, make: Callable[[], bytes]) -> bytes:
+def size_of(status: os.stat_result) -> int:
+    return max(_BLOCK_BYTES, status.st_size)
+
+
+def cached(key: str, make: Callable[[], bytes], suffix: str = KERNEL) -> bytes:
     """The entry for `key`. If it is missing or damaged it is made again, and stored if the folder allows."""
-    path, most_bytes = folder() / f"{sha256(key.encode()).hexdigest()}.cubin", limit()
+    path, most_bytes = folder() / f"{sha256(key.encode()).hexdigest()}{suffix}", limit()
     with suppress(OSError):
         entry = path.read_bytes()
         if sha256(entry[_DIGEST_BYTES:]).digest() == entry[:_DIGEST_BYTES]:
@@ -48,7 +54,7 @@ def cached(key: str, make: Callable[[], bytes]) -> bytes:
             return entry[_DIGEST_BYTES:]
 
     content = make()
-    draft = path.with_suffix(f".cubin-{uuid.uuid4().hex}")
+    draft = path.with_suffix(f"{suffix}-{uuid.uuid4().hex}")
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -56,7 +62,7 @@ def cached(key: str, make: Callable[[], bytes]) -> bytes:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
-        _keep_within(most_bytes, _DIGEST_BYTES + len(content))
+        _keep_within(most_bytes, max(_BLOCK_BYTES, _DIGEST_BYTES + len(content)))
     return content
 
 
@@ -68,10 +74,10 @@ def _keep_within(most_bytes: int, added_bytes: int) -> None:
         if _room[key] >= 0:
             return
         found = entries()
-        used = sum(status.st_size for status in found.values())
+        used = sum(map(size_of, found.values()))
         allowed = most_bytes if used <= most_bytes else 0.9 * most_bytes
         for path in sorted(found, key=lambda path: found[path].st_mtime_ns):
             if used > allowed:
                 path.unlink(missing_ok=True)
-                used -= found[path].st_size
+                used -= size_of(found[path])
         _room[key] = most_bytes - used

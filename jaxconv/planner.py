@@ -1,14 +1,18 @@
 """Chooses a plan. The choice is a pure function of the problem and the GPU: nothing is timed."""
 
+import json
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
-from dataclasses import replace
-from functools import lru_cache, partial
+from dataclasses import asdict, dataclass, replace
+from functools import cache, lru_cache
+from hashlib import sha256
 from itertools import product
 from math import inf
 from operator import attrgetter, itemgetter
+from pathlib import Path
 from typing import Any
 
+from jaxconv import disk_cache, records
 from jaxconv.epilogue import Varies
 from jaxconv.gpu import OLDEST_CAPABILITY, Gpu, floor_us
 from jaxconv.kernels.banded import family as banded
@@ -62,7 +66,7 @@ def built(
     view = views(route.inner).get(by_example)
     if view is None:
         raise UnservedError(f"by_example must be {str(not by_example).lower()} for this pass")
-    return route.completed(FAMILIES[family].plan(view, gpu, tiling))
+    return route.completed(_family(family).plan(view, gpu, tiling))
 
 
 def views(problem: Problem) -> dict[bool, Problem]:
@@ -79,43 +83,91 @@ def views(problem: Problem) -> dict[bool, Problem]:
     return found
 
 
+@dataclass(frozen=True)
+class Pick:
+    """The planner's answer for a pass: all that `built` needs, and the price."""
+
+    family: str
+    tiling: Any
+    by_example: bool
+    rewrites: tuple[Rewrite, ...]
+    cost_us: float
+
+    def plan(self, problem: Problem, gpu: Gpu) -> Plan:
+        return built(problem, gpu, self.family, self.tiling, by_example=self.by_example, rewrites=self.rewrites)
+
+
 @lru_cache(maxsize=1024)
 def cheapest(problem: Problem, gpu: Gpu) -> Plan:
-    """The first of the candidates. The others are only priced, as a step has hundreds of passes to plan."""
+    """The first of the candidates."""
+    return picked(problem, gpu).plan(problem, gpu)
+
+
+@lru_cache(maxsize=4096)
+def picked(problem: Problem, gpu: Gpu) -> Pick:
+    """Prices the layouts and builds none, as a step has hundreds of passes to plan."""
     check_served(problem, gpu)
+    answer = remembered(("pick", problem, gpu), lambda: (found := _searched(problem, gpu)) and asdict(found))
+    require(answer, _TOO_LARGE)
+    pick = records.parsed(answer, Pick)
+    return replace(pick, tiling=records.parsed(pick.tiling, _family(pick.family).tiling_type))
+
+
+def cheapest_on(route: Route, gpu: Gpu) -> Plan | None:
+    pick = _searched_on(route, gpu)
+    return pick.plan(route.problem, gpu) if pick else None
+
+
+@lru_cache(maxsize=4096)
+def takes_at_most(problem: Problem, gpu: Gpu, time_us: float) -> bool:
+    """Whether the cheapest plan does. Most answers need no layout or only a few, where `picked` prices hundreds."""
+
+    def is_found() -> bool:
+        for route in (each for each in routes(problem) if _least_us(each) <= time_us):
+            for view, family in product(views(route.inner).values(), _families(problem)):
+                with suppress(UnservedError):
+                    check_served(route.inner, gpu)
+                    if any(route.cost_us(cost_us) <= time_us for cost_us, _ in family.priced(view, gpu)):
+                        return True
+        return False
+
+    check_served(problem, gpu)
+    return remembered(("within", problem, gpu, time_us), is_found)
+
+
+def remembered(question: Any, answer: Callable[[], Any]) -> Any:
+    """The answer, as JSON has it. JAX's own cache cannot skip tracing, and most of ours is spent on these."""
+    key = repr((_code_digest(), question))
+    return json.loads(disk_cache.cached(key, lambda: json.dumps(answer()).encode(), disk_cache.ANSWER))
+
+
+@cache
+def _code_digest() -> str:
+    """Stands for all the code on which an answer depends."""
+    root = Path(__file__).parent
+    paths = sorted(each for pattern in ("*.py", "kernels/**/*.py", "rewrites/*.py") for each in root.glob(pattern))
+    return sha256(b"".join(each.read_bytes() for each in paths)).hexdigest()
+
+
+def _searched(problem: Problem, gpu: Gpu) -> Pick | None:
     direct, *others = routes(problem)
-    best = cheapest_on(direct, gpu)
+    best = _searched_on(direct, gpu)
     for route in sorted(others, key=_least_us):
         if best is None or _least_us(route) < best.cost_us:
-            best = min(filter(None, (best, cheapest_on(route, gpu))), key=_cost_us, default=None)
-    if best is None:
-        raise UnservedError(_TOO_LARGE)
+            best = min(filter(None, (best, _searched_on(route, gpu))), key=_cost_us, default=None)
     return best
 
 
-@lru_cache(maxsize=1024)
-def cheapest_on(route: Route, gpu: Gpu) -> Plan | None:
-    bests: list[tuple[float, Callable[[], Plan]]] = []
-    for view, family in product(views(route.inner).values(), _families(route.inner)):
+def _searched_on(route: Route, gpu: Gpu) -> Pick | None:
+    best, ceiling_us = None, inf
+    for (by_example, view), family in product(views(route.inner).items(), _families(route.inner)):
         with suppress(UnservedError):
             check_served(route.inner, gpu)
-            ceiling_us = min((cost_us for cost_us, _ in bests), default=inf)
-            if best := min(family.priced(view, gpu, ceiling_us), key=itemgetter(0), default=None):
-                bests.append((best[0], partial(family.plan, view, gpu, family.tiling(best[1]))))
-    return route.completed(min(bests, key=itemgetter(0))[1]()) if bests else None
-
-
-@lru_cache(maxsize=1024)
-def takes_at_most(problem: Problem, gpu: Gpu, time_us: float) -> bool:
-    """Whether the cheapest plan does. Most answers need no layout or only a few, where `cheapest` prices hundreds."""
-    check_served(problem, gpu)
-    for route in (each for each in routes(problem) if _least_us(each) <= time_us):
-        for view, family in product(views(route.inner).values(), _families(problem)):
-            with suppress(UnservedError):
-                check_served(route.inner, gpu)
-                if any(route.cost_us(cost_us) <= time_us for cost_us, _ in family.priced(view, gpu)):
-                    return True
-    return False
+            cost_us, layout = min(family.priced(view, gpu, ceiling_us), key=itemgetter(0), default=(inf, None))
+            if cost_us < ceiling_us:
+                best = Pick(family.name, family.tiling(layout), by_example, route.rewrites, route.cost_us(cost_us))
+                ceiling_us = cost_us
+    return best
 
 
 def _least_us(route: Route) -> float:
@@ -132,6 +184,10 @@ def check_worthwhile(problem: Problem, gpu: Gpu) -> None:
     is_wide = min(problem.channels, problem.features) >= 128 and all(axis.stride == 1 for axis in problem.axes)
     if 100 <= gpu.capability < 120 and is_plain and is_wide and problem.dtype not in ("float64", "int8"):
         raise UnservedError(f"cuDNN runs wide dense layers on {gpu.architecture}'s newer tensor cores, and we do not")
+
+
+def _family(name: str) -> Family[Any]:
+    return sweep.FAMILY if name == sweep.FAMILY.name else FAMILIES[name]
 
 
 def _families(problem: Problem) -> Iterable[Family[Any]]:

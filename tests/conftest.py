@@ -8,6 +8,7 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 import jax
 import pytest
 
+from jaxconv import disk_cache, planner
 from jaxconv.runtime.device import present_gpu
 from tests import covering
 
@@ -30,6 +31,22 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and getattr(present_gpu(), "capability", None) != 90:
         pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture
+def forgetful(monkeypatch):
+    """For tests that change how the planner works: it keeps no answer from before, and none for later."""
+
+    def forget():
+        for cached in (harness.candidates, planner.cheapest, planner.picked, planner.takes_at_most):
+            cached.cache_clear()
+
+    from tests import harness
+
+    monkeypatch.setattr(disk_cache, "cached", lambda _, make, suffix=None: make())
+    forget()
+    yield
+    forget()
 
 
 @pytest.fixture(

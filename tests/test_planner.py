@@ -112,11 +112,9 @@ def at_ten_times_the_batch(workload):
 
 
 @pytest.mark.parametrize("workload", covering.every(5, workloads.read("held_out")), ids=lambda workload: workload.name)
-def test_cost_and_workspace_grow_no_faster_than_the_batch(workload, monkeypatch):
+def test_cost_and_workspace_grow_no_faster_than_the_batch(workload, monkeypatch, forgetful):
     """A sum may be too short to split at the smaller batch. Splits only fill the GPU, which bounds their workspace."""
     monkeypatch.setattr("jaxconv.kernels.cost._L2_BYTES", 1)  # It would speed up only the smaller batch.
-    for name in ("cheapest", "cheapest_on"):  # Their caches hold other tests' plans, and must not get these.
-        monkeypatch.setattr(planner, name, getattr(planner, name).__wrapped__)
     plans = [planner.candidates(each, H100)[0] for each in at_ten_times_the_batch(workload)]
     for small, large in zip(plans[::2], plans[1::2], strict=True):
         assert large.cost_us <= 10 * small.cost_us

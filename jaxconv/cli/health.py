@@ -70,8 +70,8 @@ def _nvrtc() -> str:
 
 def _cache() -> str:
     folder, entries = disk_cache.folder(), disk_cache.entries()
-    used = sum(status.st_size for status in entries.values())
-    found = f"{folder}: {len(entries)} kernels, {used / 2**20:.1f} of {disk_cache.limit() / 2**20:.0f} MiB"
+    used, kernels = sum(map(disk_cache.size_of, entries.values())), len(disk_cache.entries([disk_cache.KERNEL]))
+    found = f"{folder}: {kernels} kernels, {used / 2**20:.1f} of {disk_cache.limit() / 2**20:.0f} MiB"
     nearest = next(each for each in (folder.absolute(), *folder.absolute().parents) if os.path.exists(each))
     if nearest.is_dir() and os.access(nearest, os.W_OK):
         return found

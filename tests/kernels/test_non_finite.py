@@ -93,9 +93,8 @@ def test_every_rewrite(backend, name):
 
 
 @pytest.mark.parametrize(("family", "dtype"), covering.every(3, product(DENSE, ("bfloat16", "float32"))))
-def test_every_family_behind_a_rewrite(backend, family, dtype, monkeypatch):
+def test_every_family_behind_a_rewrite(backend, family, dtype, monkeypatch, forgetful):
     monkeypatch.setattr(planner, "FAMILIES", {family: FAMILIES[family]})
-    monkeypatch.setattr(planner, "cheapest_on", planner.cheapest_on.__wrapped__)
     case = layer(2, (3, 150), 4, 4, (2, 21), padding=[(1, 0), (6, 9)])
     for sms in (1, 8):
         plans = check_windows(backend, case, dtype, rewritten=True, among=only("blocks"), sms=sms)

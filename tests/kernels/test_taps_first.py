@@ -7,7 +7,7 @@ from jaxconv.gpu import H100
 from jaxconv.kernels.tma import config
 from jaxconv.problem import Axis, Pass, Problem
 from tests import covering
-from tests.harness import candidates, check_layer, layer
+from tests.harness import check_layer, layer
 from tests.kernels.test_prologues import check_prologues, with_every_operand
 
 TAPS_FIRST = "taps_first = true"
@@ -23,17 +23,8 @@ CASES = {
 
 
 @pytest.fixture
-def no_l2(monkeypatch):
-    """The planner keeps its plans, so it must forget those from before and those from here."""
-
-    def forget():
-        for cached in (candidates, planner.cheapest, planner.cheapest_on):
-            cached.cache_clear()
-
+def no_l2(monkeypatch, forgetful):
     monkeypatch.setattr(config, "_L2_BYTES_AN_SM", 0)
-    forget()
-    yield
-    forget()
 
 
 @pytest.mark.usefixtures("no_l2")

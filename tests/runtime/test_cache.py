@@ -5,13 +5,16 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
+from unittest import mock
 
 import jax
 import pytest
 
 import jaxconv
-from jaxconv import disk_cache
+from jaxconv import disk_cache, planner
 from jaxconv.gpu import H100
+from jaxconv.kernels.family import Family
+from jaxconv.problem import Axis, Pass, Problem
 from jaxconv.runtime import compiler, device, nvrtc
 from tests.harness import poison_launch
 
@@ -113,6 +116,24 @@ def test_the_entries_unused_for_longest_make_room(folder, monkeypatch):
     disk_cache.cached("d", lambda: b"d" * 300_000)
     assert sorted(path.read_bytes()[-1:] for path in disk_cache.entries()) == [b"a", b"c", b"d"]
     assert (folder / "notes.cubin").exists()
+
+
+def test_the_planners_answers_serve_the_next_process(folder, monkeypatch):
+    def answers():
+        for cached in (planner.cheapest, planner.picked, planner.takes_at_most):
+            cached.cache_clear()
+        plan = planner.cheapest(problem, H100)
+        return plan, [planner.takes_at_most(problem, H100, plan.cost_us * factor) for factor in (0.9, 1.1)]
+
+    problem = Problem(Pass.FORWARD, 1, 32, 1, 3, 96, (Axis(224, 4, 4),) * 2, "bfloat16", "bfloat16")
+    first = answers()
+    assert first[1] == [False, True]
+    assert [each.suffix for each in folder.iterdir()] == [".answer"] * 3
+    with mock.patch.object(Family, "priced", None):
+        assert answers() == first
+    for each in folder.iterdir():
+        each.write_bytes(each.read_bytes()[:-1])
+    assert answers() == first
 
 
 def test_a_limit_of_zero_keeps_nothing(folder, cubin, monkeypatch):
