@@ -1,7 +1,7 @@
 """How to run a problem: plain data that the launcher in ffi/ carries out."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -102,6 +102,7 @@ class Plan:
     tiling: Hashable = None
     by_example: bool = False
     rewrites: tuple[Rewrite, ...] = ()
+    is_tuned: bool = field(default=False, compare=False)
 
 
 class UnservedError(Exception):

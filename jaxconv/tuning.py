@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -10,8 +11,9 @@ from tabulate import tabulate
 
 from jaxconv import planner, records, tuning_v1
 from jaxconv.gpu import Gpu
-from jaxconv.plan import Plan, Rewrite, UnservedError
+from jaxconv.plan import Plan, Rewrite, UnservedError, require
 from jaxconv.problem import Problem
+from jaxconv.rewrites.route import Route, routes
 
 VERSION = 2
 LAX = "lax"
@@ -69,8 +71,11 @@ class Tuning:
         return hash((self._gpu, self._choices))
 
     @cached_property
-    def _by_problem(self) -> dict[Problem, Choice]:
-        return {_key(choice.problem): choice for choice in self._choices}
+    def _by_pass(self) -> dict[Problem, list[Choice]]:
+        found = defaultdict(list)
+        for choice in self._choices:
+            found[_unfused(choice.problem)].append(choice)
+        return found
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,10 @@ class _File:
 def _key(problem: Problem) -> Problem:
     """Padding that no window reaches makes no difference to a pass, and lax's gradients do not record it."""
     return replace(problem, axes=tuple(axis.giving(axis.out) if axis.stride > 0 else axis for axis in problem.axes))
+
+
+def _unfused(problem: Problem) -> Problem:
+    return replace(_key(problem), epilogue=None, prologues=(), out_dtype=problem.dtype, rounded_later=False)
 
 
 def _read(value: Any) -> Tuning:
@@ -108,16 +117,25 @@ def _migrated(value: Any) -> Tuning:
 
 
 def tuned(tuning: Tuning, problem: Problem, gpu: Gpu) -> Plan | str | None:
-    """The chosen plan or LAX. It is None if the choice is left to the planner."""
+    """The chosen plan or LAX. It is None if the choice is left to the planner.
+
+    A choice for this very fusion comes first, and then the kernel for the one that is most like it.
+    """
+
+    def distance(choice: Choice) -> tuple[Any, ...]:
+        own = choice.problem
+        differences = len(own.prologues) != len(problem.prologues), abs(own.least_bytes - problem.least_bytes)
+        return _key(own) != _key(problem), choice.family == LAX, *differences
+
     if gpu != tuning._gpu:
         message = f"the tuning is for {tuning._gpu}, but this program is for {gpu}"
-    elif (choice := tuning._by_problem.get(_key(problem))) is None:
+    elif (choice := min(reversed(tuning._by_pass.get(_unfused(problem), ())), key=distance, default=None)) is None:
         return None
-    elif choice.family == LAX:
+    elif choice.family == LAX and _key(choice.problem) == _key(problem):
         return LAX
     else:
         try:
-            return _built(choice, gpu)
+            return replace(_built(choice, problem, gpu), is_tuned=True)
         except UnservedError as reason:
             subject = f"{choice.family!r} {choice.tile!r} for {problem.kind} {problem.summary}"
             message = f"the tuning's plan {subject} {reason}"
@@ -126,12 +144,27 @@ def tuned(tuning: Tuning, problem: Problem, gpu: Gpu) -> Plan | str | None:
 
 
 @lru_cache(maxsize=1024)
-def _built(choice: Choice, gpu: Gpu) -> Plan:
-    if choice.tiling is None:
-        raise UnservedError("no longer exists")
+def _built(choice: Choice, problem: Problem, gpu: Gpu) -> Plan:
+    require(choice.family != LAX, "was timed with another fusion")
+    require(choice.tiling is not None, "no longer exists")
     try:
+        if _key(choice.problem) == _key(problem):
+            problem = choice.problem
+        else:
+            choice = _carried_over(choice, problem, gpu)
         return planner.built(
-            choice.problem, gpu, choice.family, choice.tiling, by_example=choice.by_example, rewrites=choice.rewrites
+            problem, gpu, choice.family, choice.tiling, by_example=choice.by_example, rewrites=choice.rewrites
         )
     except UnservedError as reason:
         raise UnservedError(f"cannot be built ({reason})") from None
+
+
+def _carried_over(choice: Choice, problem: Problem, gpu: Gpu) -> Choice:
+    """The choice for the same pass with another fusion: its family, and as much of the rest as can be built."""
+    planner.check_served(problem, gpu)
+    route = Route(problem, choice.rewrites)
+    route = route if route in routes(problem) else Route(problem)
+    views = planner.views(route.inner)
+    by_example = choice.by_example if choice.by_example in views else not choice.by_example
+    tiling = planner.FAMILIES[choice.family].nearest(views[by_example], gpu, choice.tiling)
+    return replace(choice, tiling=tiling, by_example=by_example, rewrites=route.rewrites)

@@ -1,12 +1,13 @@
 """What the planner needs of a kernel family."""
 
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from math import inf
 from typing import Any, Generic, TypeVar
 
 from jaxconv.gpu import Gpu
-from jaxconv.plan import Plan, require
+from jaxconv.plan import Plan, UnservedError, require
 from jaxconv.problem import Problem
 
 L = TypeVar("L")
@@ -24,6 +25,8 @@ class Family(Generic[L]):
     out all that take longer than its last argument.
 
     Only the `offered` cheapest are built, and only one of each `kind`, so that they are not one idea in variations.
+
+    `fusion_fields` are those of a tiling that serve only the epilogue and the prologues.
     """
 
     name: str
@@ -38,6 +41,7 @@ class Family(Generic[L]):
     offered: int = 2
     takes_prologues: bool = False
     takes_int8: bool = False
+    fusion_fields: tuple[str, ...] = ()
 
     def takes(self, problem: Problem) -> bool:
         return (self.takes_prologues or not problem.prologues) and (self.takes_int8 or problem.dtype != "int8")
@@ -60,6 +64,21 @@ class Family(Generic[L]):
         return replace(
             plan, family=self.name, tile=tile, cost_us=self.cost_us(layout), tiling=tiling, by_example=is_by_example
         )
+
+    def nearest(self, problem: Problem, gpu: Gpu, tiling: Any) -> Any:
+        """The legal tiling that keeps most of one for another fusion, its first fields above all."""
+        require(self.takes(problem), "it takes no prologue" if problem.prologues else "it takes no int8")
+        layouts = [*self.layouts(problem, gpu)]
+        with suppress(UnservedError):
+            layouts.append(self.lay_out(problem, gpu, tiling))
+        require(layouts, "no tiling fits in shared memory and registers")
+        kept = [field.name for field in fields(tiling) if field.name not in self.fusion_fields]
+
+        def distance(layout: L) -> tuple[list[bool], float]:
+            own = self.tiling(layout)
+            return [getattr(own, name) != getattr(tiling, name) for name in kept], self.cost_us(layout)
+
+        return self.tiling(min(layouts, key=distance))
 
     def candidates(self, problem: Problem, gpu: Gpu) -> list[Plan]:
         return [self.plan(problem, gpu, self.tiling(layout)) for layout in self.offers(problem, gpu)]

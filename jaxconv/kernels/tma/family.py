@@ -77,6 +77,7 @@ def family(
         offered=4,
         takes_prologues=True,
         takes_int8=True,
+        fusion_fields=("operand_stages", "flushes", "prologue_warpgroups"),
     )
 
 
