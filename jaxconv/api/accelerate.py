@@ -1,9 +1,7 @@
 """Moves the lax convolutions of a function to our kernels, by tracing it and rewriting its jaxpr."""
 
-import gc
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, TypeVar
 
@@ -110,26 +108,13 @@ def _run(thunk: Callable[[], T], roots: list[Any], is_leaf: Callable[[Any], bool
     own = options.current()
     pairs = zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True)
     constants = frozenset(variable for variable, value in pairs if not isinstance(value, jax.core.Tracer))
-    with _collector_paused():
-        jaxpr = Fuser(own, fuses=True, inlines=isinstance(_probe(), jax.core.Tracer), constants=constants)(jaxpr)
+    jaxpr = Fuser(own, fuses=True, inlines=isinstance(_probe(), jax.core.Tracer), constants=constants)(jaxpr)
     if own.strict and not is_installed():
         jaxpr = Warner()(jaxpr)
     leaves, tree, gaps = kept
     kept.clear()  # JAX's caches hold on to `traced`.
     escapes.fill(gaps, evaluated(jaxpr, False))
     return jax.tree.unflatten(tree, leaves)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The fuser makes very many objects and few cycles, so Python's collector would search them in vain."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _probe() -> jax.Array:

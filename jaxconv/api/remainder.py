@@ -15,8 +15,8 @@ from jaxconv.fusion.assign.totals import pixel_sum
 from jaxconv.fusion.indexing.frames import renaming
 from jaxconv.fusion.jaxprs.atoms import is_viewable, variables
 from jaxconv.fusion.jaxprs.bodies import bodies, primitives_in
+from jaxconv.fusion.jaxprs.notes import MARK as NOTE
 from jaxconv.fusion.jaxprs.pointwise import is_pointwise, operation_name
-from jaxconv.fusion.schedule.placing import NOTE
 from jaxconv.ops.fused import FUSED
 from jaxconv.ops.group import GROUP
 from jaxconv.ops.primitives import PRIMITIVES

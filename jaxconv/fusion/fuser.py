@@ -8,18 +8,24 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from jaxconv.costs import Costs
+from jaxconv.fusion.assign.graph import takes_epilogue
+from jaxconv.fusion.assign.sums import graph_of
+from jaxconv.fusion.dumps import dumper
 from jaxconv.fusion.emit.casts import with_casts_joined
+from jaxconv.fusion.emit.groups import emitted
 from jaxconv.fusion.faults import first_sound
 from jaxconv.fusion.jaxprs.bodies import Walk, primitives_in
-from jaxconv.fusion.jaxprs.equations import Equations, leading_to
+from jaxconv.fusion.jaxprs.equations import Equations, Program
 from jaxconv.fusion.jaxprs.scopes import options_at
 from jaxconv.fusion.jaxprs.splicing import in_shard_map
 from jaxconv.fusion.read.convolutions import with_passes
 from jaxconv.fusion.read.int8_sums import with_float_sums
 from jaxconv.fusion.read.replacement import is_transposed
-from jaxconv.fusion.schedule.turns import with_epilogues
+from jaxconv.fusion.schedule.turns import scheduled
 from jaxconv.fusion.simplify.inputs import with_inputs
 from jaxconv.fusion.simplify.own_layers import with_plain_layers
+from jaxconv.fusion.simplify.pooling import gathering
 from jaxconv.ops.convolution import Options
 from jaxconv.ops.fused import FUSED
 from jaxconv.ops.group import GROUP
@@ -50,24 +56,33 @@ class Fuser(Walk):
             return first_sound(attempts, jaxpr, strict=self.options.strict)
 
     def _rewritten(self, jaxpr: Any) -> Any:
-        flat = Equations(inlines=self.inlines)
+        flat, dump = Equations(inlines=self.inlines), dumper(jaxpr)
         for equation in jaxpr.eqns:
             flat.add(equation)
-        results = flat.read(jaxpr.outvars)
-        equations = [self._within(each).with_bodies(each) for each in leading_to(flat.list, results)]
-        fused = {each.outvars[0]: own for each in equations if (own := self._fusing(each))}
-        rescaled = with_float_sums(equations, results, fused)
-        equations, results = with_passes(rescaled, results, self.options, self.gradient)
-        if (options := next(iter(fused.values()), None)) and (gpu := options.gpu):
-            is_differentiated = self.gradient or any(is_transposed(each.source_info.name_stack) for each in equations)
-            if is_differentiated:
-                equations, results = _without_marks(equations, results)
-            equations, results = with_plain_layers(equations, results, is_differentiated=is_differentiated)
-            equations, results = with_epilogues(*with_inputs(equations, results, gpu), gpu)
-            equations = with_casts_joined(equations, results, self.constants, options)
+        equations, results = flat.program(jaxpr.outvars)
+        program = dump("flat", Program([self._within(each).with_bodies(each) for each in equations], results))
+        fused = {each.outvars[0]: own for each in program.equations if (own := self._fusing(each))}
+        program = dump("read", with_passes(with_float_sums(program, fused), self.options, self.gradient))
+        if (options := next(iter(fused.values()), None)) and options.gpu:
+            costs = options.costs(options.gpu)
+            program = dump("simplify", self._simplified(program, costs))
+            if any(map(takes_epilogue, program.equations)):
+                graph = dump("assign", graph_of(program.equations))
+                schedule = dump("schedule", scheduled(graph, program.results, costs))
+                schedule.check()
+                program = emitted(schedule)
+            program = dump("emit", with_casts_joined(program, self.constants, options))
+        equations, results = program
         # JAX expands the high primitives of a jaxpr only if that says so, and a checkpoint's name can be one.
         is_high = jaxpr.is_high or "call_hi_primitive" in primitives_in(jaxpr.replace(eqns=equations))
         return jaxpr.replace(eqns=equations, outvars=results, is_high=is_high)
+
+    def _simplified(self, program: Program, costs: Costs) -> Program:
+        stacks = (each.source_info.name_stack for each in program.equations)
+        if is_differentiated := self.gradient or any(map(is_transposed, stacks)):
+            program = _without_marks(program)
+        equations, results = with_inputs(with_plain_layers(program, is_differentiated=is_differentiated), costs)
+        return Program([*map(gathering, equations)] if any(map(takes_epilogue, equations)) else equations, results)
 
     def _within(self, equation: JaxprEqn) -> "Fuser":
         """The one for the equation's bodies."""
@@ -99,14 +114,14 @@ class Fuser(Walk):
         return rewritten
 
 
-def _without_marks(equations: list[JaxprEqn], results: list[Any]) -> tuple[list[JaxprEqn], list[Any]]:
+def _without_marks(program: Program) -> Program:
     """Once a step is differentiated, policies need them no longer, and they would keep every epilogue from its pass."""
-    if not any(map(is_mark, equations)):
-        return equations, results
+    if not any(map(is_mark, program.equations)):
+        return program
     written = Equations(inlines=False)
-    for equation in equations:
+    for equation in program.equations:
         if is_mark(equation):
             written.replace(equation.outvars, written.read(equation.invars))
         else:
             written.add(equation)
-    return written.list, written.read(results)
+    return written.program(program.results)

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxconv import planner
+from jaxconv.costs import Costs, Decision
 from jaxconv.epilogue import Border
 from jaxconv.gpu import Gpu
-from jaxconv.kernels.cost import CYCLES_PER_US, kernel_us
 from jaxconv.kernels.geometry import ceil_div
 from jaxconv.ops.convolution import BATCH, INSTANCES, Convolution
 from jaxconv.ops.fills import ZERO, Fill, Run, added, filled, folded, runs_of, taken
@@ -28,7 +28,7 @@ from jaxconv.problem import ITEMSIZE, Axis, Pass, Problem
 # From a convolution with no fills, the result's type and the operands.
 Runner = Callable[..., list[jax.Array]]
 _COPY_SWEEPS = 3  # XLA reads and writes x for a padded copy, and more than once if several axes are filled.
-_ADDED_CYCLES = 4 / 128  # Of an SM, for each value of the main pass and each border.
+_ADDED_INSTRUCTIONS = 4  # For each value of the main pass and each border.
 
 
 @dataclass(frozen=True)
@@ -113,23 +113,28 @@ def main_problem(problem: Problem, convolution: Convolution) -> Problem:
 
 
 def takes_strips(problem: Problem, convolution: Convolution, gpu: Gpu) -> bool:
+    with suppress(UnservedError):
+        check_strips_pay(problem, convolution, convolution.options.costs(gpu))
+        return True
+    return False
+
+
+def check_strips_pay(problem: Problem, convolution: Convolution, costs: Costs) -> None:
     """The weight gradient goes by the forward pass's price, so that the copy is made for both or for neither."""
     priced = replace(problem, kind=Pass.FORWARD) if problem.kind is Pass.BACKWARD_WEIGHT else problem
 
     def strip_us(strip: Strip) -> float:
         """XLA cuts its operand and may sum its result, and then the main pass adds that."""
         own, values = strip.problem(priced), priced.instances * priced.elements(priced.kind.result)
-        added_us = _ADDED_CYCLES * values / (gpu.sms * CYCLES_PER_US)
-        return planner.cheapest(own, gpu).cost_us + 2 * kernel_us(0, own.least_bytes) + added_us
+        return costs.call_us(own) + 2 * costs.copy_us(own.least_bytes) + costs.work_us(_ADDED_INSTRUCTIONS * values)
 
-    with suppress(UnservedError):
-        require(not convolution.division.has_slabs, "a border lies in one slab")
-        planner.check_served(problem, gpu)
-        strips = strips_of(convolution.axes, convolution.fills)
-        planner.check_served(main_problem(problem, convolution), gpu)
-        copy_us = kernel_us(0, _COPY_SWEEPS * problem.instances * problem.elements("x") * ITEMSIZE[problem.dtype])
-        return set(convolution.mapped) <= {INSTANCES, BATCH} and sum(map(strip_us, strips)) < copy_us
-    return False
+    require(not convolution.division.has_slabs, "the image is sharded, and a border lies in one shard")
+    require(set(convolution.mapped) <= {INSTANCES, BATCH}, "strips serve no vmap that leaves one image unmapped")
+    planner.check_served(problem, costs.gpu)
+    strips = strips_of(convolution.axes, convolution.fills)
+    planner.check_served(main_problem(problem, convolution), costs.gpu)
+    copy_us = costs.copy_us(_COPY_SWEEPS * problem.instances * problem.elements("x") * ITEMSIZE[problem.dtype])
+    costs.check_pays(Decision.STRIPS, sum(map(strip_us, strips)), copy_us)
 
 
 def described(problem: Problem, convolution: Convolution, gpu: Gpu) -> tuple[Problem, str]:

@@ -13,6 +13,7 @@ from jax import lax
 from jax.core import ShapedArray
 
 from jaxconv import planner
+from jaxconv.costs import Costs, Decision
 from jaxconv.epilogue import Epilogue, Prologue, Sink, plain
 from jaxconv.gpu import Gpu
 from jaxconv.ops.division import Division
@@ -46,7 +47,8 @@ def shaped_like(operand: ShapedArray, shape: Sequence[int], dtype: np.dtype) -> 
 class Options:
     """What jaxconv.options sets. Tests and benchmarks replace `choose`, to run other plans than the cheapest.
 
-    For the other side of a comparison they are not `enabled`, and everything runs on lax.
+    For the other side of a comparison they are not `enabled`, and everything runs on lax. `always` and `never` are
+    those of `Costs`.
     """
 
     strict: bool = False
@@ -55,6 +57,11 @@ class Options:
     choose: Callable[[Problem, Gpu], Plan] = planner.cheapest
     fuse: bool = True
     enabled: bool = True
+    always: frozenset[Decision] = frozenset()
+    never: frozenset[Decision] = frozenset()
+
+    def costs(self, gpu: Gpu) -> Costs:
+        return Costs(gpu, self.always, self.never)
 
     @property
     def gpu(self) -> Gpu | None:

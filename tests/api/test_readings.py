@@ -1,7 +1,6 @@
 """Around `grad`, `jvp` and `vmap`, accelerate plans the passes that it plans inside them."""
 
 from collections import Counter
-from dataclasses import replace
 from functools import partial
 from random import Random
 from unittest import mock
@@ -13,7 +12,8 @@ from jax import lax
 from jax.interpreters.partial_eval import dce_jaxpr
 
 import jaxconv
-from jaxconv import planner, tuning
+from jaxconv import tuning
+from jaxconv.costs import Costs
 from jaxconv.fusion.indexing.views import IrregularError, View
 from jaxconv.ops.primitives import PRIMITIVES
 from jaxconv.problem import Pass
@@ -174,10 +174,10 @@ def test_a_far_cheaper_reading_is_taken():
     """At stride 1 a layer is also backward-data, on a copy of its filter."""
     case = layer(8, (14, 14), 64, 64, (3, 3))
     shapes = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in (case.lhs_shape, case.rhs_shape)]
-    cost = lambda problem, gpu: replace(cheapest(problem, gpu), cost_us=1e3 if problem.kind is Pass.FORWARD else 1)  # noqa: E731
-    cheapest, convolve = planner.cheapest, jaxconv.accelerate(partial(lax.conv_general_dilated, **case.arguments))
-    is_within = lambda problem, gpu, time_us: cost(problem, gpu).cost_us <= time_us  # noqa: E731
-    with mock.patch.multiple(planner, cheapest=cost, takes_at_most=is_within):
+    convolve = jaxconv.accelerate(partial(lax.conv_general_dilated, **case.arguments))
+    call_us = lambda _, problem: 1e3 if problem.kind is Pass.FORWARD else 1  # noqa: E731
+    is_within = lambda costs, problem, time_us: call_us(costs, problem) <= time_us  # noqa: E731
+    with mock.patch.multiple(Costs, call_us=call_us, is_within=is_within):
         assert [problem.kind for problem in problems(equations(convolve, *shapes))] == [Pass.BACKWARD_DATA]
 
 

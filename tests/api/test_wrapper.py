@@ -210,10 +210,6 @@ def test_it_holds(name):
     jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-4, strict=True, equal_nan=False), got, wanted)
 
 
-@pytest.mark.parametrize("is_enabled", [False, True])
-def test_pythons_collector_stays_as_it_was(is_enabled, request):
-    request.addfinalizer(gc.enable)
-    (gc.enable if is_enabled else gc.disable)()
-    seen = []
-    jaxconv.accelerate(lambda x, w: (seen.append(gc.isenabled()), layer(x, w)))(X, W)
-    assert [*seen, gc.isenabled()] == [is_enabled] * 2
+def test_pythons_collector_stays_on(monkeypatch):
+    monkeypatch.setattr(gc, "disable", None)
+    assert jaxconv.accelerate(layer)(X, W).shape == layer(X, W).shape

@@ -8,6 +8,8 @@ import numpy as np
 from jax import lax
 
 import jaxconv
+from jaxconv.api import options
+from jaxconv.costs import Decision
 
 _normal = np.random.default_rng(0).standard_normal
 X = _normal((8, 6, 6, 8), np.float32)
@@ -42,6 +44,11 @@ def fusing(**options):
     """On the CPU, where JAX evaluates each epilogue's record."""
     with jax.default_device(jax.devices("cpu")[0]), jaxconv.options(**{"target": "sm_90a", **options}):
         yield
+
+
+def always(*names):
+    """Takes these decisions whatever their price. At a test's size, launches outweigh bytes."""
+    return options.changed(always=options.current().always | {Decision[name.upper()] for name in names})
 
 
 def explained(function, *arguments, **options):

@@ -15,14 +15,14 @@ def raising(*_):
     raise KeyError("planted")
 
 
-def dropping_an_equation(equations, *_):
-    return equations[1:]
+def dropping_an_equation(program, *_):
+    return program._replace(equations=program.equations[1:])
 
 
 @pytest.mark.parametrize(
     ("stage", "fault", "outcome"),
     [
-        ("with_epilogues", raising, "unfused"),
+        ("scheduled", raising, "unfused"),
         ("with_casts_joined", dropping_an_equation, "unfused"),
         ("with_passes", raising, "on lax"),
     ],
@@ -44,10 +44,10 @@ def test_the_other_parts_still_fuse(monkeypatch):
     def model(x, w):
         return jax.nn.relu(conv(lax.scan(lambda x, _: (lax.sin(conv(x, w)), None), x, length=2)[0], w))
 
-    def stumbling(equations, *rest, usual=fuser.with_epilogues):
-        return (raising if any(each.primitive is lax.sin_p for each in equations) else usual)(equations, *rest)
+    def stumbling(equations, usual=fuser.graph_of):
+        return (raising if any(each.primitive is lax.sin_p for each in equations) else usual)(equations)
 
-    monkeypatch.setattr(fuser, "with_epilogues", stumbling)
+    monkeypatch.setattr(fuser, "graph_of", stumbling)
     with pytest.warns(RuntimeWarning, match="runs unfused"):
         assert [(row.family != "lax", "+" in row.layer) for row in explained(model, X, W)] == [
             (True, False),
@@ -56,7 +56,7 @@ def test_the_other_parts_still_fuse(monkeypatch):
 
 
 def test_in_these_tests_the_warning_is_an_error(monkeypatch):
-    monkeypatch.setattr(fuser, "with_epilogues", raising)
+    monkeypatch.setattr(fuser, "scheduled", raising)
     with pytest.raises(RuntimeWarning, match="planted"):
         explained(block, X, W, B)
 

@@ -11,9 +11,8 @@ from jax import lax
 from jax.extend.core import primitives
 
 import jaxconv
-from jaxconv.fusion.schedule import prices
-from jaxconv.fusion.simplify import pieces, upsampling
-from tests.fuser.layers import W, X, absorbed, check, conv, explained, fusing
+from jaxconv.api import options
+from tests.fuser.layers import W, X, absorbed, always, check, conv, explained, fusing
 from tests.harness import CHANNELS_LAST, Pick, running_on
 
 EYE = np.eye(8, dtype=np.float32)[None, None]
@@ -24,11 +23,9 @@ def normal(*shape, seed=0):
 
 
 @pytest.fixture(autouse=True)
-def any_price(monkeypatch):
-    """At a test's size, launches outweigh bytes."""
-    monkeypatch.setattr(pieces, "kernel_us", lambda *_: np.inf)
-    monkeypatch.setattr(upsampling, "kernel_us", lambda *_: 0)
-    monkeypatch.setattr(prices, "_XLA_FACTOR", 1e9)
+def any_price():
+    with always("pieces", "upsampling", "epilogue", "sweep"):
+        yield
 
 
 @pytest.fixture(params=["lax", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -121,11 +118,11 @@ def test_upsampling_before_taps_near_their_limit(both, dtype, stored, tap):
     assert ("stride 2x2" in explained(upsampled, large, w)[0].layer) == (dtype != "float16")
 
 
-def test_a_filter_that_outweighs_its_image_keeps_its_taps(monkeypatch):
-    monkeypatch.undo()
+def test_a_filter_that_outweighs_its_image_keeps_its_taps():
     x, w = jax.ShapeDtypeStruct((2, 8, 8, 1280), "bfloat16"), jax.ShapeDtypeStruct((3, 3, 1280, 1280), "float32")
-    assert "taps 3x3" in explained(upsampled, x, w)[0].layer
-    assert "taps 4x4" in explained(upsampled, x.update(shape=(32, 32, 32, 1280)), w)[0].layer
+    with options.changed(always=frozenset()):
+        assert "taps 3x3" in explained(upsampled, x, w)[0].layer
+        assert "taps 4x4" in explained(upsampled, x.update(shape=(32, 32, 32, 1280)), w)[0].layer
 
 
 def of_a_pair(a, b, w):

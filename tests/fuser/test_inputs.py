@@ -11,10 +11,8 @@ from jax import lax
 
 import jaxconv
 from jaxconv.fusion.jaxprs.bodies import primitives_in
-from jaxconv.fusion.simplify import pieces
-from jaxconv.ops import borders
 from tests import covering
-from tests.fuser.layers import B, W, X, check, conv, explained, fusing, training
+from tests.fuser.layers import B, W, X, always, check, conv, explained, fusing, training
 from tests.harness import Pick, running_on
 
 LARGE = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((32, 32, 32, 128), (3, 3, 128, 128), (128,))]
@@ -74,10 +72,9 @@ def all_passes(layer, x, w):
 
 
 @pytest.fixture
-def any_price(monkeypatch):
-    """At a test's size, launches outweigh the bytes of any copy."""
-    monkeypatch.setattr(pieces, "kernel_us", lambda *_: np.inf)
-    monkeypatch.setattr(borders, "_COPY_SWEEPS", 1e9)
+def any_price():
+    with always("pieces", "strips"):
+        yield
 
 
 @pytest.mark.usefixtures("any_price")

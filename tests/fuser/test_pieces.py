@@ -10,17 +10,29 @@ import pytest
 from jax.custom_derivatives import SymbolicZero
 
 import jaxconv
-from jaxconv.fusion.simplify import pieces
 from tests import covering
 from tests.fuser.graphs import damped
-from tests.fuser.layers import B, W, X, assert_close, batch_norm, check, conv, explained, fusing, group_norm, training
+from tests.fuser.layers import (
+    B,
+    W,
+    X,
+    always,
+    assert_close,
+    batch_norm,
+    check,
+    conv,
+    explained,
+    fusing,
+    group_norm,
+    training,
+)
 from tests.fuser.test_inputs import LARGE, all_passes, resized
 
 
 @pytest.fixture
-def any_price(monkeypatch):
-    """At a test's size, launches outweigh the bytes of any copy."""
-    monkeypatch.setattr(pieces, "kernel_us", lambda *_: np.inf)
+def any_price():
+    with always("pieces"):
+        yield
 
 
 def decoder(x, w, b, axis=3):

@@ -5,19 +5,31 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import jaxconv
-from jaxconv.fusion.schedule import prices
 from tests import covering
-from tests.fuser.layers import B, W, X, assert_close, batch_norm, check, conv, explained, fusing, group_norm, training
+from tests.fuser.layers import (
+    B,
+    W,
+    X,
+    always,
+    assert_close,
+    batch_norm,
+    check,
+    conv,
+    explained,
+    fusing,
+    group_norm,
+    training,
+)
 from tests.harness import Pick, running_on
 
 
 @pytest.fixture
-def any_price(monkeypatch):
-    monkeypatch.setattr(prices, "_LEAST_GAIN_US", -np.inf)
+def any_price():
+    with always("prologue"):
+        yield
 
 
 def model(x, w, b, norm=batch_norm):

@@ -6,14 +6,12 @@ import numpy as np
 import pytest
 
 import jaxconv
-from jaxconv.fusion.schedule import prices
-from jaxconv.fusion.schedule.placing import Writer
-from jaxconv.fusion.simplify import pieces, upsampling
-from jaxconv.ops import borders
+from jaxconv.costs import Decision
+from jaxconv.ops import borders, group
 from tests import covering
 from tests.fuser import hostile
 from tests.fuser.graphs import FORMS, Program, form_of
-from tests.fuser.layers import assert_close, fusing
+from tests.fuser.layers import always, assert_close, fusing
 from tests.harness import Pick, running_on
 
 UNFUSED = (2432, 3048, 3200)  # Per-example gradients in which nothing fuses at the real prices.
@@ -31,17 +29,12 @@ def results(program, form, wrap=lambda function: function):
 @pytest.fixture
 def fuses(seed, monkeypatch):
     """At this size launches outweigh bytes, so every other seed takes each rewrite whatever its price."""
-    if seed % 2:
-        monkeypatch.setattr(pieces, "kernel_us", lambda *_: np.inf)
-        monkeypatch.setattr(upsampling, "kernel_us", lambda *_: 0)
-        monkeypatch.setattr(borders, "_COPY_SWEEPS", 1e9)
-        if form_of(seed) != "ensemble_outside":  # Strips do not serve a vmap of the filter alone.
-            monkeypatch.setattr(borders, "on_copy", borders.by_strips)
-        monkeypatch.setattr(prices, "_XLA_FACTOR", 1e9)
-        monkeypatch.setattr(prices, "_LEAST_GAIN_US", -np.inf)
-    groups, add_group = [], Writer.add_group
-    monkeypatch.setattr(Writer, "add_group", lambda *given: groups.append(add_group(*given)))
-    yield
+    if seed % 2 and form_of(seed) != "ensemble_outside":  # Strips do not serve a vmap of the filter alone.
+        monkeypatch.setattr(borders, "on_copy", borders.by_strips)
+    groups, bind = [], group.bind
+    monkeypatch.setattr(group, "bind", lambda *given: groups.append(None) or bind(*given))
+    with always(*(each.name for each in Decision if seed % 2)):
+        yield
     assert groups or seed in (*UNFUSED, *NO_YARDSTICK), "nothing was fused"
 
 
@@ -73,17 +66,13 @@ def test_in_16_bits_on_hostile_data(seed):
 
 
 @pytest.mark.parametrize("seed", covering.cases(range(5000, 5310), lambda index, _: index < 1))
-def test_on_the_kernels(backend, seed, monkeypatch):
+def test_on_the_kernels(backend, seed):
     """In float32, a graph with a kink can miss float64's result by far, so lax's own error sets the scale."""
-    monkeypatch.setattr(borders, "_COPY_SWEEPS", 1e9)
-    monkeypatch.setattr(prices, "_CALL_US", -1e9 * (seed % 4 < 3))
-    if seed % 2 == 0:
-        monkeypatch.setattr(prices, "_LEAST_GAIN_US", -np.inf)
-        monkeypatch.setattr(pieces, "kernel_us", lambda *_: np.inf)
+    forced = ["strips", *["sweep"] * (seed % 4 < 3), *["prologue", "pieces"] * (seed % 2 == 0)]
     program, form = Program(seed, "float32"), form_of(seed)
     with jax.default_matmul_precision("highest"), jax.default_device(jax.devices("cpu")[0]):
         on_lax = results(program, form)
-        with running_on(backend, Pick()):
+        with running_on(backend, Pick()), always(*forced):
             got = results(program, form, jaxconv.accelerate)
         with jax.enable_x64():
             wanted = jax.tree.leaves(

@@ -9,12 +9,12 @@ import pytest
 from jax import lax
 
 import jaxconv
-from jaxconv.fusion.schedule import prices
 from tests import covering
 from tests.fuser.layers import (
     B,
     W,
     X,
+    always,
     assert_close,
     batch_norm,
     block,
@@ -29,8 +29,9 @@ from tests.harness import Pick, running_on
 
 
 @pytest.fixture(autouse=True)
-def any_price(monkeypatch):
-    monkeypatch.setattr(prices, "_CALL_US", -np.inf)
+def any_price():
+    with always("sweep"):
+        yield
 
 
 def centred(y):

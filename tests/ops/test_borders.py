@@ -10,9 +10,12 @@ import numpy as np
 import pytest
 
 import jaxconv
+from jaxconv.api import options
+from jaxconv.costs import Decision
 from jaxconv.ops import borders
 from jaxconv.planner import FAMILIES
 from tests import covering, oracle
+from tests.fuser.layers import always
 from tests.harness import Pick, draw, every_candidate, layer, running_on
 from tests.layers import showcase
 
@@ -75,6 +78,12 @@ def test_random_layers_with_each_pass_on_lax(seed, monkeypatch):
         assert_exact(jax.jit(partial(all_passes, case, modes))(*inputs), by_the_oracle(case, modes, *inputs))
 
 
+@pytest.fixture
+def strips():
+    with always("strips"):
+        yield
+
+
 class MainOn(Pick):
     """The strips are too thin for some families."""
 
@@ -84,8 +93,8 @@ class MainOn(Pick):
 
 
 @pytest.mark.parametrize("family", covering.cases(FAMILIES, lambda _, family: family in ("halo", "depthwise")))
-def test_every_family_adds_the_borders(backend, family, monkeypatch):
-    monkeypatch.setattr(borders, "_COPY_SWEEPS", 1e9)
+@pytest.mark.usefixtures("strips")
+def test_every_family_adds_the_borders(backend, family):
     case = showcase(family)
     case = replace(case, given=case.given | {"padding": [(2, 1), (1, 3), (1, 1)][: case.rank]})
     modes = [("reflect", "edge"), ("wrap", "wrap"), ("edge", "constant")][: case.rank]
@@ -97,14 +106,13 @@ def test_every_family_adds_the_borders(backend, family, monkeypatch):
         assert sum("border" in problem.summary for problem in pick.offered) == 2
 
 
-@pytest.mark.parametrize("sweeps", [0, 1e9])
+@pytest.mark.parametrize("verdict", ["never", "always"])
 @pytest.mark.parametrize("dtype", covering.every(3, ["bfloat16", "float32", "float64"]))
-def test_a_strided_layer_on_every_candidate(backend, dtype, sweeps, monkeypatch):
+def test_a_strided_layer_on_every_candidate(backend, dtype, verdict):
     """The windows tile its last axis, so the planner merges pixels there."""
-    monkeypatch.setattr(borders, "_COPY_SWEEPS", sweeps)
     case = layer(3, (9, 8), 8, 16, (3, 2), window_strides=(2, 2), padding=[(2, 2), (0, 0)])
     modes = [("wrap", "reflect"), ("edge", "edge")]
-    with jax.enable_x64(dtype == "float64"):
+    with jax.enable_x64(dtype == "float64"), options.changed(**{verdict: frozenset([Decision.STRIPS])}):
         inputs = draw(case, dtype, integers=True)
         program, _ = every_candidate(backend, partial(all_passes, case, modes), inputs, among=covering.two)
         for got in program(*inputs):
@@ -112,8 +120,8 @@ def test_a_strided_layer_on_every_candidate(backend, dtype, sweeps, monkeypatch)
 
 
 @pytest.mark.parametrize("axes", covering.every(2, [[0, None], [None, 0], [0, 0]]))
-def test_a_fused_layer_under_vmap_and_on_a_sharded_batch(axes, monkeypatch):
-    monkeypatch.setattr(borders, "_COPY_SWEEPS", 1e9)
+@pytest.mark.usefixtures("strips")
+def test_a_fused_layer_under_vmap_and_on_a_sharded_batch(axes):
     x, w, _ = draw(layer(4, (7,), 3, 5, (3,)), "float32", integers=True, maps=[axes])
     bias = np.float32(range(5))
 

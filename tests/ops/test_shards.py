@@ -15,13 +15,11 @@ from jax.sharding import AxisType
 import jaxconv
 from benchmarks import absent
 from jaxconv.fusion.read.readings import Reading
-from jaxconv.fusion.schedule import prices
-from jaxconv.fusion.simplify import pieces
-from jaxconv.ops import borders, lowering
+from jaxconv.ops import lowering
 from jaxconv.ops.division import Division
 from tests import covering
 from tests.fuser.graphs import FORMS, Program, form_of
-from tests.fuser.layers import assert_close
+from tests.fuser.layers import always, assert_close
 from tests.harness import Expectation, Pick, draw, layer, passes, running_on
 from tests.ops.sharded import elements
 from tests.plugin import needs_plugin
@@ -138,12 +136,8 @@ def test_any_geometry(seed, divided):
 
 @pytest.mark.emulated
 @pytest.mark.parametrize("seed", covering.cases(range(7000, 7200), lambda index, _: index < 3))
-def test_fused_sums_cover_all_shards(seed, divided, monkeypatch):
-    monkeypatch.setattr(pieces, "kernel_us", lambda *_: np.inf)
-    monkeypatch.setattr(borders, "_COPY_SWEEPS", 1e9)
-    monkeypatch.setattr(prices, "_XLA_FACTOR", 1e9)
-    monkeypatch.setattr(prices, "_LEAST_GAIN_US", -np.inf)
-    with jax.enable_x64(), divided(seed):
+def test_fused_sums_cover_all_shards(seed, divided):
+    with jax.enable_x64(), divided(seed), always("pieces", "strips", "epilogue", "sweep", "prologue"):
         program, form = Program(seed), FORMS[form_of(seed)]
         got, wanted = (jax.jit(form(program, wrap))(*program.arguments()) for wrap in (jaxconv.accelerate, lambda f: f))
     assert_close(got, wanted, 1e-10)

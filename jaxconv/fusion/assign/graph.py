@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -16,9 +17,12 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxconv.epilogue import Action
 from jaxconv.fusion.indexing import frames
+from jaxconv.fusion.indexing.spaces import Space
 from jaxconv.fusion.indexing.views import IrregularError, View
-from jaxconv.fusion.jaxprs.atoms import is_viewable, shape_of, type_of, variables
+from jaxconv.fusion.jaxprs.atoms import dtype_name, is_viewable, shape_of, type_of, variables
+from jaxconv.fusion.jaxprs.listing import Listing
 from jaxconv.fusion.jaxprs.pointwise import is_pointwise
+from jaxconv.fusion.jaxprs.primitives import name_of
 from jaxconv.ops.convolution import INSTANCES
 from jaxconv.ops.mesh import devices_of
 from jaxconv.ops.primitives import KINDS
@@ -39,7 +43,7 @@ class Role(Enum):
 
 @dataclass(eq=False)
 class Node:
-    """One value. `frame` places it in the result of the pass `framer`, which owns it if `is_owned`.
+    """One value. `frame` places it in a `space`, and if it `is_owned`, the pass that gives that space can compute it.
 
     A value that `is_free` follows from broadcasts alone, so it takes no memory. One that `is_double` has float64 in it.
     `depth` counts the equations through which it could be computed again.
@@ -52,7 +56,7 @@ class Node:
     role: Role = Role.OTHER
     turn: int = 0
     depth: int = 0
-    framer: "Node | None" = None
+    space: Space | None = None
     frame: View | None = None
     is_owned: bool = False
     is_free: bool = False
@@ -66,24 +70,22 @@ class Node:
     summed: View | None = None  # The frame of a sum's terms.
     base: "Node" = field(init=False)  # What it is a renaming of, or else itself.
 
-    def __post_init__(self) -> None:
-        self.base = self
+    name: str = field(init=False)  # That of its primitive.
 
-    @property
-    def name(self) -> str:
-        return self.equation.primitive.name if self.equation else ""
+    def __post_init__(self) -> None:
+        self.base, self.name = self, name_of(self.equation) if self.equation else ""
 
     @property
     def aval(self) -> Any:
         return self.atom.aval
 
-    @property
+    @cached_property
     def size(self) -> int:
         return prod(shape_of(self.atom))
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
-        return str(self.aval.dtype) in FLOATS
+        return dtype_name(self.atom) in FLOATS
 
     @property
     def is_float_cast(self) -> bool:
@@ -149,10 +151,18 @@ class Graph:
         self.entries.append(Entry(equation, inputs, outputs, index, turn, is_ours))
         if is_pass:
             (node,) = outputs
-            node.role, node.framer, node.frame, node.is_owned = Role.PASS, node, View.of(shape_of(node.atom)), True
+            node.role, node.is_owned = Role.PASS, True
+            node.space, node.frame = Space.of_result(equation, turn), View.of(shape_of(node.atom))
         elif len(outputs) == 1 and is_viewable(outputs[0].atom):
             _assign(outputs[0], equation)
         return outputs
+
+    def __str__(self) -> str:
+        def remark(node: Node) -> str:
+            return f"turn {node.turn}" + f", {node.role.name.lower()}, owned" * node.is_owned
+
+        listing = Listing()
+        return "\n".join(listing.equation(each.equation, ", ".join(map(remark, each.outputs))) for each in self.entries)
 
 
 def framed_inputs(node: Node, frame: View) -> list[tuple[Node, View]]:
@@ -198,7 +208,7 @@ def _turns(equations: Sequence[JaxprEqn]) -> dict[Var, int]:
 
 
 def _is_double(atom: Any) -> bool:
-    return str(getattr(atom.aval, "dtype", None)) == "float64"
+    return dtype_name(atom) == "float64"
 
 
 def _assign(node: Node, equation: JaxprEqn) -> None:
@@ -207,7 +217,7 @@ def _assign(node: Node, equation: JaxprEqn) -> None:
         node.role, node.base, node.is_free = Role.RENAMING, source.base, source.is_free
         if source.frame:
             with suppress(IrregularError):
-                node.frame, node.framer = step.forth(source.frame), source.framer
+                node.frame, node.space = step.forth(source.frame), source.space
                 node.is_owned = source.is_owned
     elif node.name == "broadcast_in_dim" and len(node.inputs) == 1:
         node.role, node.is_free = Role.BROADCAST, True
@@ -216,7 +226,7 @@ def _assign(node: Node, equation: JaxprEqn) -> None:
         node.is_double |= any(each.is_double for each in node.inputs)
         framed = [each for each in node.inputs if each.frame and each.size == node.size]
         if last := max(framed, key=lambda each: (each.turn, each.is_owned), default=None):
-            node.frame, node.framer = last.frame, last.framer
+            node.frame, node.space = last.frame, last.space
             node.is_owned = last.turn == node.turn and _is_owned(node, last)
     else:
         return
@@ -229,12 +239,12 @@ def _assign(node: Node, equation: JaxprEqn) -> None:
 
 def _is_owned(node: Node, last: Node) -> bool:
     """In shard_map, the value must also vary over the same devices as the pass's result."""
-    assert last.framer
+    assert last.space
     assert last.frame
 
     def is_ready(each: Node) -> bool:
         is_alike = each.frame and each.size == node.size and frames.are_alike(each.frame, last.frame)  # type: ignore[arg-type]
         return each.turn < node.turn or bool(each.is_owned and is_alike and not each.base.ends_chain)
 
-    fits = last.framer.is_double or not node.is_double
-    return fits and node.aval.mat == last.framer.aval.mat and all(map(is_ready, node.inputs))
+    fits = last.space.aval.dtype == "float64" or not node.is_double
+    return fits and node.aval.mat == last.space.aval.mat and all(map(is_ready, node.inputs))

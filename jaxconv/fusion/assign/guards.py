@@ -11,8 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from jaxconv.fusion.assign.graph import Entry, Node, Role
-from jaxconv.fusion.jaxprs.bodies import primitives_in
-from jaxconv.fusion.jaxprs.pointwise import SENSITIVE
+from jaxconv.fusion.jaxprs.primitives import Trait, has_trait
 
 
 def guarded(entries: Sequence[Entry]) -> set[Node]:
@@ -32,5 +31,5 @@ def _sensitive_inputs(node: Node) -> list[Node]:
     assert node.equation
     if node.name == "div":
         return [each for each in node.sources if each is node.inputs[1].base]
-    names = primitives_in(node.equation.params) or {node.name}
-    return [] if SENSITIVE.isdisjoint(names) or node.equation.params.get("y", -1) >= 0 else node.sources
+    is_sensitive = has_trait(node.equation, Trait.SENSITIVE) and node.equation.params.get("y", -1) < 0
+    return node.sources if is_sensitive else []

@@ -12,10 +12,8 @@ from jax.extend.core import JaxprEqn, Var
 from jaxconv.fusion.assign.graph import Entry, Node, Role
 from jaxconv.fusion.jaxprs.atoms import is_viewable, type_of, variables
 from jaxconv.fusion.jaxprs.bodies import primitives_in
-from jaxconv.fusion.jaxprs.equations import POINTWISE
+from jaxconv.fusion.jaxprs.primitives import Kind, Trait, row_of, traits_in
 from jaxconv.ops.primitives import KINDS
-
-_EXACT = "abs and broadcast_in_dim copy eq ge gt jit le lt max min name ne neg not or pvary select_n stop_gradient"
 
 
 def fed_back(equations: Sequence[JaxprEqn]) -> dict[Var, int]:
@@ -24,7 +22,7 @@ def fed_back(equations: Sequence[JaxprEqn]) -> dict[Var, int]:
     for equation in reversed(equations):
         if equation.primitive not in KINDS and equation.primitive.name != "dot_general":
             sizes = [reach.get(each, 0) for each in equation.outvars]
-            if equation.primitive.name in POINTWISE or primitives_in(equation.params):
+            if row_of(equation).kind is Kind.POINTWISE or _is_broadcast_or_call(equation):
                 sizes += [type_of(each).size for each in equation.outvars if is_viewable(each)]
             reach.update({each: max([reach.get(each, 0), *sizes]) for each in variables(equation.invars)})
     return reach
@@ -35,7 +33,7 @@ def rounds(node: Node) -> bool:
     if node.role is not Role.POINTWISE or node.is_free or not node.is_float or node.aval.dtype.itemsize > 2:
         return False
     assert node.equation
-    return not (primitives_in(node.equation.params) or {node.name}) <= {*_EXACT.split()}
+    return not all(Trait.EXACT in each for each in traits_in(node.equation))
 
 
 def computed_once(entries: Sequence[Entry]) -> set[Node]:
@@ -52,6 +50,10 @@ def computed_once(entries: Sequence[Entry]) -> set[Node]:
             seen.add((node, is_shared))
             todo += [(each, is_shared) for each in node.sources if each.turn == node.turn]
     return found
+
+
+def _is_broadcast_or_call(equation: JaxprEqn) -> bool:
+    return equation.primitive.name == "broadcast_in_dim" or bool(primitives_in(equation.params))
 
 
 def _is_renaming(entry: Entry) -> bool:

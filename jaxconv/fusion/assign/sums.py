@@ -112,13 +112,12 @@ class _Sums:
         *,
         is_statistic: bool,
     ) -> None:
-        assert value.framer
-        assert value.framer.equation
+        assert value.space
         self.graph, self.affine, self.value, self.known = graph, affine, value, known
         self.is_statistic, self.is_gradient = is_statistic, is_transposed(place.source_info.name_stack)
         self.tried: set[Hashable] = set()
-        self.place = value.framer.equation.replace(source_info=place.source_info)
-        instances, result = len(self.place.params["convolution"].mapped), value.framer.aval
+        self.place = value.space.place.replace(source_info=place.source_info)
+        instances, result = value.space.instances, value.space.aval
         self.batch, self.example = (
             Axes(result.shape, instances, wide(result.dtype), per_example) for per_example in (False, True)
         )
@@ -238,10 +237,10 @@ class _Sums:
         return self._call(totals.in_shape, (frame, axes), node) if is_kept else None
 
     def _is_owned(self, node: Node, frame: View) -> bool:
-        if not (node.is_owned and node.frame and node.framer and node.framer.equation and node.is_float):
+        if not (node.is_owned and node.frame and node.space and node.is_float):
             return False
-        is_alike = frames.are_alike(node.frame, frame) and wide(node.framer.aval.dtype) == self.batch.dtype
-        return is_alike and len(node.framer.equation.params["convolution"].mapped) == self.batch.instances
+        is_alike = frames.are_alike(node.frame, frame) and wide(node.space.aval.dtype) == self.batch.dtype
+        return is_alike and node.space.instances == self.batch.instances
 
     def _sink(self, node: Node, action: Action, axes: Axes) -> Node:
         assert node.frame
@@ -250,10 +249,10 @@ class _Sums:
         return sink
 
     def _sum(self, node: Node, frame: View, action: Action, axes: Axes) -> Node:
-        key, framer = (node, frame.factors, axes, action), self.value.framer
+        key, space = (node, frame.factors, axes, action), self.value.space
         result = self.known[key] = self.known.get(key) or self._call(totals.pixel_sum, (frame, axes, action), node)
         result.role, result.action, result.per_example = Role.SUM, action, axes.per_example
-        result.summed, result.framer, result.halvings = frame, result.framer or framer, axes.halvings_for(action)
+        result.summed, result.space, result.halvings = frame, result.space or space, axes.halvings_for(action)
         result.is_statistic |= self.is_statistic
         return result
 

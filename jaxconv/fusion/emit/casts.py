@@ -4,12 +4,12 @@ from collections.abc import Container, Sequence
 from functools import partial
 from typing import Any
 
-from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxconv.fusion.indexing.frames import renaming
 from jaxconv.fusion.jaxprs.atoms import is_viewable, placement, type_of
-from jaxconv.fusion.jaxprs.equations import Readers, readers_of
+from jaxconv.fusion.jaxprs.equations import Program, Readers, readers_of
+from jaxconv.fusion.jaxprs.primitives import name_of
 from jaxconv.fusion.jaxprs.splicing import separately
 from jaxconv.kernels.casts.launch import MOST_CASTS
 from jaxconv.ops import group
@@ -21,10 +21,9 @@ _FEWEST = 4  # A call of ours costs the host as much as a few kernels of XLA's.
 _MOST_ELEMENTS = 2**23  # Of one call, which makes its results before they are all needed.
 
 
-def with_casts_joined(
-    equations: list[JaxprEqn], results: Sequence[Any], constants: Container[Var], options: Options
-) -> list[JaxprEqn]:
+def with_casts_joined(program: Program, constants: Container[Var], options: Options) -> Program:
     """Each call stands where the first of its casts did. XLA casts the `constants` as it compiles."""
+    equations, results = program
     readers, made = readers_of(equations, results), {value for each in equations for value in each.outvars}
     batches: list[list[JaxprEqn]] = [[]]
     casts = (each for each in equations if _is_joinable(each, made) and each.invars[0] not in constants)
@@ -36,12 +35,13 @@ def with_casts_joined(
     replaced: dict[Var, list[JaxprEqn]] = {}
     for first, *others in (each for each in batches if len(each) >= _FEWEST):
         replaced |= {each.outvars[0]: [] for each in others} | {first.outvars[0]: [_joined([first, *others], options)]}
-    return [new for each in equations for new in replaced.get(each.outvars[0] if each.outvars else None, [each])]  # type: ignore[arg-type]
+    written = (replaced.get(each.outvars[0], [each]) if each.outvars else [each] for each in equations)
+    return Program([each for own in written for each in own], results)
 
 
 def _is_joinable(equation: JaxprEqn, made: set[Var]) -> bool:
     """XLA takes the cast of a value that the program makes into the kernel that makes it."""
-    if equation.primitive is not lax.convert_element_type_p or not is_viewable(source := equation.invars[0]):
+    if name_of(equation) != "convert_element_type" or not is_viewable(source := equation.invars[0]):
         return False
     old, new = type_of(source), type_of(equation.outvars[0])
     is_narrowing = old.dtype == "float32" and new.dtype.name in ("bfloat16", "float16") and not new.weak_type

@@ -1,7 +1,7 @@
-"""A pass and all that its epilogue and prologues took in, or a sweep, as one equation."""
+"""Writes each call of a schedule as equations."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -9,89 +9,44 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from jaxconv.epilogue import Action, Epilogue, Prologue, Sink
-from jaxconv.fusion.assign.graph import Entry, Node
+from jaxconv.epilogue import Action, Epilogue, Sink
+from jaxconv.fusion.assign.graph import Node
 from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.views import View
-from jaxconv.fusion.jaxprs.splicing import here, typed_like
-from jaxconv.fusion.schedule.expressions import Leaf, Record
-from jaxconv.fusion.schedule.sweeps import SweepRecord, sweep_filter
+from jaxconv.fusion.jaxprs.equations import Program
+from jaxconv.fusion.jaxprs.splicing import here, renamed, typed_like
+from jaxconv.fusion.schedule.calls import Call, sweep_filter
+from jaxconv.fusion.schedule.expressions import Leaf
+from jaxconv.fusion.schedule.steps import Placed, Schedule
 from jaxconv.ops import group
-from jaxconv.ops.convolution import Convolution
 from jaxconv.ops.epilogue import merged
 from jaxconv.ops.fused import Fusion
 from jaxconv.ops.primitives import KINDS
 from jaxconv.ops.widths import evaluated
-from jaxconv.problem import Pass, Problem
 
 _CAN_FAIL = ("log", "log1p", "power", "rsqrt", "sqrt")
 
 
-@dataclass(eq=False)
-class PassCall:
-    """A pass with its epilogue, if it has one, and with a prologue for the operands that have these indices."""
+def emitted(schedule: Schedule) -> Program:
+    """Each fused call becomes a `group`, which also holds the equations that it replaced."""
+    equations, names = list[JaxprEqn](), dict[Var, Any]()
 
-    entry: Entry
-    record: Record | None = None
-    prologues: dict[int, SweepRecord] = field(default_factory=dict)
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [each if isinstance(each, Literal) else names.get(each, each) for each in atoms]
 
-    @property
-    def kind(self) -> Pass:
-        return KINDS[self.entry.equation.primitive]
-
-    @property
-    def outputs(self) -> Sequence[Node]:
-        return self.record.outputs if self.record else self.entry.outputs
-
-    @property
-    def convolution(self) -> Convolution:
-        own = self.record.convolution if self.record else self.entry.equation.params["convolution"]
-        prologues = (Prologue(self.kind.operands[i], self.prologues[i].epilogue) for i in sorted(self.prologues))
-        return replace(own, prologues=tuple(prologues))
-
-    @property
-    def problem(self) -> Problem:
-        operands = [each.aval for each in self.entry.inputs]
-        return self.convolution.problem(self.kind, operands, self.entry.outputs[0].aval.dtype)
-
-    def group(self) -> "Grouped":
-        (result,), record = self.entry.outputs, self.record
-        prologues = [self.prologues[index] for index in sorted(self.prologues)]
-        inputs: list[Leaf | Node] = [*self.entry.inputs, *(record.leaves if record else ())]
-        replaced = [result, *(record.replaced if record else ())]
-        for index in sorted(self.prologues):
-            inputs[index], *leaves = self.prologues[index].inputs
-            inputs += leaves
-            replaced += [*self.prologues[index].replaced, *_renamings(self.entry.inputs[index])]
-        fusion = Fusion(self.kind, replace(self.convolution, spent=record.spent if record else ()), result.aval.dtype)
-        epilogues = [each.epilogue for each in (record, *prologues) if each]
-        return _grouped(result, fusion, inputs, replaced, record, epilogues)
-
-
-@dataclass(eq=False)
-class SweepCall:
-    """It has no record once all its results have become prologues. It starts after those it `waits_for`."""
-
-    record: SweepRecord | None
-    waits_for: Sequence[Node] = ()
-
-    def group(self) -> "Grouped":
-        assert self.record
-        record, framer = self.record, self.record.outputs[0].framer
-        assert framer
-        convolution = replace(record.convolution, spent=record.spent)
-        fusion = Fusion(Pass.FORWARD, convolution, record.inputs[0].node.aval.dtype)
-        return _grouped(framer, fusion, record.inputs, [*record.replaced], record, [record.epilogue])
-
-
-class Grouped(NamedTuple):
-    """A jaxpr that gives the `outputs` from the `inputs`."""
-
-    jaxpr: Any
-    inputs: list[Node]
-    outputs: list[Node]
+    for step in schedule.steps:
+        if not isinstance(step, Placed):
+            equations.append(step.replace(invars=read(step.invars)))
+        elif (call := step.call).entry and not (call.expression or call.prologues):
+            equations.append(call.entry.equation.replace(invars=read(step.invars), outvars=step.outvars))
+        else:
+            assert call.place.equation
+            own, results = renamed(_grouped(call, step.spent), read(step.invars), call.place.equation)
+            equations += own
+            names.update(zip(step.outvars, results, strict=True))
+    return Program(equations, read(schedule.results))
 
 
 class Result(NamedTuple):
@@ -143,23 +98,22 @@ def _renamings(node: Node) -> list[Node]:
     return [] if node is node.base else [node, *_renamings(node.inputs[0])]
 
 
-def _grouped(
-    place: Node,
-    fusion: Fusion,
-    inputs: Sequence[Leaf | Node],
-    replaced: Sequence[Node],
-    record: Record | None,
-    epilogues: Sequence[Epilogue],
-) -> Grouped:
-    """`place` is the pass, or the one that frames a sweep. Without a `record`, its result is the only output."""
-    assert place.equation
-    outputs, nodes = record.outputs if record else [place], [e.node if isinstance(e, Leaf) else e for e in inputs]
+def _grouped(call: Call, spent: Sequence[int]) -> Any:
+    """A jaxpr that gives the call's outputs from its operands."""
+    expression, inputs, outputs = call.expression, call.inputs, call.outputs
+    replaced = [*(call.entry.outputs if call.entry else ()), *(expression.replaced if expression else ())]
+    for index, prologue in call.prologues.items():
+        assert call.entry
+        replaced += [*prologue.replaced, *_renamings(call.entry.inputs[index])]
+    spent = tuple(index + (index > 0 and not call.entry) for index in spent)  # A sweep gets a filter.
+    fusion = Fusion(call.kind, replace(call.convolution, spent=spent), call.result.aval.dtype)
     results = (
         Result(index, node.frame, Sink(node.action, 0, per_example=node.per_example, halvings=node.halvings))
-        for index, node in zip(record.places if record else (), outputs, strict=False)
+        for index, node in zip(expression.places if expression else (), outputs, strict=False)
     )
     leaves = ((each.frame, each.axes) if isinstance(each, Leaf) else None for each in inputs)
     fused, written = Group(fusion, tuple(leaves), tuple(results)), partial(_as_written, inputs, replaced, outputs)
+    epilogues = [each.epilogue for each in (expression, *call.prologues.values()) if each]
 
     def run(*arrays: jax.Array) -> list[jax.Array]:
         arrays = tuple(map(here, arrays))
@@ -171,8 +125,8 @@ def _grouped(
             _checked(*results)
         return [typed_like(each, node.aval) for each, node in zip(results, outputs, strict=True)]
 
-    with place.equation.ctx.manager, jax.disable_jit(False):
-        return Grouped(jax.make_jaxpr(run)(*(each.aval for each in nodes)).jaxpr, nodes, outputs)
+    with (call.entry.equation if call.entry else call.space.place).ctx.manager, jax.disable_jit(False):
+        return jax.make_jaxpr(run)(*(each.aval for each in call.operands)).jaxpr
 
 
 def _can_fail(epilogue: Epilogue) -> bool:

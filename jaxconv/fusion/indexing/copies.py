@@ -13,6 +13,7 @@ from jaxconv.fusion.indexing.views import Factor, IrregularError, View
 from jaxconv.fusion.jaxprs.atoms import shape_of
 from jaxconv.fusion.jaxprs.constants import Constants
 from jaxconv.fusion.jaxprs.equations import Readers
+from jaxconv.fusion.jaxprs.primitives import name_of
 from jaxconv.ops.convolution import Convolution
 from jaxconv.ops.fills import ZERO, Fill
 
@@ -110,7 +111,7 @@ class Copies:
 
     def before(self, copy: Copy, equation: JaxprEqn) -> Link:
         """From the equation's result to what that is a copy of."""
-        name, given, value = equation.primitive.name, equation.params, equation.invars[0]
+        name, given, value = name_of(equation), equation.params, equation.invars[0]
         if step := renaming(equation):
             return Link(value, replace(copy, frame=step.back(copy.frame)), is_renaming=True)
         if name == "pad" and self._constants.is_zero(equation.invars[1]):
@@ -123,7 +124,7 @@ class Copies:
 
     def after(self, copy: Copy, equation: JaxprEqn, value: Var) -> Link:
         """From the equation's operand `value` to its sum."""
-        name, given, result = equation.primitive.name, equation.params, equation.outvars[0]
+        name, given, result = name_of(equation), equation.params, equation.outvars[0]
         if step := renaming(equation):
             return Link(result, replace(copy, frame=step.forth(copy.frame)), is_renaming=True)
         if name == "pad" and value is equation.invars[0]:

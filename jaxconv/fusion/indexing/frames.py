@@ -17,6 +17,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxconv.fusion.indexing.views import Factor, Step, View, step_of
 from jaxconv.fusion.jaxprs.atoms import is_viewable, shape_of, type_of
+from jaxconv.fusion.jaxprs.primitives import name_of
 
 _MOST_ADDITIONS = 16
 
@@ -26,10 +27,10 @@ def renaming(equation: JaxprEqn) -> Step | None:
 
     On a mesh with explicit axes, our passes have a `reshard` on both sides, which changes only the type of the axes.
     """
-    if equation.primitive.name == "reshard" and is_viewable(equation.invars[0]):
+    if name_of(equation) == "reshard" and is_viewable(equation.invars[0]):
         old, new = (type_of(atom).sharding.mesh for atom in (*equation.invars, *equation.outvars))
         return Step(lambda view: view, lambda view: view) if old != new else None
-    return None if equation.primitive.name == "rev" else step_of(equation)
+    return None if name_of(equation) == "rev" else step_of(equation)
 
 
 def of_operand(frame: View, equation: JaxprEqn, index: int = 0) -> View:

@@ -16,6 +16,7 @@ from jaxconv.fusion.indexing.views import IrregularError
 from jaxconv.fusion.jaxprs.atoms import is_viewable, placement, shape_of
 from jaxconv.fusion.jaxprs.constants import Constants
 from jaxconv.fusion.jaxprs.equations import Readers
+from jaxconv.fusion.jaxprs.primitives import name_of
 from jaxconv.ops.fills import ZERO
 
 _MOST_EQUATIONS, _LONGEST_AXIS = 64, 2**22
@@ -41,9 +42,9 @@ class Selections:
     def before(self, equation: JaxprEqn) -> Selection:
         """The one that gives the equation's result."""
         large = equation.outvars[0]
-        if equation.primitive.name == "gather":
+        if name_of(equation) == "gather":
             return self._indexed(equation, equation.invars[0], large)
-        if equation.primitive.name != "concatenate":
+        if name_of(equation) != "concatenate":
             raise IrregularError
         lines = _Lines(large, equation.params["dimension"])
         for _ in range(_MOST_EQUATIONS):
@@ -60,10 +61,10 @@ class Selections:
 
     def after(self, equation: JaxprEqn, large: Var) -> Selection:
         """The one whose transpose starts with this reader of the large value."""
-        is_scatter = equation.primitive.name == "scatter-add" and large is equation.invars[2]
+        is_scatter = name_of(equation) == "scatter-add" and large is equation.invars[2]
         if is_scatter and self._constants.is_zero(equation.invars[0]):
             return self._indexed(equation, equation.outvars[0], large)
-        if equation.primitive.name != "split":
+        if name_of(equation) != "split":
             raise IrregularError
         lines, unread, between = _Lines(large, equation.params["axis"]), {large: [equation]}, list[Var]()
         for _ in range(_MOST_EQUATIONS):
@@ -89,9 +90,9 @@ class Selections:
         if any(placement(equation)):
             raise IrregularError
         for index, atom in enumerate(equation.invars):
-            is_further = equation.primitive.name in ("pad", "concatenate", "add_any")
+            is_further = name_of(equation) in ("pad", "concatenate", "add_any")
             if not (is_further and self._constants.is_zero(atom)):
-                if not isinstance(atom, Var) or (equation.primitive.name == "pad" and index):
+                if not isinstance(atom, Var) or (name_of(equation) == "pad" and index):
                     raise IrregularError
                 yield index, atom
 
@@ -159,7 +160,7 @@ class _Lines:
 
 def _move(equation: JaxprEqn, operand: int, result: int, *, is_back: bool) -> tuple[list[tuple[int, ...]], _Move]:
     """The shapes of that operand and that result, with one rank, and the way between them. Axis -1 moves nothing."""
-    name, given = equation.primitive.name, equation.params
+    name, given = name_of(equation), equation.params
     old, new = shape_of(equation.invars[operand]), shape_of(equation.outvars[result])
     if not all(isinstance(size, int) for size in (*old, *new)):
         raise IrregularError
@@ -190,7 +191,7 @@ def _move(equation: JaxprEqn, operand: int, result: int, *, is_back: bool) -> tu
 
 def _shifts(equation: JaxprEqn, operand: int, result: int) -> Mapping[int, int]:
     """How much further along each axis an element is in the result."""
-    name, given = equation.primitive.name, equation.params
+    name, given = name_of(equation), equation.params
     if name == "slice" and max(given["strides"] or [1]) == 1:
         return {axis: -int(start) for axis, start in enumerate(given["start_indices"])}
     if name == "pad" and not any(gap for _, _, gap in given["padding_config"]):

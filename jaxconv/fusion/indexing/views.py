@@ -12,6 +12,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxconv.fusion.jaxprs.atoms import is_viewable, shape_of
+from jaxconv.fusion.jaxprs.primitives import Trait, row_of
 
 
 class Factor(NamedTuple):
@@ -137,7 +138,7 @@ class Step(NamedTuple):
 def step_of(equation: JaxprEqn) -> Step | None:
     """It is None unless the equation only renames the elements of its one operand."""
     name, parameters = equation.primitive.name, equation.params
-    if name not in ("transpose", "rev", "reshape", "squeeze", "broadcast_in_dim", "reduce_sum"):
+    if Trait.RENAMES not in row_of(equation).traits:
         return None
     if not all(map(is_viewable, (equation.invars[0], *equation.outvars))):
         return None

@@ -1,6 +1,7 @@
 """Questions about one value of a jaxpr, which JAX calls an atom: a variable or a literal."""
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 from jax.extend.core import JaxprEqn, Literal, Var
@@ -12,6 +13,14 @@ def type_of(atom: Any) -> Any:
 
 def shape_of(atom: Any) -> tuple[int, ...]:
     return atom.aval.shape
+
+
+def dtype_name(atom: Any) -> str:
+    """A token has no type, and so no name."""
+    return _name(getattr(atom.aval, "dtype", ""))
+
+
+_name = cache(str)  # NumPy takes microseconds for it.
 
 
 def bytes_of(atom: Any) -> int:

@@ -1,34 +1,17 @@
 """Works out the values that follow from constants by the little arithmetic that indices take."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from math import prod
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxconv.fusion.jaxprs.atoms import shape_of, type_of
+from jaxconv.fusion.jaxprs.primitives import ROWS, name_of, row_of
 
 _MOST_INDICES, _LONGEST_CHAIN = 2**22, 40
-_ON_NUMBERS: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": lambda a, b: (a - np.fmod(a, b)) // b if jnp.issubdtype(a.dtype, np.integer) else a / b,
-    "rem": np.fmod,
-    "abs": np.abs,
-    "max": np.maximum,
-    "min": np.minimum,
-    "floor": np.floor,
-    "lt": np.less,
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "and": np.bitwise_and,
-    "select_n": lambda which, *cases: np.choose(which, cases),
-    **dict.fromkeys(("convert_element_type", "reshape", "squeeze", "pvary", "reshard"), lambda a: a),
-}
 
 
 class Constants:
@@ -45,7 +28,7 @@ class Constants:
 
     def is_zero(self, atom: Any) -> bool:
         while not isinstance(atom, Literal) and (maker := self._makers.get(atom)) and prod(shape_of(atom)) > 1:
-            if maker.primitive.name not in ("broadcast_in_dim", "pvary"):
+            if name_of(maker) not in ("broadcast_in_dim", "pvary"):
                 return False
             atom = maker.invars[0]
         return (numbers := self.of(atom)) is not None and not numbers.any()
@@ -54,10 +37,10 @@ class Constants:
         equation, aval = self._makers.get(variable), type_of(variable)
         if not equation or not all(isinstance(size, int) for size in aval.shape) or aval.size > _MOST_INDICES:
             return None
-        if equation.primitive is lax.iota_p and aval.ndim == 1:
+        if name_of(equation) == "iota" and aval.ndim == 1:
             return np.arange(aval.size).astype(aval.dtype)
-        is_renamed = equation.primitive.name == "broadcast_in_dim" and prod(shape_of(equation.invars[0])) == aval.size
-        function = _ON_NUMBERS.get("reshape" if is_renamed else equation.primitive.name)
+        is_renamed = name_of(equation) == "broadcast_in_dim" and prod(shape_of(equation.invars[0])) == aval.size
+        function = (ROWS["reshape"] if is_renamed else row_of(equation)).on_numbers
         if not function or aval.size != max(aval.shape, default=1):
             return None
         inputs = [self.of(each, depth) for each in equation.invars]

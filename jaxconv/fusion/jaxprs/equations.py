@@ -1,29 +1,27 @@
 """One list of equations, with calls inlined, equal equations merged and dead ones dropped."""
 
+import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
 from jaxconv.fusion.jaxprs.atoms import placement, variables
-from jaxconv.ops.primitives import KINDS
+from jaxconv.fusion.jaxprs.primitives import is_pure
 
-_POINTWISE = """
-    abs add add_any and broadcast_in_dim clamp convert_element_type copy cos div eq erf erfc exp expm1 ge gt integer_pow
-    le log log1p logistic lt max min mul ne neg not one_minus_square or pow reduce_precision rsqrt select_n sign sin
-    sqrt square sub tanh xor
-"""
-_OTHERS = (
-    "concatenate conv_general_dilated floor gather iota pad reduce_max reduce_min reduce_sum reshape rev slice squeeze "
-    "transpose"
-)
-POINTWISE = frozenset(_POINTWISE.split())
-# Only these may be merged or dropped. `rng_uniform`, callbacks and foreign calls declare no effect, yet are not pure.
-PURE = POINTWISE | frozenset(_OTHERS.split()) | {each.name for each in KINDS}
+_PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 
 Readers = dict[Var, list[JaxprEqn | None]]  # None stands for the caller.
+
+
+class Program(NamedTuple):
+    """What goes from one stage to the next: equations in order, and the atoms that the caller gets."""
+
+    equations: list[JaxprEqn]
+    results: list[Any]
 
 
 class Equations:
@@ -45,15 +43,18 @@ class Equations:
         equation = equation.replace(invars=self.read(equation.invars))
         if self.inlines and _is_plain_call(equation):
             source = equation.source_info
-            source = source.replace(name_stack=source.name_stack.extend(f"jit({equation.params['name']})"))
+            if not is_ours(equation):
+                source = source.replace(name_stack=source.name_stack.extend(f"jit({equation.params['name']})"))
             self.replace(equation.outvars, self.inline(equation.params["jaxpr"].jaxpr, equation.invars, source))
-        elif (
-            equation.primitive.name not in PURE
-            or (first := self._known.setdefault(_key(equation), equation)) is equation
-        ):
+        elif not is_pure(equation) or (first := self._known.setdefault(_key(equation), equation)) is equation:
             self.list.append(equation)
         else:
             self.replace(equation.outvars, first.outvars)
+
+    def program(self, results: Iterable[Any]) -> Program:
+        """What has been collected, as far as these results need it."""
+        atoms = self.read(results)
+        return Program(leading_to(self.list, atoms), atoms)
 
     def inline(self, jaxpr: Any, inputs: Sequence[Any], source: Any) -> list[Any]:
         """Adds a copy of the jaxpr's equations as if called from `source`, and returns its results."""
@@ -75,7 +76,7 @@ def leading_to(equations: Sequence[JaxprEqn], results: Iterable[Any]) -> list[Ja
     """The equations, less the pure ones that nothing needs."""
     needed, kept = set(variables(results)), []
     for equation in reversed(equations):
-        if equation.primitive.name not in PURE or not needed.isdisjoint(equation.outvars):
+        if not is_pure(equation) or not needed.isdisjoint(equation.outvars):
             needed.update(variables(equation.invars))
             kept.append(equation)
     return kept[::-1]
@@ -97,6 +98,11 @@ def readers_of(equations: Sequence[JaxprEqn], results: Sequence[Any]) -> Readers
         for variable in variables(atoms):
             readers[variable].append(reader)
     return readers
+
+
+def is_ours(call: JaxprEqn) -> bool:
+    """Whether it is a `jit` of one of our own functions, whose names mean nothing to users."""
+    return (call.params["jaxpr"].jaxpr.debug_info.func_filename or "").startswith(_PACKAGE)
 
 
 def _is_plain_call(equation: JaxprEqn) -> bool:

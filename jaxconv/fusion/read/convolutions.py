@@ -9,7 +9,8 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxconv.fusion.indexing.views import IrregularError, View, Views, step_of
 from jaxconv.fusion.jaxprs.atoms import is_viewable, shape_of, variables
-from jaxconv.fusion.jaxprs.equations import POINTWISE, Equations, Readers, leading_to, readers_of
+from jaxconv.fusion.jaxprs.equations import Equations, Program, Readers, leading_to, readers_of
+from jaxconv.fusion.jaxprs.primitives import Kind, name_of, row_of
 from jaxconv.fusion.jaxprs.scopes import options_at
 from jaxconv.fusion.read.readings import Seen
 from jaxconv.fusion.read.replacement import Replacement, is_transposed
@@ -18,15 +19,10 @@ from jaxconv.ops.convolution import Options
 from jaxconv.ops.limits import TooLargeError
 from jaxconv.ops.primitives import PRIMITIVES
 
-# Activations such as ReLU are custom calls.
-_KEEP_LAYOUT = POINTWISE | {"custom_jvp_call", "custom_vjp_call", "jit"}
 
-
-def with_passes(
-    equations: Sequence[JaxprEqn], results: Sequence[Any], options: Options, is_gradient: bool
-) -> tuple[list[JaxprEqn], list[Any]]:
-    """Returns the new equations and results. With `is_gradient`, differentiation wrote them all."""
-    equations = _with_views_before_sums(equations, results)
+def with_passes(program: Program, options: Options, is_gradient: bool) -> Program:
+    """With `is_gradient`, differentiation wrote all of the program."""
+    equations, results = _with_views_before_sums(*program), program.results
     readers = readers_of(equations, results)
     written, views, absorbed = Equations(inlines=False), Views(), set[Var]()
 
@@ -50,7 +46,7 @@ def with_passes(
 
     for equation in equations:
         count = len(written.list)
-        if equation.primitive is lax.conv_general_dilated_p:
+        if name_of(equation) == lax.conv_general_dilated_p.name:
             own = options_at(equation, options)
             try:
                 replace(equation, own)
@@ -61,11 +57,16 @@ def with_passes(
         elif absorbed.isdisjoint(equation.outvars):
             written.add(equation)
         for added in written.list[count:]:
-            views.follow(added, is_pointwise=added.primitive.name in _KEEP_LAYOUT)
+            views.follow(added, is_pointwise=_keeps_layout(added))
             if added.primitive in PRIMITIVES.values():
                 views.note_made(filter(is_viewable, added.invars))
-    results = written.read(results)
-    return leading_to(written.list, results), results
+    return written.program(results)
+
+
+def _keeps_layout(equation: JaxprEqn) -> bool:
+    """XLA lays out the result of such an equation like its operands. Activations such as ReLU are calls."""
+    kind = row_of(equation).kind
+    return kind in (Kind.POINTWISE, Kind.CALL) or name_of(equation) in ("custom_vjp_call", "broadcast_in_dim")
 
 
 def _with_views_before_sums(equations: Sequence[JaxprEqn], results: Sequence[Any]) -> list[JaxprEqn]:

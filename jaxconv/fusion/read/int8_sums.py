@@ -4,7 +4,7 @@ Epilogues compute in floats, so the rescale that follows can then be one. Views 
 arithmetic: float32 holds a sum exactly only up to 2**24, and a bias that cancels most of it would show the loss.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,16 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxconv.fusion.indexing.views import step_of
 from jaxconv.fusion.jaxprs.atoms import type_of, variables
-from jaxconv.fusion.jaxprs.equations import leading_to, readers_of, retyped
+from jaxconv.fusion.jaxprs.equations import Program, leading_to, readers_of, retyped
 
 _FLOAT = np.dtype("float32")
 
 
-def with_float_sums(equations: Sequence[JaxprEqn], results: Sequence[Any], fused: Container[Var]) -> Sequence[JaxprEqn]:
+def with_float_sums(program: Program, fused: Container[Var]) -> Program:
     """`fused` has the results of the convolutions that may change."""
+    equations, results = program
     if not any(map(_gives_sums, equations)):
-        return equations
+        return program
     readers, makers = readers_of(equations, results), dict[Any, JaxprEqn]()
     written: list[JaxprEqn] = []
     for equation in equations:
@@ -38,7 +39,7 @@ def with_float_sums(equations: Sequence[JaxprEqn], results: Sequence[Any], fused
         elif gives_sums and len(readers[equation.outvars[0]]) == 1:
             makers[equation.outvars[0]] = equation
         written.append(equation)
-    return leading_to(written, results)
+    return Program(leading_to(written, results), results)
 
 
 def _gives_sums(equation: JaxprEqn) -> bool:

@@ -17,10 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxconv import planner
+from jaxconv.costs import Costs
 from jaxconv.fusion.indexing.views import IrregularError, View, flip
-from jaxconv.gpu import BYTES_PER_US, Gpu, floor_us
-from jaxconv.kernels.cost import LAUNCH_US
+from jaxconv.gpu import floor_us
 from jaxconv.ops.call import Call
 from jaxconv.ops.convolution import INSTANCES, Convolution, Options
 from jaxconv.ops.division import Division
@@ -199,31 +198,28 @@ class Found(NamedTuple):
     filters: int
 
 
-def cheapest(call: Call, tensors: Sequence[Seen], dtype: np.dtype, gpu: Gpu | None, *, is_gradient: bool) -> Found:
-    """The reading that undoes most of what JAX's transformations did, unless another is priced far lower on `gpu`."""
+def cheapest(call: Call, tensors: Sequence[Seen], dtype: np.dtype, costs: Costs | None, *, is_gradient: bool) -> Found:
+    """The reading that undoes most of what JAX's transformations did, unless another is priced far lower."""
     first, *others = sorted((_found(each, tensors) for each in _readings(call, tensors, is_gradient)), key=_plainness)
-    if gpu is None or dtype.name not in FLOATS:
+    if costs is None or dtype.name not in FLOATS:
         return first
 
     def price_us(found: Found, pass_us: Callable[[Problem], float]) -> float:
         problem = found.reading.problem(dtype)
         copied = [*found.copied, *[problem.instances * problem.elements("x")] * found.reading.is_spread]
         with suppress(UnservedError):
-            return pass_us(problem) + sum(LAUNCH_US + 2 * size * dtype.itemsize / BYTES_PER_US for size in copied)
+            return pass_us(problem) + sum(costs.copy_us(2 * size * dtype.itemsize) for size in copied)
         return inf
-
-    def planned_us(problem: Problem) -> float:
-        return planner.cheapest(problem, gpu).cost_us
 
     floors = {each: price_us(each, floor_us) for each in others}
     least = min(floors.values(), default=inf)
     enough_us = max(least * _FACTOR, least + _SAVED_US) - price_us(first, lambda _: 0)
     with suppress(UnservedError):
-        if planner.takes_at_most(first.reading.problem(dtype), gpu, enough_us):
+        if costs.is_within(first.reading.problem(dtype), enough_us):
             return first
-    own = price_us(first, planned_us)
+    own = price_us(first, costs.call_us)
     limit = min(own / _FACTOR, own - _SAVED_US)
-    prices = {each: price_us(each, planned_us) for each in others if floors[each] < limit}
+    prices = {each: price_us(each, costs.call_us) for each in others if floors[each] < limit}
     return min((each for each in prices if prices[each] < limit), key=prices.__getitem__, default=first)
 
 

@@ -41,7 +41,8 @@ class Replacement:
     ) -> "Replacement":
         views = tuple(each.view for each in tensors)
         check_limits(views[LHS], views[RHS], call)
-        found = cheapest(call, tensors, dtype, options.gpu, is_gradient=is_gradient)
+        costs = options.costs(options.gpu) if options.gpu else None
+        found = cheapest(call, tensors, dtype, costs, is_gradient=is_gradient)
         return Replacement(found.reading, options, out, views, found.views)
 
     @staticmethod

@@ -1,9 +1,8 @@
-"""Writes the epilogue that computes some values of the graph."""
+"""An *expression* is the record, of an epilogue, a sweep or a prologue, that computes some values of the graph."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from itertools import compress
 from typing import NamedTuple
 
 from jax.extend.core import Literal
@@ -11,14 +10,14 @@ from jax.extend.core import Literal
 from jaxconv.epilogue import Action, Builder, Epilogue, Input, Value, Varies
 from jaxconv.fusion.assign.graph import Node, Role
 from jaxconv.fusion.indexing import frames
+from jaxconv.fusion.indexing.spaces import Space
 from jaxconv.fusion.indexing.views import IrregularError, View
-from jaxconv.fusion.jaxprs.pointwise import operation_name, rounded, translated
+from jaxconv.fusion.jaxprs.pointwise import operation_name, translated
+from jaxconv.fusion.jaxprs.primitives import ROWS, Trait, rounded
 from jaxconv.fusion.schedule.storage import Storage
-from jaxconv.ops.convolution import Convolution
 from jaxconv.plan import require
 from jaxconv.problem import RECORD_TYPES
 
-_UNNAMED = ("convert_element_type", "copy", "name", "pvary", "stop_gradient")
 _MOST_NAMES = 5
 
 
@@ -30,16 +29,16 @@ class Leaf(NamedTuple):
     axes: tuple[int, ...]
 
 
-class Record:
-    """The epilogue of the pass `result` that gives `stores` and then `sums`. `places` are their sinks.
+class Expression:
+    """Gives the `outputs` in a space, from the `result` of the pass there. `places` are their sinks, stores first.
 
     `replaced` are the values that it computes on the way. Raises UnservedError if no record can hold them.
     """
 
-    def __init__(self, storage: Storage, result: Node, stores: Sequence[Node], sums: Sequence[Node]) -> None:
-        assert result.equation
+    def __init__(self, storage: Storage, space: Space, result: Node | None, outputs: Sequence[Node]) -> None:
+        stores, sums = ([each for each in outputs if (each.role is Role.SUM) == is_sum] for is_sum in (False, True))
         self._storage, self._result, self._stores, self.outputs = storage, result, stores, [*stores, *sums]
-        self._instances = len(result.equation.params["convolution"].mapped)
+        self.space, self._instances = space, space.instances
         self._builder, self._values = Builder(), dict[Hashable, Input]()
         self._written: list[Node] = []
         self.leaves: list[Leaf] = []
@@ -68,17 +67,11 @@ class Record:
         return self.leaves
 
     @property
-    def convolution(self) -> Convolution:
-        assert self._result.equation
-        return replace(self._result.equation.params["convolution"], epilogue=self.epilogue)
-
-    @property
-    def spent(self) -> tuple[int, ...]:
-        """The call's operands that nothing else reads. The stores must have been decided."""
+    def spent(self) -> list[int]:
+        """The indices of the inputs that nothing else reads. The stores must have been decided."""
         bases = [leaf.node.base for leaf in self.inputs]
-        places = [0] * (len(bases) - len(self.leaves)) + [*range(2, 2 + len(self.leaves))]
-        is_spent = (bases.count(base) == 1 and self._storage.is_spent(base, self.outputs) for base in bases)
-        return tuple(compress(places, is_spent))
+        lone = ((index, base) for index, base in enumerate(bases) if bases.count(base) == 1)
+        return [index for index, base in lone if self._storage.is_spent(base, self.outputs)]
 
     def _in_frame(self, node: Node, frame: View | None) -> Value:
         assert frame
@@ -89,7 +82,7 @@ class Record:
 
     def _value(self, node: Node, frame: View) -> Input:
         if (key := (node, frame.factors)) not in self._values:
-            value = self._builder.sum if node is self._result and self._is_own(node) else self._computed(node, frame)
+            value = self._builder.sum if node is self._result else self._computed(node, frame)
             if node in self._stores:
                 value = self._builder.store(self._as_value(value), node.aval.dtype.name)
                 self._written.append(node)
@@ -115,15 +108,15 @@ class Record:
         """What is smaller than the result is left to XLA, which computes it once, unless it is a mere constant."""
         if node.role is not Role.POINTWISE:
             return node.role in (Role.RENAMING, Role.BROADCAST)
-        if node.name in _UNNAMED and isinstance(node.inputs[0].atom, Literal):
+        if _is_silent(node) and isinstance(node.inputs[0].atom, Literal):
             return True
         return frames.is_full(frame) and (self._is_own(node) or node.is_free or self._storage.is_computed(node))
 
     def _is_own(self, node: Node) -> bool:
-        return node.turn == self._result.turn
+        return bool(self._result) and node.turn == self.space.turn
 
     def _operand(self, node: Node, frame: View) -> Value:
-        require(node.turn < self._result.turn, "a reshape cuts across the axes of the pass's result")
+        require(node.turn < self.space.turn, "a reshape cuts across the axes of the pass's result")
         return self._leaf(node, frame)
 
     def _varies(self, frame: View) -> Varies:
@@ -140,8 +133,12 @@ class Record:
 
     def _label(self, epilogue: Epilogue) -> str:
         nodes = sorted((node for node in self.replaced if node.role is Role.POINTWISE), key=lambda node: node.index)
-        names = Counter(operation_name(node.equation) for node in nodes if node.equation and node.name not in _UNNAMED)
+        names = Counter(operation_name(node.equation) for node in nodes if node.equation and not _is_silent(node))
         words = [*names][:_MOST_NAMES] or ["cast"] * bool(nodes and not epilogue.reductions)
         others, sums = sum([*names.values()][_MOST_NAMES:]), len(epilogue.reductions)
         words += [f"{others} more"] * (others > 0) + [f"{sums} sum{'s' * (sums > 1)}"] * (sums > 0)
         return " ".join(f"+{word}" for word in words)
+
+
+def _is_silent(node: Node) -> bool:
+    return node.name in ROWS and Trait.SILENT in ROWS[node.name].traits

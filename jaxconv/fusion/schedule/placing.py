@@ -1,29 +1,36 @@
-"""Writes the graph as equations again, with a copy of a value that is not stored at each site that uses it."""
+"""Puts the calls and XLA's equations in order, with a copy of a value that is not stored at each site that uses it."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
 
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, Var, no_effects
+from jax.extend.core import Literal, Var, no_effects
 
 from jaxconv.fusion.assign.graph import Entry, Node, Role
 from jaxconv.fusion.jaxprs.atoms import variables
-from jaxconv.fusion.jaxprs.equations import leading_to
-from jaxconv.fusion.jaxprs.splicing import renamed, separately
+from jaxconv.fusion.jaxprs.notes import noted
+from jaxconv.fusion.jaxprs.primitives import is_pure
+from jaxconv.fusion.jaxprs.splicing import separately
+from jaxconv.fusion.schedule.calls import Call
+from jaxconv.fusion.schedule.steps import Placed, Schedule, Step, is_alias
 from jaxconv.fusion.schedule.storage import Storage
 
-NOTE = "jaxconv: "  # It starts a name scope that says why XLA computes a value.
 _AFTER_SUM = "it waits for a sum, or for another operation, on the last pass's result"
 
 
-class Writer:
-    """Takes the entries turn by turn. `refusals` tells, for a turn, why its epilogue is less than it could be."""
+class Refusals(NamedTuple):
+    """Why the epilogue of a turn is less than it could be, and why no sweep gives a value."""
 
-    def __init__(self, storage: Storage) -> None:
-        self.storage = storage
-        self.refusals: dict[int, str] = {}
-        self.unwritten: set[Node] = set()  # The values that prologues compute.
-        self._written: list[tuple[int, JaxprEqn]] = []
+    of_epilogues: dict[int, str]
+    of_sweeps: dict[Node, str]
+
+
+class Placer:
+    """Takes the work turn by turn. Prologues compute the values that are `unwritten`."""
+
+    def __init__(self, storage: Storage, refusals: Refusals, unwritten: Container[Node]) -> None:
+        self.storage, self.refusals, self.unwritten = storage, refusals, unwritten
+        self._written: list[tuple[int, Step]] = []  # Each with its place in the program.
         self._index = 0
         self._atoms: dict[Node, Any] = {}  # The values that are in memory, or that are no concern of ours.
         self._copies: dict[tuple[Node, int, bool], Any] = {}
@@ -42,46 +49,47 @@ class Writer:
             return
         equation = entry.equation.replace(invars=[self._read(each, site) for each in entry.inputs])
         if node and node in storage.readers.get(entry.inputs[0].base if entry.inputs else node, ()):
-            equation = _noted(equation, self._note(node))
+            equation = noted(equation, self._note(node))
         self._written.append((self._index, equation))
         self._atoms.update((each, each.atom) for each in entry.outputs)
 
-    def add_group(
-        self, place: Node, jaxpr: Any, inputs: Sequence[Node], outputs: Sequence[Node], waits_for: Sequence[Node] = ()
-    ) -> None:
-        """It stands where the equation of `place` did."""
+    def add_call(self, call: Call) -> None:
+        place = call.place
         assert place.equation
         self._index = place.index
-        atoms = [self._read(each, 2 * each.turn + 1) for each in inputs]
-        if waits_for:
+        atoms = [self._read(each, 2 * each.turn + 1) for each in call.operands]
+        if call.waits_for:
             # JAX cannot transpose a barrier for only some of its operands, so derivatives leave this one out.
-            both = [atoms[0], *map(self._atoms.__getitem__, waits_for)]
+            both = [atoms[0], *map(self._atoms.__getitem__, call.waits_for)]
             barrier = separately(place.equation, lax.optimization_barrier_p.bind, lambda *arrays: arrays, both)
             self._written.append((self._index, barrier))
             atoms[0], *done = barrier.outvars
-            self._atoms.update(zip(waits_for, done, strict=True))
-        equations, results = renamed(jaxpr, atoms, place.equation)
-        self._written += [(self._index, each) for each in equations]
-        self._atoms.update(zip(outputs, results, strict=True))
+            self._atoms.update(zip(call.waits_for, done, strict=True))
+        results = [Var(each.aval) for each in call.outputs]
+        self._written.append((self._index, Placed(call, atoms, results, call.spent)))
+        self._atoms.update(zip(call.outputs, results, strict=True))
 
-    def add_pass(self, entry: Entry) -> None:
-        self._index = entry.index
-        atoms = [self._read(each, 2 * each.turn + 1) for each in entry.inputs]
-        self._written.append((self._index, entry.equation.replace(invars=atoms)))
-        self._atoms[entry.outputs[0]] = entry.outputs[0].atom
+    def finished(self, results: Sequence[Node]) -> Schedule:
+        """Each step goes back to its place in the program, or as soon after it as its inputs and effects allow.
 
-    def finished(self, results: Sequence[Node]) -> tuple[list[JaxprEqn], list[Any]]:
-        """Each equation goes back to its place in the program, or as soon after it as its inputs and effects allow."""
+        A call also waits for the other readers of what it overwrites.
+        """
         atoms = [self._read(each, 2 * each.turn + 1) for each in results]
-        ready: dict[Var, int] = {}
+        ready, last_reads, arrays = dict[Var, int](), dict[Var, int](), dict[Var, Var]()
         placed, last_effect = [], 0
-        for index, equation in self._written:
-            place = max([index, *(ready.get(each, 0) for each in variables(equation.invars))])
-            if equation.effects:
+        for index, step in self._written:
+            read = [arrays.get(each, each) for each in variables(step.invars)]
+            place = max([index, *(ready.get(each, 0) for each in variables(step.invars))])
+            if isinstance(step, Placed):
+                spent = (arrays.get(step.invars[at], step.invars[at]) for at in step.spent)
+                place = max([place, *(last_reads.get(each, 0) for each in spent)])
+            elif step.effects:
                 place = last_effect = max(place, last_effect)
-            ready.update(dict.fromkeys(equation.outvars, place))
-            placed.append((place, equation))
-        return leading_to([equation for _, equation in sorted(placed, key=lambda pair: pair[0])], atoms), atoms
+            arrays.update({step.outvars[0]: read[0]} if read and is_alias(step) else {})
+            last_reads.update({each: max(place, last_reads.get(each, 0)) for each in read})
+            ready.update(dict.fromkeys(step.outvars, place))
+            placed.append((place, step))
+        return Schedule(_needed([step for _, step in sorted(placed, key=lambda pair: pair[0])], atoms), atoms)
 
     def _read(self, node: Node, site: int, copy: Node | None = None) -> Any:
         """XLA would merge a later `copy` of a value with the first, and keep that in memory. So it reads a barrier."""
@@ -106,7 +114,7 @@ class Writer:
         assert node.equation
         inputs = [self._read(each, site, copy if each.base in node.sources else None) for each in node.inputs]
         equation = node.equation.replace(invars=inputs, outvars=[Var(node.aval)])
-        self._written.append((self._index, _noted(equation, note)))
+        self._written.append((self._index, noted(equation, note)))
         return equation.outvars[0]
 
     def _behind_barrier(self, place: Any, atom: Any) -> Var:
@@ -117,12 +125,15 @@ class Writer:
         return equation.outvars[0]
 
     def _note(self, node: Node) -> str:
-        is_framed = any(each.framer and each.framer.turn == node.turn for each in node.inputs)
-        return (self.refusals.get(node.turn) or _AFTER_SUM) * is_framed
+        is_framed = any(each.space and each.space.turn == node.turn for each in node.inputs)
+        first = (self.refusals.of_epilogues.get(node.turn) or _AFTER_SUM) * is_framed
+        return "; ".join(filter(None, (first, self.refusals.of_sweeps.get(node))))
 
 
-def _noted(equation: JaxprEqn, note: str) -> JaxprEqn:
-    if not note:
-        return equation
-    source = equation.source_info
-    return equation.replace(source_info=source.replace(name_stack=source.name_stack.extend(NOTE + note)))
+def _needed(steps: Sequence[Step], results: Sequence[Any]) -> list[Step]:
+    needed, kept = set(variables(results)), []
+    for step in reversed(steps):
+        if isinstance(step, Placed) or not is_pure(step) or not needed.isdisjoint(step.outvars):
+            needed.update(variables(step.invars))
+            kept.append(step)
+    return kept[::-1]

@@ -3,31 +3,28 @@
 from collections.abc import Sequence
 
 from jaxconv.fusion.assign.graph import Entry, Node
-from jaxconv.fusion.emit.groups import PassCall, SweepCall
+from jaxconv.fusion.schedule.calls import Call
 from jaxconv.fusion.schedule.storage import Storage
 
-Step = Entry | PassCall | SweepCall
 
-
-def with_shortcuts_first(steps: Sequence[Step], storage: Storage) -> list[Step]:
+def with_shortcuts_first(work: Sequence[Entry | Call], storage: Storage) -> list[Entry | Call]:
     """It tells each such sweep which results it must wait for."""
-    calls = {each.entry: each for each in steps if isinstance(each, PassCall)}
-    ordered: dict[Step, None] = {}
-    for step in steps:
-        if isinstance(step, SweepCall) and step.record:
-            source = step.record.inputs[0].node.base
-            others = [calls.get(each) for each in storage.whole_readers.get(source, ())]  # type: ignore[arg-type]
-            ahead = [each for each in others if each and _can_go_first(each, source)]
-            if ahead and others == ahead and storage.is_last_use(source, step.record.outputs):
+    passes = {each.entry: each for each in work if isinstance(each, Call) and each.entry}
+    ordered: dict[Entry | Call, None] = {}
+    for each in work:
+        if isinstance(each, Call) and not each.entry and each.expression:
+            source = each.result.base
+            others = [reader and passes.get(reader) for reader in storage.whole_readers.get(source, ())]
+            ahead = [call for call in others if call and _can_go_first(call, source)]
+            if ahead and others == ahead and storage.is_last_use(source, each.outputs):
                 ordered.update(dict.fromkeys(ahead))
-                step.waits_for = [node for each in ahead for node in each.outputs]
+                each.waits_for = [node for call in ahead for node in call.outputs]
                 del storage.whole_readers[source]
-        ordered[step] = None
+        ordered[each] = None
     return [*ordered]
 
 
-def _can_go_first(call: PassCall, source: Node) -> bool:
+def _can_go_first(call: Call, source: Node) -> bool:
     """It needs nothing else of that turn, and its results take less memory than the sweep's would."""
-    inputs = [*call.entry.inputs, *(leaf.node for leaf in (call.record.leaves if call.record else ()))]
-    is_ready = source.is_owned and all(each is source or each.turn < source.turn for each in inputs)
+    is_ready = source.is_owned and all(each is source or each.turn < source.turn for each in call.operands)
     return is_ready and not call.prologues and sum(each.size for each in call.outputs) < source.size

@@ -10,14 +10,10 @@ from collections.abc import Iterable, Sequence
 from jaxconv.fusion.assign.graph import Entry, Graph, Node, Role
 from jaxconv.fusion.assign.guards import guarded
 from jaxconv.fusion.assign.statistics import computed_once
-from jaxconv.fusion.jaxprs.bodies import primitives_in
-from jaxconv.fusion.jaxprs.equations import PURE
-from jaxconv.fusion.jaxprs.pointwise import COMPARISONS, is_widening
+from jaxconv.fusion.jaxprs.primitives import Trait, has_trait, is_pure, is_widening, row_of
 from jaxconv.fusion.schedule.cut import BARRED, cheapest_cut
 from jaxconv.ops.primitives import KINDS
 
-# XLA computes the operand of these as it goes. Not so a maximum: its gradient compares the operand with it.
-_SUMS = ("reduce_sum", "reduce_prod", "reduce_and", "reduce_or")
 _COMPUTED = (Role.POINTWISE, Role.RENAMING, Role.BROADCAST)
 
 
@@ -108,7 +104,7 @@ class Storage:
             if _may_compare_with_itself(node):
                 self._store(node.inputs, entry)
         else:
-            is_sum = node and (node.role is Role.SUM or node.name in _SUMS)
+            is_sum = node and (node.role is Role.SUM or Trait.STREAMS in row_of(entry.equation).traits)
             read = [each.base for each in entry.inputs] if is_sum else []
         for each in read:
             self.readers[each].append(node)  # type: ignore[arg-type]
@@ -129,8 +125,8 @@ class Storage:
 def _live(entries: Sequence[Entry], results: Sequence[Node]) -> list[Entry]:
     needed, kept = set(results), []
     for entry in reversed(entries):
-        is_pure = entry.equation.primitive.name in PURE or any(each.role in _COMPUTED for each in entry.outputs)
-        if not (is_pure or entry.is_ours) or not needed.isdisjoint(entry.outputs):
+        may_go = entry.is_ours or is_pure(entry.equation) or any(each.role in _COMPUTED for each in entry.outputs)
+        if not may_go or not needed.isdisjoint(entry.outputs):
             needed.update(entry.inputs)
             kept.append(entry)
     return kept[::-1]
@@ -155,7 +151,7 @@ def _joined_to_passes(nodes: Sequence[Node]) -> set[Node]:
 def _may_compare_with_itself(node: Node) -> bool:
     """One side may have been picked from the other, as a maximum is. Computed twice, they could differ."""
     assert node.equation
-    if COMPARISONS.keys().isdisjoint([node.name, *primitives_in(node.equation.params)]):
+    if not has_trait(node.equation, Trait.COMPARES):
         return False
     sides = {each.base for each in node.inputs if each.turn or (each.size == node.size and not each.is_free)}
     return len(sides) > 1

@@ -6,26 +6,17 @@ all else, such as the small arithmetic that finishes a sum. So nothing in one ro
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any
-
-import jax
 
 from jaxconv.epilogue import Value, Varies
 from jaxconv.fusion.assign.graph import Entry, Node, Role
 from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.views import View
 from jaxconv.fusion.jaxprs.pointwise import operation_name
-from jaxconv.fusion.schedule.expressions import Leaf, Record
+from jaxconv.fusion.schedule.expressions import Expression, Leaf
 from jaxconv.fusion.schedule.storage import Storage
 from jaxconv.fusion.simplify.pooling import pooling_gradient
-from jaxconv.ops.convolution import Convolution
 from jaxconv.ops.epilogue import wide
-from jaxconv.ops.primitives import KINDS
 from jaxconv.plan import require
-from jaxconv.problem import Axis
-
-_EXACT = (jax.lax.Precision.HIGHEST,) * 2
 
 
 def in_rounds(entries: Sequence[Entry], storage: Storage) -> Iterator[tuple[list[Entry], list[list[Node]]]]:
@@ -53,8 +44,8 @@ def in_rounds(entries: Sequence[Entry], storage: Storage) -> Iterator[tuple[list
         results = defaultdict[Hashable, list[Node]](list)
         for node in (node for entry in own for node in entry.outputs):
             if (frame := _frame(node, storage)) and (node.role is Role.SUM or node in storage.stored):
-                results[frame.base_shape, len(_convolution(node).mapped)].append(node)
-        yield own, [sorted(nodes, key=lambda node: node.role is Role.SUM) for nodes in results.values()]
+                results[frame.base_shape, node.space and node.space.instances].append(node)
+        yield own, [*results.values()]
 
 
 def _frame(node: Node, storage: Storage) -> View | None:
@@ -64,35 +55,24 @@ def _frame(node: Node, storage: Storage) -> View | None:
     return frame if frame and frames.is_full(frame) and not node.is_owned else None
 
 
-def _convolution(node: Node) -> Convolution:
-    assert node.framer
-    assert node.framer.equation
-    return node.framer.equation.params["convolution"]
-
-
 def _is_materialized(node: Node) -> bool:
     """Whether a value that is joined to no pass is in memory. XLA would gather a pooling's gradient for each reader."""
     return not node.equation or (node.name == "jit" and operation_name(node.equation) == pooling_gradient.__name__)
 
 
-def sweep_filter(convolution: Convolution, x: Any) -> jax.ShapeDtypeStruct:
-    """A sweep is the depthwise pass whose one tap is 1."""
-    instances = x.shape[: len(convolution.mapped)]
-    return jax.ShapeDtypeStruct((*instances, *(1 for _ in convolution.axes), 1, convolution.groups), x.dtype)
-
-
-class SweepRecord(Record):
+class SweepExpression(Expression):
     """It takes the first full-size value that it reads in the place of a pass's sums. That is the leaf `source`.
 
     Raises UnservedError where XLA would move fewer bytes, by taking the work into the operations before or after it.
     """
 
     def __init__(self, storage: Storage, outputs: Sequence[Node]) -> None:
-        assert outputs[0].framer
+        outputs = sorted(outputs, key=lambda node: node.role is Role.SUM)
+        assert outputs[0].space
         self.source: Leaf | None = None
         stores, sums = ([each for each in outputs if (each.role is Role.SUM) == is_sum] for is_sum in (False, True))
         require(all(map(storage.is_written, stores)), "XLA computes it within the operation that reads it")
-        super().__init__(storage, outputs[0].framer, stores, sums)
+        super().__init__(storage, outputs[0].space, None, outputs)
         require(self.source, "it reads no float array of its own size")
         assert self.source
         aval = self.source.node.aval
@@ -109,19 +89,8 @@ class SweepRecord(Record):
         assert self.source
         return [self.source, *self.leaves]
 
-    @property
-    def convolution(self) -> Convolution:
-        own, (*_, channels) = _convolution(self._result), (shape := self._result.aval.shape)
-        axes = tuple(Axis(size, 1) for size in shape[len(own.mapped) + 1 : -1])
-        assert self._result.equation
-        sweep = Convolution(axes, channels, _EXACT, own.options, own.mapped, self.epilogue, is_sweep=True)
-        return replace(sweep, division=own.division.of_sweep(KINDS[self._result.equation.primitive].result))
-
     def _is_inside(self, node: Node, frame: View) -> bool:
         return node in self._stores or super()._is_inside(node, frame)
-
-    def _is_own(self, node: Node) -> bool:
-        return False
 
     def _operand(self, node: Node, frame: View) -> Value:
         if self._varies(frame) is Varies.ALL:

@@ -7,20 +7,23 @@ from typing import Any, NamedTuple
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from jaxconv.costs import Costs
 from jaxconv.fusion.assign.graph import is_regular_pass
 from jaxconv.fusion.indexing.copies import Copies, Copy, Link
 from jaxconv.fusion.indexing.views import IrregularError
 from jaxconv.fusion.jaxprs.atoms import is_viewable, placement, shape_of, type_of, variables
-from jaxconv.fusion.jaxprs.equations import Equations, leading_to, readers_of, retyped
+from jaxconv.fusion.jaxprs.equations import Equations, Program, readers_of, retyped
+from jaxconv.fusion.jaxprs.notes import noted
+from jaxconv.fusion.jaxprs.primitives import Kind, Trait, name_of, row_of
 from jaxconv.fusion.jaxprs.splicing import inlined
 from jaxconv.fusion.simplify.pieces import in_pieces, with_sums_in_pieces
 from jaxconv.fusion.simplify.upsampling import Upsampled
-from jaxconv.gpu import Gpu
 from jaxconv.ops.primitives import KINDS
+from jaxconv.plan import UnservedError
 from jaxconv.problem import Pass
 
+_ROUNDED = "adding taps after upsampling needs a filter in float32, or one that is cast from it to bfloat16"
 _ROUNDS = 5  # Enough for padding, pieces of both of a pass's images, and the upsampling of a piece.
-_MOVES = frozenset(["broadcast_in_dim", "copy", "pvary", "reshape", "reshard", "rev", "slice", "squeeze", "transpose"])
 
 
 class _Rewrite(NamedTuple):
@@ -36,17 +39,21 @@ class _Rewrite(NamedTuple):
     ahead: Sequence[JaxprEqn] = ()
 
 
-def with_inputs(equations: list[JaxprEqn], results: list[Any], gpu: Gpu) -> tuple[list[JaxprEqn], list[Any]]:
-    """Returns the new equations and results."""
+def with_inputs(program: Program, costs: Costs) -> Program:
+    """The copies that stay have a note."""
+    refusals: dict[Var, str] = {}
     for _ in range(_ROUNDS):
-        if not (found := _without_copies(equations, results, gpu) or in_pieces(equations, results, gpu)):
+        if not (found := _without_copies(program, costs, refusals) or in_pieces(program, costs, refusals)):
             break
-        equations, results = found
-    return with_sums_in_pieces(equations, results)
+        program = found
+    equations, results = with_sums_in_pieces(program)
+    notes = (refusals.get(each.outvars[0], "") if each.outvars else "" for each in equations)
+    return Program([*map(noted, equations, notes)], results)
 
 
-def _without_copies(equations: list[JaxprEqn], results: list[Any], gpu: Gpu) -> tuple[list[JaxprEqn], list[Any]] | None:
-    finder = _Finder(equations, results, gpu)
+def _without_copies(program: Program, costs: Costs, refusals: dict[Var, str]) -> Program | None:
+    equations, results = program
+    finder = _Finder(equations, results, costs, refusals)
     rewrites, skipped, gone = dict[Var, _Rewrite](), set[Var](), set[Var]()
     for equation in equations:
         # A copy that changes nothing is its own transpose, so the passes on both sides claim it. The first gets it.
@@ -65,14 +72,15 @@ def _without_copies(equations: list[JaxprEqn], results: list[Any], gpu: Gpu) -> 
             written.replace([found.result], new)
         elif skipped.isdisjoint(equation.outvars):
             written.add(equation)
-    results = written.read(results)
-    return leading_to(written.list, results), results
+    return written.program(results)
 
 
 class _Finder:
-    def __init__(self, equations: Sequence[JaxprEqn], results: Sequence[Any], gpu: Gpu) -> None:
+    def __init__(
+        self, equations: Sequence[JaxprEqn], results: Sequence[Any], costs: Costs, refusals: dict[Var, str]
+    ) -> None:
         self.makers = {variable: equation for equation in equations for variable in equation.outvars}
-        self.readers, self.gpu = readers_of(equations, results), gpu
+        self.readers, self.costs, self.refusals = readers_of(equations, results), costs, refusals
         self.copies = Copies(equations, self.makers, self.readers)
 
     def rewrite(self, equation: JaxprEqn) -> _Rewrite | None:
@@ -81,7 +89,19 @@ class _Finder:
         is_result = KINDS[equation.primitive] is Pass.BACKWARD_DATA
         x = (equation.outvars if is_result else equation.invars)[0]
         chain = [*self._chain(Link(x, Copy.of(shape_of(x), equation.params["convolution"])), is_result=is_result)]
-        return next((each for each in self._upsampled(equation, chain) if each.layer.pays(equation, self.gpu)), None)
+        for found in self._upsampled(equation, chain):
+            try:
+                found.layer.check_pays(equation, self.costs)
+            except UnservedError as reason:
+                self._refuse(chain, str(reason), is_result=is_result)
+            else:
+                return found
+        return None
+
+    def _refuse(self, chain: Sequence[Link], reason: str, *, is_result: bool) -> None:
+        """Notes the reason on the equations that make the copies, or that sum their gradient."""
+        values = _values(chain[1:] if is_result else chain[:-1])
+        self.refusals |= {each: self.refusals.get(each, reason) for each in values}
 
     def _chain(self, link: Link, *, is_result: bool) -> Iterator[Link]:
         """Ever smaller values for the pass's x, for as long as they are copies, or sums that nothing else reads."""
@@ -118,18 +138,20 @@ class _Finder:
                 yield _Rewrite(layer, [first, second], result, skipped)
             elif type_of(first).dtype == type_of(second).dtype != "float16" and (found := self._unrounded(second)):
                 yield _Rewrite(layer, [first, found[0]], result, skipped, found[1])
+            else:
+                self._refuse(chain, _ROUNDED, is_result=kind is Pass.BACKWARD_DATA)
 
     def _unrounded(self, w: Any) -> tuple[Any, list[JaxprEqn]] | None:
         """The filter in 32 bits or more, if the program has it so, and the new equations that lead to it."""
         moves = []
         while type_of(w).dtype.itemsize < 4:
             maker = self.makers.get(w) if isinstance(w, Var) else None
-            if not maker or len(maker.invars) != 1 or any(placement(maker)):
+            if not maker or len(maker.invars) != 1 or len(maker.outvars) != 1 or any(placement(maker)):
                 return None
             (w,) = maker.invars
-            if maker.primitive.name in _MOVES:
+            if (row := row_of(maker)).kind is Kind.MOVE or (Trait.SILENT | Trait.EXACT) in row.traits:
                 moves.append(maker)
-            elif maker.primitive is not lax.convert_element_type_p or type_of(w).dtype != "float32":
+            elif name_of(maker) != "convert_element_type" or type_of(w).dtype != "float32":
                 return None
         ahead = retyped(reversed(moves), [w], type_of(w).dtype)
         return ahead[-1].outvars[0] if ahead else w, ahead

@@ -16,7 +16,7 @@ from jaxconv.epilogue import Action, Sink
 from jaxconv.fusion.assign.graph import takes_epilogue
 from jaxconv.fusion.jaxprs.atoms import placement
 from jaxconv.fusion.jaxprs.bodies import primitives_in
-from jaxconv.fusion.jaxprs.equations import Equations, leading_to
+from jaxconv.fusion.jaxprs.equations import Equations, Program
 from jaxconv.fusion.jaxprs.splicing import inlined, typed_like
 from jaxconv.layer import Activation
 from jaxconv.ops.epilogue import drained
@@ -29,9 +29,7 @@ from jaxconv.rewrites.route import for_instances
 _KEEP_CLOSED = {each.name for each in (FUSED, *KINDS, lax.bitcast_convert_type_p)}
 
 
-def with_plain_layers(
-    equations: list[JaxprEqn], results: list[Any], *, is_differentiated: bool
-) -> tuple[list[JaxprEqn], list[Any]]:
+def with_plain_layers(program: Program, *, is_differentiated: bool) -> Program:
     """While a derivative may yet be taken, a layer stays whole if its own rule saves fewer arrays than JAX's would."""
 
     def opens(equation: JaxprEqn) -> bool:
@@ -40,10 +38,10 @@ def with_plain_layers(
         is_linear = meaning.layer.activation is Activation.IDENTITY and not meaning.layer.statistics
         return (is_differentiated or is_linear) and takes_epilogue(_as_pass(equation)) and not any(placement(equation))
 
-    if not any(map(opens, equations)):
-        return equations, results
+    if not any(map(opens, program.equations)):
+        return program
     written = Equations(inlines=True)
-    for equation in equations:
+    for equation in program.equations:
         inputs = written.read(equation.invars)
         if opens(equation):
             settings = Fusion(**equation.params), tuple(each.aval for each in equation.outvars)
@@ -52,8 +50,7 @@ def with_plain_layers(
             written.replace(equation.outvars, written.inline(equation.params["jaxpr"], inputs, equation.source_info))
         else:
             written.add(equation)
-    results = written.read(results)
-    return leading_to(written.list, results), results
+    return written.program(program.results)
 
 
 def _as_pass(equation: JaxprEqn) -> JaxprEqn:

@@ -7,7 +7,6 @@ epilogue of its own.
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -16,91 +15,90 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxconv import planner
+from jaxconv.costs import Costs, Decision
 from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.views import View
 from jaxconv.fusion.jaxprs.any_shape import Resized, can_resize
-from jaxconv.fusion.jaxprs.atoms import shape_of, type_of, variables
-from jaxconv.fusion.jaxprs.equations import Equations, leading_to
+from jaxconv.fusion.jaxprs.atoms import bytes_of, shape_of, type_of, variables
+from jaxconv.fusion.jaxprs.equations import Equations, Program
+from jaxconv.fusion.jaxprs.primitives import name_of
 from jaxconv.fusion.jaxprs.splicing import inlined, typed_like
 from jaxconv.fusion.simplify.regions import Region, Regions
-from jaxconv.gpu import Gpu
-from jaxconv.kernels.cost import LAUNCH_US, kernel_us
 from jaxconv.layer import Layer, layer_epilogue
 from jaxconv.ops.convolution import Convolution
 from jaxconv.ops.epilogue import wide
 from jaxconv.ops.primitives import KINDS, bind
-from jaxconv.plan import UnservedError
+from jaxconv.plan import UnservedError, require
 from jaxconv.problem import Pass
 
 _MOST_PIECES = 8
 
 Pieces = tuple[tuple[int, int], ...]
-Program = tuple[list[JaxprEqn], list[Any]]
 
 
-def in_pieces(equations: list[JaxprEqn], results: list[Any], gpu: Gpu) -> Program | None:
-    """Returns the new equations and results, if any region gains. A pass is divided for one of its images at a time."""
+def in_pieces(program: Program, costs: Costs, refusals: dict[Var, str]) -> Program | None:
+    """It is None if no region gains. A pass is divided for one of its images at a time."""
     chosen, taken = [], set[Var]()
-    for region in Regions(equations, results):
-        if region.is_closed and taken.isdisjoint(region.passes) and _pays(region, gpu) and _is_resizable(region):
+    for region in (each for each in Regions(*program) if taken.isdisjoint(each.passes)):
+        try:
+            region.check_closed()
+            _check_pays(region, costs)
+            require(_is_resizable(region), "a custom derivative on the way is not pointwise")
+        except UnservedError as reason:
+            refusals.update(dict.fromkeys(region.joints, str(reason)))
+        else:
             taken.update(region.passes)
             chosen.append(region)
-    return _rewritten(equations, results, chosen, keeps_wholes=False) if chosen else None
+    return _rewritten(program, chosen, keeps_wholes=False) if chosen else None
 
 
-def with_sums_in_pieces(equations: list[JaxprEqn], results: list[Any]) -> Program:
+def with_sums_in_pieces(program: Program) -> Program:
     """Takes a concatenation's sums from its pieces, where epilogues can have them. No kernel then only joins them."""
-    parts = (part for region in Regions(equations, results) for part in region.statistics())
+    parts = (part for region in Regions(*program) for part in region.statistics())
     chosen = [part for part in parts if _is_resizable(part)]
-    return _rewritten(equations, results, chosen, keeps_wholes=True) if chosen else (equations, results)
+    return _rewritten(program, chosen, keeps_wholes=True) if chosen else program
 
 
-def _rewritten(
-    equations: list[JaxprEqn], results: list[Any], regions: Sequence[Region], *, keeps_wholes: bool
-) -> Program:
+def _rewritten(program: Program, regions: Sequence[Region], *, keeps_wholes: bool) -> Program:
     written, writers = Equations(inlines=True), defaultdict[Var, list[_Writer]](list)
     for region in regions:
         writer = _Writer(region, written)
         for value in {*region.frames, *region.passes, *region.joints, *region.sums}:
             writers[value].append(writer)
-    for equation in equations:
+    for equation in program.equations:
         own = writers.get(equation.outvars[0], []) if equation.outvars else []
         for writer in own:
             writer.add(equation)
         if not own or any(each.stays(equation.outvars[0], keeps_wholes=keeps_wholes) for each in own):
             written.add(equation)
-    results = written.read(results)
-    return leading_to(written.list, results), results
+    return written.program(program.results)
 
 
 def _is_resizable(region: Region) -> bool:
     return all(can_resize(region.program.makers[each]) for each in region.frames)
 
 
-def _pays(region: Region, gpu: Gpu) -> bool:
+def _check_pays(region: Region, costs: Costs) -> None:
     """A joint costs XLA a copy. In a norm it costs at most a write, beside the work that waits for the norm's sums."""
     pieces, makers = region.pieces, region.program.makers
-    if len(pieces) > _MOST_PIECES:
-        return False
+    require(
+        len(pieces) <= _MOST_PIECES, f"it has {len(pieces)} pieces, and at most {_MOST_PIECES} get their own passes"
+    )
     moves = {each: (each in region.frames) if region.has_statistics else 2 for each in region.joints}
-    parts = ((type_of(part.value), moves[each]) for each, parts in region.joints.items() for part in parts)
-    saved_us = kernel_us(0, sum(count * each.size * each.dtype.itemsize for each, count in parts))
-    saved_us -= (len(pieces) - 1) * len(region.sums) * LAUNCH_US
-    with suppress(UnservedError):
-        for result, tensor in region.passes.items():
-            equation, dtype = makers[result], type_of(result).dtype
-            kind = KINDS[equation.primitive]
-            whole = equation.params["convolution"].problem(kind, [*map(type_of, equation.invars)], dtype)
-            adds = kind is not Pass.BACKWARD_WEIGHT and tensor != kind.result
-            saved_us += planner.cheapest(whole, gpu).cost_us
-            for start, end in pieces:
-                width: dict[str, Any] = {"channels" if tensor == "x" else "features": end - start}
-                stored = dtype.name if end == pieces[-1][1] else whole.sum_dtype
-                added = layer_epilogue(Layer(residual=whole.sum_dtype if start else None), stored) if adds else None
-                saved_us -= planner.cheapest(replace(whole, epilogue=added, **width), gpu).cost_us
-        return saved_us > 0
-    return False
+    moved = sum(moves[each] * bytes_of(part.value) for each, parts in region.joints.items() for part in parts)
+    whole_us, pieces_us = costs.copy_us(moved), costs.launches_us((len(pieces) - 1) * len(region.sums))
+    for result, tensor in region.passes.items():
+        equation, dtype = makers[result], type_of(result).dtype
+        kind = KINDS[equation.primitive]
+        whole = equation.params["convolution"].problem(kind, [*map(type_of, equation.invars)], dtype)
+        adds = kind is not Pass.BACKWARD_WEIGHT and tensor != kind.result
+        whole_us += costs.call_us(whole)
+        for start, end in pieces:
+            width: dict[str, Any] = {"channels" if tensor == "x" else "features": end - start}
+            stored = dtype.name if end == pieces[-1][1] else whole.sum_dtype
+            added = layer_epilogue(Layer(residual=whole.sum_dtype if start else None), stored) if adds else None
+            pieces_us += costs.call_us(replace(whole, epilogue=added, **width))
+    costs.check_pays(Decision.PIECES, pieces_us, whole_us)
 
 
 class _Writer:
@@ -145,7 +143,7 @@ class _Writer:
 
     def _computed(self, equation: JaxprEqn, call: Callable[..., list[Any]]) -> list[Any]:
         frame, operands = self.region.frames[equation.outvars[0]], []
-        is_copy = equation.primitive.name == "broadcast_in_dim" or frames.renaming(equation)
+        is_copy = name_of(equation) == "broadcast_in_dim" or frames.renaming(equation)
         for index, atom in enumerate(equation.invars):
             if shape_of(atom) == () and not is_copy:
                 operands.append([atom] * len(self.pieces))

@@ -14,6 +14,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxconv.fusion.jaxprs.atoms import is_viewable, placement, type_of
+from jaxconv.fusion.jaxprs.primitives import name_of
 from jaxconv.fusion.jaxprs.splicing import calling
 from jaxconv.kernels.geometry import ceil_div
 from jaxconv.ops.epilogue import wide
@@ -35,7 +36,7 @@ class _Axis(NamedTuple):
 
 def gathering(equation: JaxprEqn) -> JaxprEqn:
     """Any other equation is returned as it is."""
-    if equation.primitive.name != "select_and_scatter_add" or not all(map(is_viewable, equation.invars)):
+    if name_of(equation) != "select_and_scatter_add" or not all(map(is_viewable, equation.invars)):
         return equation
     given, aval = equation.params, type_of(equation.outvars[0])
     steps = zip(given["window_dimensions"], given["window_strides"], given["padding"], strict=True)

@@ -21,8 +21,10 @@ from jaxconv.fusion.indexing.views import Factor, IrregularError, View
 from jaxconv.fusion.jaxprs.atoms import is_viewable, placement, shape_of, type_of, variables
 from jaxconv.fusion.jaxprs.constants import Constants
 from jaxconv.fusion.jaxprs.equations import readers_of
-from jaxconv.fusion.jaxprs.pointwise import is_pointwise
+from jaxconv.fusion.jaxprs.pointwise import is_pointwise, operation_name
+from jaxconv.fusion.jaxprs.primitives import name_of
 from jaxconv.ops.primitives import KINDS
+from jaxconv.plan import require
 from jaxconv.problem import FLOATS
 
 _JOINING, _SPLITTING = ("concatenate", "pad"), ("split", "slice")
@@ -48,8 +50,8 @@ class Regions:
         self._free: dict[Var, bool] = {}
 
     def __iter__(self) -> Iterator["Region"]:
-        wholes: list[Any] = [each.outvars[0] for each in self.equations if each.primitive.name in _JOINING]
-        wholes += [each.invars[0] for each in self.equations if each.primitive.name in _SPLITTING]
+        wholes: list[Any] = [each.outvars[0] for each in self.equations if name_of(each) in _JOINING]
+        wholes += [each.invars[0] for each in self.equations if name_of(each) in _SPLITTING]
         sizes, seen = {type_of(each).size for each in wholes if is_viewable(each)}, set[Var]()
         for equation in filter(is_regular_pass, self.equations):
             for image in (value for tensor, value in tensors_of(equation).items() if tensor != "w"):
@@ -70,9 +72,7 @@ class Regions:
                 large = (each for each in maker.invars if type_of(each).size == type_of(value).size)
                 self._free[value] = all(is_viewable(each) and self.is_free(each, depth + 1) for each in large)
             else:
-                self._free[value] = bool(
-                    maker and maker.primitive.name == "broadcast_in_dim" and len(maker.invars) == 1
-                )
+                self._free[value] = bool(maker and name_of(maker) == "broadcast_in_dim" and len(maker.invars) == 1)
         return self._free[value]
 
 
@@ -96,7 +96,7 @@ class Region:
         self.sums: set[Var] = set()
         self._todo: list[Var] = []
         self._computed: set[Var] = set()  # Those that follow from others of the region, and from broadcasts.
-        self._is_open = False
+        self._opening = ""  # What first enters or leaves it in another way.
         self._join(image, View.of(self.shape))
         for value in self._todo:
             readers = [] if program.is_free(value) else program.readers[value]
@@ -104,17 +104,18 @@ class Region:
                 try:
                     _expect(equation and not any(placement(equation)) and visit(equation, value))
                 except IrregularError:
-                    self._is_open = True
+                    other = f"{operation_name(equation)} needs" if equation else "the caller gives or gets"
+                    self._opening = self._opening or f"{other} all the channels in one array"
 
     @property
     def pieces(self) -> list[tuple[int, int]]:
         ends = {end for parts in self.joints.values() for part in parts for end in (part.start, part.end)}
         return [*pairwise(sorted({0, self.shape[-1], *ends}))]
 
-    @property
-    def is_closed(self) -> bool:
+    def check_closed(self) -> None:
+        require(not self._opening, self._opening)
         parts = ((part.start, part.end) for parts in self.joints.values() for part in parts)
-        return not self._is_open and len(self.pieces) > 1 and set(parts) <= set(self.pieces)
+        require(len(self.pieces) > 1 and set(parts) <= set(self.pieces), "its channels are cut in different places")
 
     @property
     def has_statistics(self) -> bool:
@@ -123,7 +124,7 @@ class Region:
     def statistics(self) -> Iterator["Region"]:
         """For each concatenation, the part of the region that only takes sums of it. The whole is made all the same."""
         makers, readers = self.program.makers, self.program.readers
-        for whole in (each for each in self.joints if makers[each].primitive.name == "concatenate"):
+        for whole in (each for each in self.joints if name_of(makers[each]) == "concatenate"):
             derived = [whole]
             for reader in (each for value in derived for each in readers[value] if each and each.outvars):
                 large = (each for each in variables(reader.invars) if each in self.frames)
@@ -157,11 +158,9 @@ class Region:
     def _made(self, equation: JaxprEqn, value: Var) -> bool:
         if equation.primitive in KINDS:
             return self._pass(equation, value, KINDS[equation.primitive].result)
-        if equation.primitive.name in _JOINING:
+        if name_of(equation) in _JOINING:
             return self._joint(equation, value)
-        is_copy = frames.renaming(equation) or (
-            equation.primitive.name == "broadcast_in_dim" and self.program.is_free(value)
-        )
+        is_copy = frames.renaming(equation) or (name_of(equation) == "broadcast_in_dim" and self.program.is_free(value))
         _expect(is_copy or is_pointwise(equation))
         own = [frames.of_operand(self.frames[value], equation, index) for index in range(len(equation.invars))]
         large = [(each, frame) for each, frame in zip(equation.invars, own, strict=True) if frames.is_full(frame)]
@@ -170,7 +169,7 @@ class Region:
         return True
 
     def _read(self, equation: JaxprEqn, value: Var) -> bool:
-        frame, name = self.frames[value], equation.primitive.name
+        frame, name = self.frames[value], name_of(equation)
         if equation.primitive in KINDS:
             return all(self._pass(equation, value, each) for each, own in tensors_of(equation).items() if own is value)
         if name in _SPLITTING:
@@ -196,7 +195,7 @@ class Region:
 
     def _joint(self, equation: JaxprEqn, value: Var) -> bool:
         """It must cut the whole of the channels, and no other axis."""
-        frame, name, given = self.frames[value], equation.primitive.name, equation.params
+        frame, name, given = self.frames[value], name_of(equation), equation.params
         channels = (Factor(len(self.shape) - 1, 1, self.shape[-1]),)
         _expect(channels in frame.axes)
         axis, smalls = frame.axes.index(channels), equation.invars if name in _JOINING else equation.outvars

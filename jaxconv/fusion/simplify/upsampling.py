@@ -8,7 +8,6 @@ program casts. They are scaled down, so that they stay within the range of the t
 float16 has no room for that: its small taps would underflow.
 """
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -18,22 +17,20 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxconv import planner
+from jaxconv.costs import Costs, Decision
 from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.copies import Copy
 from jaxconv.fusion.indexing.views import IrregularError
 from jaxconv.fusion.jaxprs.atoms import type_of
 from jaxconv.fusion.jaxprs.splicing import typed_like
-from jaxconv.gpu import Gpu
-from jaxconv.kernels.cost import kernel_us
 from jaxconv.kernels.geometry import ceil_div
-from jaxconv.ops.borders import takes_strips
+from jaxconv.ops.borders import check_strips_pay
 from jaxconv.ops.convolution import Convolution
 from jaxconv.ops.epilogue import wide
 from jaxconv.ops.fills import Fill, filled, folded
 from jaxconv.ops.folding import swap_filter
 from jaxconv.ops.primitives import bind
-from jaxconv.plan import UnservedError
+from jaxconv.plan import UnservedError, require
 from jaxconv.problem import ITEMSIZE, Axis, Pass
 
 
@@ -91,24 +88,27 @@ class Upsampled:
         axes = tuple(map(strided, self.padded.axes, self.copy.factors, self.small_fills))
         return replace(self.convolution, axes=axes, fills=(), division=self.convolution.division.swapped)
 
-    def pays(self, equation: JaxprEqn, gpu: Gpu) -> bool:
+    def check_pays(self, equation: JaxprEqn, costs: Costs) -> None:
         """It prices the forward pass, so all passes of a layer get the same answer and none needs the large x."""
         own = self.convolution.problem(self.kind, [*map(type_of, equation.invars)], self.out.dtype)
         if not self.is_upsampled:
-            return not self.padded.fills or takes_strips(replace(own, axes=self.padded.axes), self.padded, gpu)
-        pairs = zip(self.convolution.axes, self.copy.factors, strict=True)
-        if any(axis.stride > 1 or 1 < factor < min(axis.dilation, axis.reach) for axis, factor in pairs):
-            return False
+            if self.padded.fills:
+                check_strips_pay(replace(own, axes=self.padded.axes), self.padded, costs)
+            return
+        for axis, factor in zip(self.convolution.axes, self.copy.factors, strict=True):
+            require(axis.stride == 1, "the layer after the upsampling has a stride")
+            require(not 1 < factor < min(axis.dilation, axis.reach), "the layer's dilation exceeds the upsampling")
         old = replace(own, kind=Pass.FORWARD, axes=self.padded.axes, out_dtype=own.dtype)
-        swapped = replace(old, kind=Pass.BACKWARD_DATA, channels=old.features, features=old.channels)
-        copy_us = kernel_us(0, old.instances * old.elements("x") * ITEMSIZE[old.dtype])
-        with suppress(UnservedError, IrregularError):
-            new = replace(swapped, axes=self.transposed.axes)
-            # XLA reads the wide filter, and writes the sums transposed. The weight gradient goes the other way.
-            taps_bytes = old.elements("w") * ITEMSIZE[old.sum_dtype] + new.elements("w") * ITEMSIZE[old.dtype]
-            taps_us = kernel_us(0, old.instances * taps_bytes)
-            return planner.cheapest(new, gpu).cost_us + taps_us < planner.cheapest(old, gpu).cost_us + copy_us
-        return False
+        try:
+            axes = self.transposed.axes
+        except IrregularError:
+            raise UnservedError("the padding is not that of whole upsampled pixels") from None
+        new = replace(old, kind=Pass.BACKWARD_DATA, channels=old.features, features=old.channels, axes=axes)
+        # XLA reads the wide filter, and writes the sums transposed. The weight gradient goes the other way.
+        taps_bytes = old.elements("w") * ITEMSIZE[old.sum_dtype] + new.elements("w") * ITEMSIZE[old.dtype]
+        taps_us = costs.copy_us(old.instances * taps_bytes)
+        copy_us = costs.copy_us(old.instances * old.elements("x") * ITEMSIZE[old.dtype])
+        costs.check_pays(Decision.UPSAMPLING, costs.call_us(new) + taps_us, costs.call_us(old) + copy_us)
 
     def run(self, first: jax.Array, second: jax.Array) -> jax.Array:
         """The small x is as the program has it. A filter whose taps are summed is wide."""

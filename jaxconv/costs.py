@@ -1,0 +1,69 @@
+"""The prices by which work is divided between our calls and XLA, in microseconds."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from jaxconv import planner
+from jaxconv.gpu import Gpu
+from jaxconv.kernels.cost import CYCLES_PER_US, LAUNCH_US, kernel_us
+from jaxconv.plan import UnservedError
+from jaxconv.problem import Problem
+
+_XLA_FACTOR = 1.2  # On an H100, XLA's kernels between our passes take 1.1 to 1.4 times as long as their bytes.
+_XLA_INSTRUCTIONS = 2  # For each of an epilogue's. XLA also rounds 16-bit values after every operation.
+_LANES = 128  # The values for which an SM runs one instruction in a cycle.
+
+
+class Decision(StrEnum):
+    """What may take the place of XLA's work, if the price is right."""
+
+    EPILOGUE = "an epilogue"
+    PROLOGUE = "a prologue"
+    SWEEP = "a sweep"
+    PIECES = "a pass for each piece"
+    UPSAMPLING = "a transposed layer"
+    STRIPS = "strips for the padding"
+
+
+# Prices are estimates, and these two change little else, so they must promise at least so many microseconds.
+_LEAST_GAINS_US = {Decision.SWEEP: 3, Decision.PROLOGUE: 4}
+
+
+@dataclass(frozen=True)
+class Costs:
+    """The prices on one GPU. At a test's size few decisions pay, so tests have some taken `always`, or `never`."""
+
+    gpu: Gpu
+    always: frozenset[Decision] = frozenset()
+    never: frozenset[Decision] = frozenset()
+
+    def call_us(self, problem: Problem) -> float:
+        """The time of one of our calls. Raises UnservedError if no kernel can run it."""
+        return planner.picked(problem, self.gpu).cost_us
+
+    def is_within(self, problem: Problem, time_us: float) -> bool:
+        """Whether the call takes no longer than that, which is quicker to answer than how long it takes."""
+        return planner.takes_at_most(problem, self.gpu, time_us)
+
+    def copy_us(self, moved_bytes: float) -> float:
+        """The time of a kernel that only reads and writes so many bytes, ours or XLA's."""
+        return kernel_us(0, moved_bytes)
+
+    def xla_us(self, moved_bytes: float, instructions: float = 0, *, sums: bool = False) -> float:
+        """XLA's time for pointwise work, whose `instructions` count all values. It takes `sums` in two launches."""
+        cycles = _XLA_INSTRUCTIONS * instructions / (_LANES * self.gpu.sms)
+        return _XLA_FACTOR * kernel_us(cycles, moved_bytes) + self.launches_us(sums)
+
+    def work_us(self, instructions: float) -> float:
+        """What instructions add to a kernel that cannot hide them. They count all values."""
+        return instructions / (_LANES * self.gpu.sms) / CYCLES_PER_US
+
+    def launches_us(self, count: int) -> float:
+        return count * LAUNCH_US
+
+    def check_pays(self, decision: Decision, ours_us: float, without_us: float) -> None:
+        """Raises UnservedError, with both prices, unless the decision is worth taking."""
+        gain_us = _LEAST_GAINS_US.get(decision, 0)
+        if decision in self.never or not (ours_us + gain_us < without_us or decision in self.always):
+            margin = f", and must gain {gain_us}" * (gain_us > 0 and ours_us < without_us)
+            raise UnservedError(f"{decision} would take {ours_us:.1f} us, against {without_us:.1f} without{margin}")

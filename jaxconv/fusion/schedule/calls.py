@@ -1,0 +1,102 @@
+"""A *call* is one custom call: a pass with all that its epilogue and prologues took in, or a sweep."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+
+from jaxconv.epilogue import Prologue
+from jaxconv.fusion.assign.graph import Entry, Node
+from jaxconv.fusion.indexing.spaces import Space
+from jaxconv.fusion.schedule.expressions import Expression, Leaf
+from jaxconv.fusion.schedule.sweeps import SweepExpression
+from jaxconv.ops.convolution import INSTANCES, Convolution
+from jaxconv.ops.primitives import KINDS
+from jaxconv.problem import Axis, Pass, Problem
+
+_EXACT = (jax.lax.Precision.HIGHEST,) * 2
+
+
+@dataclass(eq=False)
+class Call:
+    """`entry` is the pass, which a sweep lacks. `prologues` are keyed by the index of the pass's operand.
+
+    A sweep has no `expression` once all its results have become prologues. It starts after those it `waits_for`.
+    """
+
+    entry: Entry | None
+    expression: Expression | None = None
+    prologues: dict[int, SweepExpression] = field(default_factory=dict)
+    waits_for: Sequence[Node] = ()
+
+    @property
+    def kind(self) -> Pass:
+        return KINDS[self.entry.equation.primitive] if self.entry else Pass.FORWARD
+
+    @property
+    def space(self) -> Space:
+        assert self.expression
+        return self.expression.space
+
+    @property
+    def result(self) -> Node:
+        """What the expression starts from: the pass's sums, or the array that a sweep reads in their place."""
+        return self.entry.outputs[0] if self.entry else self.leaves[0].node
+
+    @property
+    def place(self) -> Node:
+        """The value whose equation gives the call its place in the program, and its line of source."""
+        return self.entry.outputs[0] if self.entry else self.outputs[0]
+
+    @property
+    def outputs(self) -> Sequence[Node]:
+        return self.expression.outputs if self.expression else self.entry.outputs if self.entry else ()
+
+    @property
+    def leaves(self) -> list[Leaf]:
+        return self.expression.inputs if self.expression else []
+
+    @property
+    def inputs(self) -> list[Leaf | Node]:
+        """In the order of the custom call's operands. A prologue's image stands in for the pass's own."""
+        inputs: list[Leaf | Node] = [*(self.entry.inputs if self.entry else ()), *self.leaves]
+        for index in sorted(self.prologues):
+            inputs[index], *leaves = self.prologues[index].inputs
+            inputs += leaves
+        return inputs
+
+    @property
+    def operands(self) -> list[Node]:
+        return [each.node if isinstance(each, Leaf) else each for each in self.inputs]
+
+    @property
+    def spent(self) -> tuple[int, ...]:
+        """The indices of the operands whose memory a result may take."""
+        first = len(self.entry.inputs) if self.entry else 0
+        return tuple(first + index for index in self.expression.spent) if self.expression else ()
+
+    @property
+    def convolution(self) -> Convolution:
+        """To the planner and the lowering, a sweep is the depthwise pass whose one tap is 1."""
+        epilogue = self.expression.epilogue if self.expression else None
+        if self.entry:
+            prologues = (Prologue(self.kind.operands[i], self.prologues[i].epilogue) for i in sorted(self.prologues))
+            return replace(self.entry.equation.params["convolution"], epilogue=epilogue, prologues=tuple(prologues))
+        space = self.space
+        axes, mapped = tuple(Axis(size, 1) for size in space.shape[space.instances + 1 : -1]), (INSTANCES,)
+        sweep = Convolution(axes, space.shape[-1], _EXACT, space.options, mapped * space.instances, epilogue)
+        return replace(sweep, is_sweep=True, division=space.division)
+
+    @property
+    def problem(self) -> Problem:
+        convolution, dtype = self.convolution, self.result.aval.dtype
+        if self.entry:
+            return convolution.problem(self.kind, [each.aval for each in self.entry.inputs], dtype)
+        x = jax.ShapeDtypeStruct(self.leaves[0].frame.base_shape, dtype)
+        return convolution.problem(self.kind, [x, sweep_filter(convolution, x)], dtype)
+
+
+def sweep_filter(convolution: Convolution, x: Any) -> jax.ShapeDtypeStruct:
+    instances = x.shape[: len(convolution.mapped)]
+    return jax.ShapeDtypeStruct((*instances, *(1 for _ in convolution.axes), 1, convolution.groups), x.dtype)
