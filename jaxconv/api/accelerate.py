@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import jax
 from jax import lax
-from jax.experimental.layout import Format
 
+from jaxconv import internals
 from jaxconv.api import escapes, options
 from jaxconv.api.install import is_installed
 from jaxconv.api.leftovers import Warner
@@ -33,8 +33,8 @@ def accelerate(fn: Callable[..., T]) -> Callable[..., T]:
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {fn!r}")
-    if hasattr(fn, "_jit_info") and hasattr(fn, "_fun") and type(fn).__module__.startswith("jax"):
-        return jax.jit(accelerate(fn._fun), **_jit_options(fn._jit_info))
+    if found := internals.unjitted(fn):
+        return jax.jit(accelerate(found[0]), **found[1])
     if not jax.tree_util.all_leaves([fn]):  # A module stays a pytree, so that transformations can reach its arrays.
         return jax.tree_util.Partial(_call, fn)
     _check_is_no_keras_loop(fn)
@@ -44,22 +44,6 @@ def accelerate(fn: Callable[..., T]) -> Callable[..., T]:
         return _call(fn, *args, **kwargs)
 
     return accelerated
-
-
-def _jit_options(info: Any) -> dict[str, Any]:
-    """JAX has no public way to ask a jitted function for them."""
-    names = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames", "keep_unused", "inline")
-    found = {name: getattr(info, name) for name in names} | {
-        "compiler_options": dict(info.compiler_options_kvs) or None
-    }
-    found |= {name: value for name in ("device", "backend") if (value := getattr(info, name)) is not None}
-    for side in ("in", "out"):
-        shardings, layouts = (getattr(info, f"{side}_{kind}_leaves") for kind in ("shardings", "layouts"))
-        if any(type(each).__name__ != "UnspecifiedValue" for each in shardings):
-            pairs = zip(shardings, layouts, strict=True)
-            leaves = [sharding if layout is None else Format(layout, sharding) for sharding, layout in pairs]
-            found[f"{side}_shardings"] = getattr(info, f"{side}_shardings_treedef").unflatten(leaves)
-    return found
 
 
 def _check_is_no_keras_loop(fn: Any) -> None:
@@ -93,13 +77,12 @@ def _run(thunk: Callable[[], T], roots: list[Any], is_leaf: Callable[[Any], bool
 
     Values take the place of its tracers, in its result and in the objects that `roots` lead to.
     """
-    if "haiku" in sys.modules:
-        roots = [*roots, vars(sys.modules["haiku._src.base"].frame_stack)]
+    roots = [*roots, *internals.haiku_state()]
     kept: list[Any] = []
 
     def traced(probe: Any) -> list[jax.core.Tracer]:
-        trace, (leaves, tree) = probe._trace, jax.tree.flatten(thunk(), is_leaf)
-        tracers, gaps = escapes.withdraw([leaves, *roots], lambda tracer: tracer._trace is trace)
+        trace, (leaves, tree) = internals.trace_of(probe), jax.tree.flatten(thunk(), is_leaf)
+        tracers, gaps = escapes.withdraw([leaves, *roots], lambda tracer: internals.trace_of(tracer) is trace)
         kept[:] = leaves, tree, gaps
         return tracers
 

@@ -13,7 +13,8 @@ from jaxconv.api import options
 from jaxconv.fusion.indexing.views import IrregularError, View
 from jaxconv.fusion.jaxprs.atoms import has_views
 from jaxconv.fusion.read.readings import Seen
-from jaxconv.fusion.read.replacement import Replacement, is_transposed
+from jaxconv.fusion.read.replacement import Replacement
+from jaxconv.internals import cuda_lowering, is_transposed
 from jaxconv.ops import lowering
 from jaxconv.ops.call import Call
 from jaxconv.ops.convolution import shaped_like
@@ -33,11 +34,9 @@ def install() -> None:
     It serves code whose step you cannot wrap in `accelerate`, such as Keras's `fit`. It follows `options`, and changes
     nothing on other platforms. The first call clears JAX's caches, so functions that have run compile again.
     """
-    from jax._src.interpreters.mlir import _platform_specific_lowerings  # JAX has no public way to get a rule back.
-
     with _lock:
         if not _laxs_rule:
-            _laxs_rule.append(_platform_specific_lowerings["cuda"][lax.conv_general_dilated_p].rule)
+            _laxs_rule.append(cuda_lowering(lax.conv_general_dilated_p))
             # A cached lowering would see neither its operands' origins nor whether it is within one of our own.
             mlir.register_lowering(lax.conv_general_dilated_p, _lower, platform="cuda", cacheable=False)
             jax.clear_caches()

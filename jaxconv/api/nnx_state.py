@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import jax
 from flax import errors, nnx
-from flax.nnx.tracers import TraceState
 
+from jaxconv import internals
 from jaxconv.api import escapes
 
 T = TypeVar("T")
@@ -26,18 +26,19 @@ def has_state(value: Any) -> bool:
 
 def lending(thunk: Callable[[], T], roots: list[Any]) -> Callable[[], T]:
     """The thunk, with the modules that `roots` lead to on loan. Those that it makes go to the current trace."""
-    outer = TraceState().jax_trace
+    state_type: Any = internals.nnx_trace_state()
+    outer = state_type().jax_trace
 
     def lent() -> T:
-        inner, results = TraceState().jax_trace, []
+        inner, results = state_type().jax_trace, []
         with _LENDING:
             before = [*escapes.reachable(roots)]
-            traces = {id(each): (each, each.jax_trace) for _, each in before if isinstance(each, TraceState)}
+            traces = {id(each): (each, each.jax_trace) for _, each in before if isinstance(each, state_type)}
             slots = [(holder, value) for holder, value in before if isinstance(holder.owner, nnx.Variable)]
             nodes = {id(holder.owner): holder.owner for holder, _ in before if has_state(holder.owner)}
             foreign = [(each, jax.tree.leaves(each)) for each in nodes.values() if _trace_of(each) != outer]
             for each, _ in traces.values():
-                each._jax_trace = inner
+                internals.set_nnx_trace(each, inner)
             try:
                 results.append(thunk())
                 for node, leaves in foreign:
@@ -48,17 +49,17 @@ def lending(thunk: Callable[[], T], roots: list[Any]) -> Callable[[], T]:
                 raise
             finally:
                 for _, each in escapes.reachable([results, *roots]):
-                    if isinstance(each, TraceState) and each.jax_trace == inner:
-                        each._jax_trace = outer
+                    if isinstance(each, state_type) and each.jax_trace == inner:
+                        internals.set_nnx_trace(each, outer)
                 for each, trace in traces.values():
-                    each._jax_trace = trace
+                    internals.set_nnx_trace(each, trace)
         return results[0]
 
     return lent
 
 
 def _trace_of(node: Any) -> Any:
-    return (node._trace_state if isinstance(node, nnx.Variable) else node._pytree__state.trace_state).jax_trace
+    return internals.nnx_trace_of(node, is_variable=isinstance(node, nnx.Variable))
 
 
 def _check_is_unchanged(node: Any, leaves: list[Any]) -> None:

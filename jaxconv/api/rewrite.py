@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxconv import internals
 from jaxconv.api import options
 from jaxconv.fusion.read.readings import Reading
 from jaxconv.ops.call import Call
@@ -32,4 +33,4 @@ def is_mapped(*operands: Any) -> bool:
 
     The bare primitives run the same kernels, and fold that sum into the pass. Either way the values are right.
     """
-    return any(hasattr(operand, "batch_dim") for operand in operands)
+    return any(map(internals.is_mapped, operands))

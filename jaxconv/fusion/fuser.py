@@ -21,11 +21,11 @@ from jaxconv.fusion.jaxprs.scopes import options_at
 from jaxconv.fusion.jaxprs.splicing import in_shard_map
 from jaxconv.fusion.read.convolutions import with_passes
 from jaxconv.fusion.read.int8_sums import with_float_sums
-from jaxconv.fusion.read.replacement import is_transposed
 from jaxconv.fusion.schedule.turns import scheduled
 from jaxconv.fusion.simplify.inputs import with_inputs
 from jaxconv.fusion.simplify.own_layers import with_plain_layers
 from jaxconv.fusion.simplify.pooling import gathering
+from jaxconv.internals import is_transposed
 from jaxconv.ops.convolution import Options
 from jaxconv.ops.fused import FUSED
 from jaxconv.ops.group import GROUP

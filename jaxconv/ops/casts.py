@@ -14,10 +14,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jaxconv.gpu import OLDEST_CAPABILITY
+from jaxconv.internals import partitioned_devices
 from jaxconv.kernels.casts.launch import casts_launch
 from jaxconv.ops.convolution import Options
 from jaxconv.ops.custom_call import call_launches
-from jaxconv.ops.lowering import partitioned_devices
 from jaxconv.plan import Contents
 from jaxconv.problem import MAX_EXTENT, Pass
 from jaxconv.runtime import device, handlers

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
-from math import prod
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ from jax.interpreters import mlir
 
 from jaxconv import planner
 from jaxconv.gpu import Gpu
+from jaxconv.internals import partitioned_devices
 from jaxconv.ops import borders
 from jaxconv.ops.convolution import Convolution
 from jaxconv.ops.custom_call import call_plan
@@ -123,10 +123,3 @@ def register_lowering(primitive: Primitive, runner: Runner, platform: str | None
             _under_way.reset(token)
 
     mlir.register_lowering(primitive, partial(rule, **fixed), platform=platform)
-
-
-def partitioned_devices(context: Any) -> int:
-    """The devices among which XLA will divide this call. Within shard_map, the manual axes have been divided."""
-    if hasattr(context, "manual_axes"):
-        return prod(size for name, size in context.mesh.shape.items() if name not in context.manual_axes)
-    return getattr(context, "num_devices", 1)

@@ -9,6 +9,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import JaxprEqn, Primitive
 
+from jaxconv.internals import checkpoint_name_of
 from jaxconv.ops.fused import FUSED
 from jaxconv.ops.primitives import KINDS
 from jaxconv.problem import Pass
@@ -29,8 +30,7 @@ def saveable(results: Any) -> Any:
 
 def is_mark(equation: JaxprEqn) -> bool:
     """Whether `saveable` wrote it."""
-    primitive = equation.params.get("_prim")
-    return type(primitive).__name__ == "CheckpointName" and primitive.params["name"] == _NAME  # type: ignore[union-attr]
+    return checkpoint_name_of(equation) == _NAME
 
 
 @dataclass(frozen=True)

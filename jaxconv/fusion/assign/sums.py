@@ -35,7 +35,7 @@ from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.views import IrregularError, View
 from jaxconv.fusion.jaxprs.atoms import is_viewable
 from jaxconv.fusion.jaxprs.splicing import calling
-from jaxconv.fusion.read.replacement import is_transposed
+from jaxconv.internals import is_transposed
 from jaxconv.ops.epilogue import wide
 
 _FEWEST_TERMS = 4  # A sum of fewer pixels saves no bytes.

@@ -7,10 +7,11 @@ from typing import Any
 from jax.extend.core import JaxprEqn, Var
 
 from jaxconv.fusion.indexing.frames import renaming
-from jaxconv.fusion.jaxprs.atoms import is_viewable, placement, type_of
+from jaxconv.fusion.jaxprs.atoms import is_viewable, type_of
 from jaxconv.fusion.jaxprs.equations import Program, Readers, readers_of
 from jaxconv.fusion.jaxprs.primitives import name_of
 from jaxconv.fusion.jaxprs.splicing import separately
+from jaxconv.internals import placement
 from jaxconv.kernels.casts.launch import MOST_CASTS
 from jaxconv.ops import group
 from jaxconv.ops.casts import CASTS, one_by_one

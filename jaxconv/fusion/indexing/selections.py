@@ -13,10 +13,11 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from jaxconv.fusion.indexing.views import IrregularError
-from jaxconv.fusion.jaxprs.atoms import is_viewable, placement, shape_of
+from jaxconv.fusion.jaxprs.atoms import is_viewable, shape_of
 from jaxconv.fusion.jaxprs.constants import Constants
 from jaxconv.fusion.jaxprs.equations import Readers
 from jaxconv.fusion.jaxprs.primitives import name_of
+from jaxconv.internals import placement
 from jaxconv.ops.fills import ZERO
 
 _MOST_EQUATIONS, _LONGEST_AXIS = 64, 2**22

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import Literal, Var
 
 
 def type_of(atom: Any) -> Any:
@@ -38,8 +38,3 @@ def is_viewable(atom: Any) -> bool:
 
 def variables(atoms: Iterable[Any]) -> list[Var]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
-
-
-def placement(equation: JaxprEqn) -> tuple[Any, ...]:
-    """From JAX 0.12 on, `compute_on` is a call of its own and no longer part of an equation's context."""
-    return getattr(equation.ctx, "compute_type", None), tuple(sorted((equation.ctx.xla_metadata or {}).items()))

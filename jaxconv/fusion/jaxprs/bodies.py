@@ -11,6 +11,7 @@ import jax
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
+from jaxconv.internals import check_high_primitive, is_high_primitive, is_root_finder
 from jaxconv.ops.widths import evaluated
 
 # Outside jit, an inner jit is compiled again unless it gets the same jaxpr as before.
@@ -24,7 +25,7 @@ def bodies(value: Any) -> Iterator[Any]:
         yield getattr(value, "jaxpr", value)
     elif isinstance(value, jax.stages.Traced):
         yield from bodies(value.jaxpr)
-    elif _is_high_primitive(value):
+    elif is_high_primitive(value):
         yield from bodies(value.params)
     elif isinstance(value, tuple | list | dict):
         for item in value.values() if isinstance(value, dict) else value:
@@ -36,12 +37,14 @@ def primitives_in(value: Any) -> frozenset[str]:
 
     def own(jaxpr: Any) -> frozenset[str]:
         if jaxpr not in _primitives:
+            for each in jaxpr.eqns:
+                check_high_primitive(each)
             inner = (primitives_in(each.params) for each in jaxpr.eqns)
             _primitives[jaxpr] = frozenset(each.primitive.name for each in jaxpr.eqns).union(*inner)
         return _primitives[jaxpr]
 
     parameters = value.values() if isinstance(value, dict) else [value]
-    hidden = [lax.conv_general_dilated_p.name] * any(map(_is_root_finder, parameters))  # It may have one.
+    hidden = [lax.conv_general_dilated_p.name] * any(map(is_root_finder, parameters))  # It may have one.
     return frozenset(hidden).union(*map(own, bodies(value)))
 
 
@@ -71,9 +74,9 @@ class Walk:
             return self.parameters(value)
         if isinstance(value, jax.stages.Traced):
             return self._traced(value)
-        if _is_high_primitive(value):
+        if is_high_primitive(value):
             rewritten, parameters = copy.copy(value), self(value.params)
-            if _is_root_finder(value):
+            if is_root_finder(value):
                 functions = {name: each for name, each in parameters.items() if callable(each)}
                 parameters = parameters | {name: partial(self._called, each) for name, each in functions.items()}
             vars(rewritten).update(parameters, params=parameters)
@@ -91,13 +94,3 @@ class Walk:
     def _traced(self, traced: Any) -> Any:
         args, kwargs = jax.tree.unflatten(traced.in_tree, traced.jaxpr.in_avals)
         return jax.jit(partial(self._called, traced)).trace(*args, **kwargs)
-
-
-def _is_root_finder(value: Any) -> bool:
-    """From JAX 0.11 on, `custom_root` and its derivative keep the user's functions, and trace them only later."""
-    return _is_high_primitive(value) and type(value).__module__.endswith(".solves") and "f" in value.params
-
-
-def _is_high_primitive(value: Any) -> bool:
-    """With `jax_remat3` or `jax_custom_vjp3` on, the body is in such an object, whose parameters are attributes too."""
-    return hasattr(value, "expand") and isinstance(getattr(value, "params", None), dict)

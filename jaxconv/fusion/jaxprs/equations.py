@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
-from jaxconv.fusion.jaxprs.atoms import placement, variables
+from jaxconv.fusion.jaxprs.atoms import variables
 from jaxconv.fusion.jaxprs.primitives import is_pure
+from jaxconv.internals import is_unspecified, placement
 
 _PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 
@@ -112,7 +113,7 @@ def _is_plain_call(equation: JaxprEqn) -> bool:
     parameters, body = equation.params, equation.params["jaxpr"]
     shardings = (*parameters["in_shardings"], *parameters["out_shardings"])
     return (
-        all(type(each).__name__ == "UnspecifiedValue" for each in shardings)
+        all(map(is_unspecified, shardings))
         and all(each is None for each in (*parameters["in_layouts"], *parameters["out_layouts"]))
         and not (body.effects or body.consts or body.jaxpr.is_high or parameters["compiler_options_kvs"])
         and not any(placement(equation))

@@ -9,9 +9,10 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxconv.epilogue import Builder, Input
-from jaxconv.fusion.jaxprs.atoms import dtype_name, has_views, placement, type_of
+from jaxconv.fusion.jaxprs.atoms import dtype_name, has_views, type_of
 from jaxconv.fusion.jaxprs.bodies import bodies
 from jaxconv.fusion.jaxprs.primitives import Kind, Trait, has_trait, name_of, rounded, row_of
+from jaxconv.internals import placement
 from jaxconv.problem import FLOATS, RECORD_TYPES
 
 

@@ -13,7 +13,8 @@ from jaxconv.fusion.jaxprs.equations import Equations, Program, Readers, leading
 from jaxconv.fusion.jaxprs.primitives import Kind, name_of, row_of
 from jaxconv.fusion.jaxprs.scopes import options_at
 from jaxconv.fusion.read.readings import Seen
-from jaxconv.fusion.read.replacement import Replacement, is_transposed
+from jaxconv.fusion.read.replacement import Replacement
+from jaxconv.internals import is_transposed
 from jaxconv.ops.call import Call
 from jaxconv.ops.convolution import Options
 from jaxconv.ops.limits import TooLargeError

@@ -17,11 +17,6 @@ from jaxconv.ops.policies import saveable
 from jaxconv.ops.primitives import bind
 
 
-def is_transposed(name_stack: Any) -> bool:
-    """JAX notes in an equation's name stack that it is part of a backward pass."""
-    return any(entry.name == "transpose" and type(entry).__name__ == "Transform" for entry in name_stack.stack)
-
-
 @dataclass(frozen=True)
 class Replacement:
     """A function from the bases of a call's operands to the base of its result, which has the type `out`.

@@ -11,13 +11,14 @@ from jaxconv.costs import Costs
 from jaxconv.fusion.assign.graph import is_regular_pass
 from jaxconv.fusion.indexing.copies import Copies, Copy, Link
 from jaxconv.fusion.indexing.views import IrregularError
-from jaxconv.fusion.jaxprs.atoms import is_viewable, placement, shape_of, type_of, variables
+from jaxconv.fusion.jaxprs.atoms import is_viewable, shape_of, type_of, variables
 from jaxconv.fusion.jaxprs.equations import Equations, Program, readers_of, retyped
 from jaxconv.fusion.jaxprs.notes import noted
 from jaxconv.fusion.jaxprs.primitives import Kind, Trait, name_of, row_of
 from jaxconv.fusion.jaxprs.splicing import inlined
 from jaxconv.fusion.simplify.pieces import in_pieces, with_sums_in_pieces
 from jaxconv.fusion.simplify.upsampling import Upsampled
+from jaxconv.internals import placement
 from jaxconv.ops.primitives import KINDS
 from jaxconv.plan import UnservedError
 from jaxconv.problem import Pass

@@ -14,10 +14,10 @@ from jax.extend.core import JaxprEqn
 
 from jaxconv.epilogue import Action, Sink
 from jaxconv.fusion.assign.graph import takes_epilogue
-from jaxconv.fusion.jaxprs.atoms import placement
 from jaxconv.fusion.jaxprs.bodies import primitives_in
 from jaxconv.fusion.jaxprs.equations import Equations, Program
 from jaxconv.fusion.jaxprs.splicing import inlined, typed_like
+from jaxconv.internals import placement
 from jaxconv.layer import Activation
 from jaxconv.ops.epilogue import drained
 from jaxconv.ops.fused import FUSED, Fusion

@@ -13,9 +13,10 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxconv.fusion.jaxprs.atoms import is_viewable, placement, type_of
+from jaxconv.fusion.jaxprs.atoms import is_viewable, type_of
 from jaxconv.fusion.jaxprs.primitives import name_of
 from jaxconv.fusion.jaxprs.splicing import calling
+from jaxconv.internals import placement
 from jaxconv.kernels.geometry import ceil_div
 from jaxconv.ops.epilogue import wide
 from jaxconv.problem import FLOATS

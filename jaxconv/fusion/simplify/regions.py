@@ -18,11 +18,12 @@ from jaxconv.fusion.assign.graph import is_regular_pass
 from jaxconv.fusion.assign.statistics import fed_back
 from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.views import Factor, IrregularError, View
-from jaxconv.fusion.jaxprs.atoms import is_viewable, placement, shape_of, type_of, variables
+from jaxconv.fusion.jaxprs.atoms import is_viewable, shape_of, type_of, variables
 from jaxconv.fusion.jaxprs.constants import Constants
 from jaxconv.fusion.jaxprs.equations import readers_of
 from jaxconv.fusion.jaxprs.pointwise import is_pointwise, operation_name
 from jaxconv.fusion.jaxprs.primitives import name_of
+from jaxconv.internals import placement
 from jaxconv.ops.primitives import KINDS
 from jaxconv.plan import require
 from jaxconv.problem import FLOATS
