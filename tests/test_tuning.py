@@ -1,8 +1,9 @@
 """autotune, its file, and what options does with it."""
 
 import json
+from contextlib import suppress
 from dataclasses import replace
-from itertools import count
+from itertools import count, permutations
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,8 +15,11 @@ import jaxconv
 from jaxconv import planner
 from jaxconv.api import autotune
 from jaxconv.gpu import H100
-from jaxconv.problem import Pass
+from jaxconv.layer import Layer, layer_epilogue
+from jaxconv.plan import UnservedError
+from jaxconv.problem import Axis, Pass, Problem
 from jaxconv.runtime import timing
+from jaxconv.tuning import Choice, tuned
 from tests import harness
 from tests.epilogues import fused
 from tests.harness import Expectation, Pick, abstract_inputs, draw, layer, passes, running_on
@@ -121,6 +125,49 @@ def test_a_file_of_version_1_opens_whole(tmp_path):
 def test_a_file_saved_by_another_editor(tmp_path, encoding):
     (path := tmp_path / "tuning.json").write_text(STORED.read_text(), encoding, newline="\r\n")
     assert jaxconv.Tuning.load(path) == jaxconv.Tuning.load(STORED)
+
+
+def tuning_of(*choices):
+    return jaxconv.Tuning(H100, tuple(Choice.of(problem, plan, 1.0, 2.0) for problem, plan in choices))
+
+
+PLAIN = Problem(Pass.FORWARD, 1, 64, 1, 128, 128, (Axis(28, 3, low=1, high=1),) * 2, "bfloat16", "bfloat16")
+FUSED = replace(PLAIN, epilogue=layer_epilogue(Layer("float32", "bfloat16", statistics=True), "bfloat16"))
+
+
+@pytest.mark.parametrize(("tuned_for", "used_for"), [(PLAIN, FUSED), (FUSED, PLAIN)])
+def test_a_choice_carries_over_to_another_fusion(tuned_for, used_for):
+    for choice in planner.candidates(tuned_for, H100):
+        plan = tuned(tuning_of((tuned_for, choice)), used_for, H100)
+        assert (plan.family, plan.is_tuned) == (choice.family, True)
+        with suppress(UnservedError):  # If the whole tiling can be built, all is kept that is not the epilogue's own.
+            planner.built(used_for, H100, choice.family, choice.tiling)
+            own = dict.fromkeys(planner.FAMILIES[plan.family].fusion_fields)
+            assert vars(plan.tiling) | own == vars(choice.tiling) | own
+
+
+def test_an_exact_match_comes_first():
+    exact, other = (planner.candidates(problem, H100)[at] for problem, at in ((FUSED, -1), (PLAIN, 0)))
+    assert exact.family != other.family
+    for choices in permutations([(FUSED, exact), (PLAIN, other)]):
+        assert tuned(tuning_of(*choices), FUSED, H100) == exact
+
+
+@pytest.mark.parametrize(("family", "reason"), [("mma", "takes no prologue"), ("lax", "timed with another fusion")])
+def test_a_choice_that_cannot_carry_over_warns(family, reason):
+    plan = next((each for each in planner.candidates(PLAIN, H100) if each.family == family), None)
+    with pytest.warns(UserWarning, match=reason):
+        assert tuned(tuning_of((PLAIN, plan)), replace(PLAIN, prologues=(with_every_operand("x"),)), H100) is None
+
+
+def test_a_stored_choice_reaches_a_fused_step_and_explain_says_so():
+    def step(x, w):
+        return jax.nn.relu(jax.lax.conv_general_dilated(x, w, **CASE.arguments))
+
+    with jaxconv.options(tuning=jaxconv.Tuning.load(STORED), target="sm_90a"):
+        (row,) = rows = jaxconv.explain(jaxconv.accelerate(step), *INPUTS[:2])
+    assert (row.family, row.tuned, "+relu" in row.layer, "1 tuned" in str(rows)) == ("mma", True, True, True)
+    assert not explained(None)[0].tuned
 
 
 def test_a_file_for_another_gpu():

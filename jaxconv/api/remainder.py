@@ -1,91 +1,149 @@
-"""Lists the large operations that a program leaves to XLA, for `explain`."""
+"""Lists the large operations that a program leaves to XLA, with the reason for each, for `explain`."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from math import prod
 from typing import Any
 
 from jax import lax
-from jax.extend.core import JaxprEqn
-from tabulate import tabulate
+from jax.extend.core import JaxprEqn, Var
 
-from jaxconv.api.tracing import source_line
+from jaxconv.api.places import Place
 from jaxconv.fusion.assign.totals import pixel_sum
 from jaxconv.fusion.indexing.frames import renaming
-from jaxconv.fusion.jaxprs.atoms import is_viewable, variables
+from jaxconv.fusion.jaxprs.atoms import bytes_of, is_viewable, type_of, variables
 from jaxconv.fusion.jaxprs.bodies import bodies, primitives_in
-from jaxconv.fusion.jaxprs.notes import MARK as NOTE
+from jaxconv.fusion.jaxprs.equations import is_ours
+from jaxconv.fusion.jaxprs.notes import note_of
 from jaxconv.fusion.jaxprs.pointwise import is_pointwise, operation_name
+from jaxconv.fusion.jaxprs.primitives import Kind, row_of, unknown_parameters
+from jaxconv.fusion.simplify.pooling import pooling_gradient
 from jaxconv.ops.fused import FUSED
 from jaxconv.ops.group import GROUP
-from jaxconv.ops.primitives import PRIMITIVES
+from jaxconv.ops.primitives import KINDS
 
-_OURS = frozenset(each.name for each in (GROUP, FUSED, *PRIMITIVES.values(), lax.conv_general_dilated_p))
-_LARGE_BYTES, _SHOWN = 2**20, 12
+_CALLS = frozenset(each.name for each in (GROUP, FUSED, *KINDS, lax.conv_general_dilated_p))
+_OWN_NAMES = {pixel_sum.__name__: "reduce_sum", pooling_gradient.__name__: "pooling's gradient"}
+_LARGE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
 class Left:
-    """One operation. A chain of pointwise ones counts once, by its last. `tensor` is the largest that it touches."""
+    """One operation, which runs `times` times. A chain of pointwise ones counts once, by its last.
+
+    `bytes` estimates what XLA reads and writes for it each time. `tensor` is the largest array that it touches.
+    """
 
     operation: str
     tensor: str
     bytes: int
     reason: str
     source: str = field(default="", compare=False)
+    times: int = 1
+    tensor_bytes: int = 0
 
 
-def left_to_xla(jaxpr: Any, fuses: bool) -> Iterator[Left]:
-    read_whole = set(variables(jaxpr.outvars))
-    for equation in reversed(jaxpr.eqns):
-        if _is_transparent(equation):
-            read_whole.update(variables(equation.invars) if equation.outvars[0] in read_whole else ())
-        elif not is_pointwise(equation) and not _is_sum(equation):
-            read_whole.update(variables(equation.invars))
+def left_to_xla(jaxpr: Any, fuses: bool, outer: Place = Place()) -> Iterator[Left]:  # noqa: B008
+    memory, summed = _Memory(jaxpr), set[frozenset[Var]]()
     for equation in jaxpr.eqns:
-        name, notes = equation.primitive.name, _notes(equation)
-        if not equation.outvars or name in _OURS or _is_transparent(equation):
+        if not equation.outvars or equation.primitive.name in _CALLS or _is_transparent(equation):
             continue
-        is_fusible = is_pointwise(equation) or _is_sum(equation)
-        if not _OURS.isdisjoint(primitives_in(equation.params)):
-            yield from (each for body in bodies(equation.params) for each in left_to_xla(body, fuses))
+        if not _CALLS.isdisjoint(primitives_in(equation.params)):
+            place = outer.of(equation)
+            yield from (each for body in bodies(equation.params) for each in left_to_xla(body, fuses, place))
+            yield from _stacks(equation, place._replace(times=outer.times))
             continue
-        read = () if is_pointwise(equation) or name in ("slice", "dynamic_slice", "gather") else equation.invars
-        tensors = [atom.aval for atom in (*equation.outvars, *read) if is_viewable(atom)]
-        is_last = notes or not is_pointwise(equation) or equation.outvars[0] in read_whole
-        if is_last and tensors and _bytes(largest := max(tensors, key=_bytes)) >= _LARGE_BYTES:
-            unreached = (
-                "it does not follow pointwise from a pass under accelerate" if fuses else "the option fuse is off"
-            )
-            reason = notes[-1] if notes else unreached if is_fusible else "no epilogue can do it"
-            yield Left(
-                operation_name(equation), largest.str_short(True), _bytes(largest), reason, source_line(equation)
-            )
+        read = () if _is_part(equation) or is_pointwise(equation) else equation.invars
+        largest = max(filter(is_viewable, (*equation.outvars, *read)), key=bytes_of, default=None)
+        if largest is None or bytes_of(largest) < _LARGE_BYTES or memory.is_on_the_way(equation):
+            continue
+        (sources, chain), place = memory.sources(equation), outer.of(equation)
+        large = frozenset(each for each in sources if bytes_of(each) >= _LARGE_BYTES)
+        is_shared = _is_sum(equation) and large in summed  # XLA takes sums of the same arrays together.
+        summed.update([large] * _is_sum(equation))
+        moved = sum(map(bytes_of, filter(is_viewable, equation.outvars))) + sum(sources.values()) * (not is_shared)
+        makers = [maker for each in sources if each in large and (maker := memory.makers.get(each))]
+        reason = next(filter(None, map(note_of, chain)), "") or _reason(equation, makers, fuses)
+        tensor = type_of(largest).str_short(True)
+        yield Left(_name(equation), tensor, moved, reason, place.source, place.times, bytes_of(largest))
 
 
-def table_of(operations: Iterable[Left]) -> str:
-    """Equal operations share a line, and those with the most bytes come first."""
-    counts = Counter((each, each.source) for each in operations)
-    cells = [(left.operation, left.tensor, n, n * left.bytes, left.reason, at) for (left, at), n in counts.items()]
-    cells.sort(key=lambda cell: -cell[3])
-    table = tabulate(cells[:_SHOWN], ("left to XLA", "tensor", "times", "bytes", "why", "source"), intfmt=",")
-    return table + f"\nand {sum(cell[2] for cell in cells[_SHOWN:])} smaller ones" * (len(cells) > _SHOWN)
+def _stacks(equation: JaxprEqn, place: Place) -> Iterator[Left]:
+    """XLA copies each slice out of a scan's operand. It fills a result with zeros, and then copies each slice in."""
+    for body in bodies(equation.params) if equation.primitive.name == "scan" else ():
+        sides = ((2, equation.invars, body.invars), (3, equation.outvars, body.outvars))
+        for moves, stack, part in ((moves, *pair) for moves, *both in sides for pair in zip(*both, strict=False)):
+            if is_viewable(stack) and type_of(stack).ndim > type_of(part).ndim and bytes_of(stack) >= _LARGE_BYTES:
+                tensor, size = type_of(stack).str_short(True), bytes_of(stack)
+                reason = "our calls do not read or write a slice of a stack in place"
+                yield Left("scan's stack", tensor, moves * size, reason, place.source, place.times, size)
 
 
-def _notes(equation: JaxprEqn) -> list[str]:
-    names = (each.name for each in equation.source_info.name_stack.stack)
-    return [name.removeprefix(NOTE) for name in names if name.startswith(NOTE)]
+class _Memory:
+    """Guesses which values XLA keeps in memory. It computes pointwise work and copies within those or a sum."""
+
+    def __init__(self, jaxpr: Any) -> None:
+        self.makers = {each: equation for equation in jaxpr.eqns for each in equation.outvars}
+        self._whole = set(variables(jaxpr.outvars))
+        for equation in reversed(jaxpr.eqns):
+            is_barrier = equation.primitive is lax.optimization_barrier_p
+            if _is_transparent(equation) and not is_barrier:
+                self._whole.update(variables(equation.invars) if equation.outvars[0] in self._whole else ())
+            elif not (_is_streamed(equation) or _is_sum(equation)):
+                self._whole.update(variables(equation.invars))
+
+    def is_on_the_way(self, equation: JaxprEqn) -> bool:
+        return _is_streamed(equation) and self._whole.isdisjoint(equation.outvars)
+
+    def sources(self, equation: JaxprEqn) -> tuple[dict[Var, int], list[JaxprEqn]]:
+        """The bytes that XLA reads of each array in memory, and the equations that it runs on the way."""
+        found, shares, todo = dict[Var, int](), dict[Var, float](), [(equation, 1.0)]
+        for reader, share in todo:
+            for value in filter(is_viewable, variables(reader.invars)):
+                taken = type_of(reader.outvars[0]).size / type_of(value).size if _is_part(reader) else 1
+                if (own := share * min(1, taken)) <= shares.get(value, 0):
+                    continue
+                shares[value], maker = own, self.makers.get(value)
+                if maker and (_is_transparent(maker) or self.is_on_the_way(maker)):
+                    todo.append((maker, own))
+                else:
+                    found[value] = round(own * bytes_of(value))
+        return found, [each for each, _ in todo]
+
+
+def _reason(equation: JaxprEqn, makers: list[JaxprEqn], fuses: bool) -> str:
+    """For an equation on which the fuser left no note. `makers` give the large arrays that it reads."""
+    if unknown := unknown_parameters(equation):
+        return f"jaxconv does not know its parameter {unknown[0]}"
+    if row_of(equation).kind is Kind.MOVE:
+        return "no pass takes over this copy" if fuses else "the option fuse is off"
+    if not (is_pointwise(equation) or _is_sum(equation)):
+        is_known = row_of(equation).kind is Kind.POINTWISE
+        return "no epilogue takes these types or settings" if is_known else "no epilogue can do it"
+    if not fuses:
+        return "the option fuse is off"
+    if others := [each for each in makers if each.primitive.name not in _CALLS]:
+        return f"it follows {_name(others[0])}, which is no pass"
+    return "it does not follow pointwise from a pass under accelerate"
+
+
+def _name(equation: JaxprEqn) -> str:
+    if equation.primitive.name == "jit" and is_ours(equation):
+        return _OWN_NAMES.get(operation_name(equation), "work on sums")
+    return operation_name(equation)
 
 
 def _is_sum(equation: JaxprEqn) -> bool:
-    return operation_name(equation) in ("reduce_sum", pixel_sum.__name__)
+    return _name(equation) == "reduce_sum"
+
+
+def _is_streamed(equation: JaxprEqn) -> bool:
+    return is_pointwise(equation) or row_of(equation).kind is Kind.MOVE
+
+
+def _is_part(equation: JaxprEqn) -> bool:
+    return equation.primitive.name in ("slice", "dynamic_slice", "gather") and is_viewable(equation.outvars[0])
 
 
 def _is_transparent(equation: JaxprEqn) -> bool:
     is_marker = equation.primitive.name in ("broadcast_in_dim", "optimization_barrier", "sharding_constraint", "iota")
     return is_marker or renaming(equation) is not None
-
-
-def _bytes(aval: Any) -> int:
-    return prod(aval.shape) * aval.dtype.itemsize

@@ -1,5 +1,6 @@
 """Traces a user's function on arguments of any kind, for `explain`, `autotune` and `compare`."""
 
+import operator
 import os
 import re
 import sysconfig
@@ -39,14 +40,14 @@ class Flat:
         self.paths = [pairs[place][0] for place in self._places]
         self.result_paths: list[Any] = []  # Those of the last trace, each after the name of its tree.
 
-    def function(self) -> Callable[..., list[jax.Array]]:
-        """A new one each time, so that jit traces it anew."""
+    def function(self, calling: Callable[..., Any] = operator.call) -> Callable[..., list[jax.Array]]:
+        """A new one each time, so that jit traces it anew. It hands the copies to `calling`."""
 
         def call(*arrays: jax.Array) -> list[jax.Array]:
             given = dict(zip(self._places, arrays, strict=True))
             leaves = [given.get(index, leaf) for index, leaf in enumerate(self._leaves)]
             fn, args, kwargs = jax.tree.unflatten(self._tree, leaves)
-            result, unchanged = fn(*args, **kwargs), {*map(id, arrays)}
+            result, unchanged = calling(fn, *args, **kwargs), {*map(id, arrays)}
             # A training step in nnx gives its results by changing its arguments.
             named = [
                 ((name, *path), leaf)
@@ -60,9 +61,9 @@ class Flat:
         return call
 
 
-def trace(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def trace(fn: Callable[..., Any], args: Any, kwargs: Any, calling: Callable[..., Any] = operator.call) -> Any:
     flat = Flat(fn, args, kwargs)
-    return jax.jit(flat.function()).trace(*flat.arrays)
+    return jax.jit(flat.function(calling)).trace(*flat.arrays)
 
 
 def is_users(file_name: str) -> bool:

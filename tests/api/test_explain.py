@@ -17,10 +17,11 @@ def test_a_row_for_each_pass():
     assert {row.family for row in rows} <= {"im2col", "halo"}
     assert [row.floor_us for row in rows] == pytest.approx([2 * 256 * 14 * 14 * 9 * 256 * 256 / 800e6] * 3)
     assert rows[0].workspace_bytes == 0 < rows[2].workspace_bytes
-    header, _, *lines, totals = str(rows).splitlines()
-    assert totals.startswith("Total: 3 passes, 3 on jaxconv and 0 on lax. jaxconv's have an H100 floor of 222.0 us")
-    assert header.split()[:3] == ["pass", "layer", "family"]
-    assert all(row.tile in line and "256x14x14 256->256" in line for row, line in zip(rows, lines, strict=True))
+    counts, totals, _, header, *_ = str(rows).splitlines()
+    assert counts == "3 passes: 3 on jaxconv and 0 on lax."
+    assert totals.startswith("jaxconv's have an H100 floor of 222.0 us")
+    assert header.split()[:3] == ["pass", "layer", "family:"]
+    assert str(rows).count("256x14x14 256->256") == 3
 
 
 def test_it_looks_inside_transformations_and_takes_static_arguments():
@@ -28,7 +29,9 @@ def test_it_looks_inside_transformations_and_takes_static_arguments():
         step = jax.checkpoint(jax.jit(lambda x, _: (jaxconv.conv_general_dilated(x, w, **CASE.arguments), None)))
         return {name: lax.scan(step, x, length=repeats)[0]}
 
-    assert [row.kind for row in jaxconv.explain(model, *INPUTS[:2], repeats=3, name="y")] == ["forward"]
+    (row,) = rows = jaxconv.explain(model, *INPUTS[:2], repeats=3, name="y")
+    assert (row.kind, row.times) == ("forward", 3)
+    assert f"floor of {3 * row.floor_us:.1f} us" in str(rows)
 
 
 def test_it_says_why_a_pass_goes_to_lax():

@@ -50,7 +50,7 @@ def test_a_norm_takes_one_sweep_in_each_direction(norm):
     large, small = (explained(step, LARGE[0].update(shape=(batch, 32, 32, 128)), *LARGE[1:]) for batch in (256, 8))
     assert ([row.family for row in large.sweeps], large.left, small.sweeps) == (["sweep"] * 2, (), ())
     assert "256x32x32 128 +sub" in repr(large)
-    assert [(each.bytes, "waits for a sum" in each.reason) for each in small.left] == [(2**21, True)] * 2
+    assert [(each.tensor_bytes, "waits for a sum" in each.reason) for each in small.left] == [(2**21, True)] * 2
 
 
 @pytest.mark.parametrize("activation", covering.every(3, ACTIVATIONS[:-1]))
@@ -139,7 +139,7 @@ def test_explain_shows_what_was_absorbed_and_what_is_left():
     assert row.source.startswith("layers.py:")
     assert row.saved_bytes == 2 * 2 * LARGE[0].size
     assert [(each.operation, each.reason) for each in rows.left] == [("sort", "no epilogue can do it")]
-    assert all(text in str(rows) for text in ("Epilogues save 33,554,432 bytes", "left to XLA", "bf16[64,32,32,128]"))
+    assert all(text in str(rows) for text in ("Epilogues save 33.6 MB", "left to XLA", "bf16[64,32,32,128]"))
 
 
 def test_the_option_turns_it_off():

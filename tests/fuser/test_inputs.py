@@ -108,7 +108,7 @@ def test_the_large_tensor_is_never_made(upsampling):
         "backward_weight",
         "forward",
     ]
-    assert all(each.bytes <= 4 * 16 * 128 * 128 for each in rows.left)
+    assert all(each.tensor_bytes <= 4 * 16 * 128 * 128 for each in rows.left)
 
 
 def pad_pixels(x, low, high, mode):
@@ -145,7 +145,7 @@ def test_padding_after_upsampling_goes_around_the_small_tensor(mode):
 
     rows = explained(step, *WIDE_FILTER)
     assert sum("taps 4x4 stride 2x2" in row.layer for row in rows) == 3
-    assert all(each.bytes < 3 * LARGE[0].size for each in rows.left if "f32" not in each.tensor)
+    assert all(each.tensor_bytes < 3 * LARGE[0].size for each in rows.left if "f32" not in each.tensor)
     check(step, X, W, B)
 
 

@@ -64,8 +64,8 @@ def test_a_small_step_is_as_close_to_float64_as_on_lax(name, platform):
 def test_the_bytes_that_a_step_leaves_to_xla(name):
     step = STEPS[name]()
     left = explained(step.function, step.parameters, *step.inputs, strict=True).left
-    print(name, sum(each.bytes for each in left) / 1e9)
-    assert sum(each.bytes for each in left) <= CASES[name][1] * 1e9
+    print(name, sum(each.tensor_bytes for each in left) / 1e9)
+    assert sum(each.tensor_bytes for each in left) <= CASES[name][1] * 1e9
 
 
 @plugin.needs_plugin
