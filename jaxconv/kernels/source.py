@@ -17,6 +17,7 @@ from jaxconv.operations import RULES
 from jaxconv.plan import Launch
 
 ROOT = Path(__file__).parent
+CONFIG_LINE = '#line 1 "config"\n'  # All before it is the same for each kernel of a family.
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 _DROPPED = re.compile(r'^#include ".+"$|^#pragma once$| *//.*$', re.MULTILINE)
 
@@ -71,7 +72,7 @@ def kernel_source(
     is_followed = not is_last and (members.get("partials") or members.get("splits", 1) != 1)
     body = "ptx::allow_next_launch(); " * bool(is_followed) + f"{function}<Config>(arguments);"
     return (
-        f'{_flattened(header)}#line 1 "config"\nnamespace jaxconv {{\nstruct Config {{\n{_members(members)}}};\n'
+        f"{_flattened(header)}{CONFIG_LINE}namespace jaxconv {{\nstruct Config {{\n{_members(members)}}};\n"
         f'extern "C" __global__ void __launch_bounds__(Config::threads, {min_blocks:d})\n'
         f"{name}(const __grid_constant__ Arguments arguments) {{ {body} }}\n}}\n"
     )

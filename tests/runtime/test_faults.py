@@ -56,7 +56,7 @@ def test_a_program_for_another_gpu_on_hardware():
 
 def test_attributes_of_an_unknown_version(backend, monkeypatch):
     encode = attribute.encode
-    monkeypatch.setattr(attribute, "encode", lambda *a: encode(*a).replace('"version": 3', '"version": 99'))
+    monkeypatch.setattr(attribute, "encode", lambda *a: encode(*a).replace('"version": 4', '"version": 99'))
     with pytest.raises(Exception, match=r"version 99.*Upgrade jaxconv"):
         run(backend)
 

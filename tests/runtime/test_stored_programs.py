@@ -12,7 +12,7 @@ import pytest
 
 import jaxconv
 from jaxconv.problem import Pass
-from jaxconv.runtime import handlers, nvrtc
+from jaxconv.runtime import attribute, handlers, nvrtc
 from tests import emulator
 from tests.fusion import EVERYTHING, FusedExpectation, Fusion, with_gradients
 from tests.harness import Expectation, Pick, draw, layer, running_on
@@ -38,7 +38,7 @@ def in_a_new_process(action, backend, folder, cache):
     command = [sys.executable, "-m", __name__, action, backend, folder]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    return done.stdout.split(), len(list((folder / cache).glob("*")))
+    return done.stdout.split(), len(list((folder / cache).glob("*.cubin")))
 
 
 def test_an_exported_program(backend, tmp_path):
@@ -71,6 +71,12 @@ def test_a_plan_of_version_1_still_compiles():
     assert [launch.name.encode() in cubin for launch, cubin in pairs] == [True, True]
 
 
+def test_version_4_holds_the_same_plan_in_a_third_of_the_text():
+    old, new = (stored_plan(f"fused_plan_v{version}") for version in (3, 4))
+    assert attribute.decode(new) == (plan := attribute.decode(old)) == attribute.decode(attribute.encode(*plan))
+    assert 3 * len(new) < len(old)
+
+
 @pytest.mark.gpu
 def test_a_plan_of_version_1_still_runs():
     """It is CASE's weight gradient, with tensor maps and a split sum."""
@@ -82,7 +88,7 @@ def test_a_plan_of_version_1_still_runs():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_stored_fused_plan_still_runs(version):
     """It is CASE's forward pass with everything, and with the activation's argument as a further result."""
     jaxconv.register()
