@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -72,6 +73,7 @@ def drained(sink: Sink, values: jax.Array) -> jax.Array:
     return _scaled_sum(values, pixels, 0.5**sink.halvings) if sink.halvings else values.sum(pixels)
 
 
+@partial(jax.jit, static_argnums=(1, 2), inline=True)
 def _scaled_sum(values: jax.Array, axes: tuple[int, ...], factor: float) -> jax.Array:
     """Other platforms than CUDA flush small terms to zero, so there the terms are scaled only if the sum needs it."""
 

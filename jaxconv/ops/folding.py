@@ -58,7 +58,7 @@ class Folding:
 
     def _folded(self, tensor: str, array: jax.Array) -> jax.Array:
         split, order = self._arrangement(tensor, array.shape)
-        moved, own = array.reshape(split).transpose(order), self.problem.shape(tensor)
+        moved, own = _moved(array, split, order), self.problem.shape(tensor)
         return self._for_each_shard(moved, own) if tensor == "w" else moved.reshape(*self.leading, *own)
 
     def _folded_operand(self, tensor: str, operand: Operand, array: jax.Array) -> jax.Array:
@@ -68,7 +68,7 @@ class Folding:
         if not operand.varies.has_examples:
             return self._for_each_shard(array, own)
         split, order = self._example_arrangement(own[1:])
-        return array.reshape(split).transpose(order).reshape(*self.leading, *own)
+        return _moved(array, split, order).reshape(*self.leading, *own)
 
     def _unfolded(self, sink: Sink, array: jax.Array) -> jax.Array:
         tensor, shard_axes = self.problem.kind.result, tuple(range(len(self.instances), len(self.leading)))
@@ -81,7 +81,7 @@ class Folding:
         else:
             own = array.shape[len(self.leading) + 1 :]
             shape, (split, order) = (*self._example_shape, *own), self._example_arrangement(own)
-        return array.reshape([split[axis] for axis in order]).transpose(np.argsort(order)).reshape(shape)
+        return _moved(array, [split[axis] for axis in order], np.argsort(order).tolist()).reshape(shape)
 
     def _for_each_shard(self, array: jax.Array, own: tuple[int, ...]) -> jax.Array:
         return jnp.broadcast_to(
@@ -109,6 +109,12 @@ class Folding:
         for role, size in zip(roles, sizes, strict=True):
             split += [("shard", count := next(shards)), (role, size // count)] if role == BATCH else [(role, size)]
         return split
+
+
+def _moved(array: jax.Array, split: Sequence[int], order: Sequence[int]) -> jax.Array:
+    """The elements of the transposed array, in any shape. Most passes need no equation for that."""
+    long = [axis for axis in order if split[axis] != 1]
+    return array if long == sorted(long) else array.reshape(split).transpose(order)
 
 
 def _ordered(axes: Sequence[tuple[str, int]], roles: Sequence[str]) -> tuple[list[int], list[int]]:

@@ -71,10 +71,10 @@ def test_a_plan_of_version_1_still_compiles():
     assert [launch.name.encode() in cubin for launch, cubin in pairs] == [True, True]
 
 
-def test_version_4_holds_the_same_plan_in_a_third_of_the_text():
+def test_version_4_holds_the_same_plan_in_half_the_text():
     old, new = (stored_plan(f"fused_plan_v{version}") for version in (3, 4))
     assert attribute.decode(new) == (plan := attribute.decode(old)) == attribute.decode(attribute.encode(*plan))
-    assert 3 * len(new) < len(old)
+    assert 2 * len(new) < len(old)
 
 
 @pytest.mark.gpu

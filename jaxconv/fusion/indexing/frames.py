@@ -5,7 +5,6 @@ what was broadcast, and what is left after a sum.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial, reduce
 from math import prod
 
@@ -39,11 +38,12 @@ def of_operand(frame: View, equation: JaxprEqn, index: int = 0) -> View:
         return step.back(frame)
     shape = shape_of(equation.invars[index])
     places = equation.params.get("broadcast_dimensions", range(len(shape)))
-    return replace(frame, axes=tuple(frame.axes[at] * (size > 1) for at, size in zip(places, shape, strict=True)))
+    axes = tuple([frame.axes[at] * (size > 1) for at, size in zip(places, shape, strict=True)])
+    return frame if axes == frame.axes else frame.with_axes(axes)
 
 
 def summed(frame: View, axes: Sequence[int]) -> View:
-    return replace(frame, axes=tuple(factors for axis, factors in enumerate(frame.axes) if axis not in axes))
+    return frame.with_axes(tuple(factors for axis, factors in enumerate(frame.axes) if axis not in axes))
 
 
 def varying(frame: View) -> set[int]:

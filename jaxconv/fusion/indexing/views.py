@@ -1,7 +1,8 @@
 """Sees through reshapes, transposes and reversals, which only rename the elements of an array."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
@@ -24,6 +25,9 @@ class Factor(NamedTuple):
     is_flipped: bool = False
 
 
+Axes = tuple[tuple[Factor, ...], ...]
+
+
 class IrregularError(Exception):
     """A reshape cuts across the axes of its operand, as from [6, 4] to [4, 6]."""
 
@@ -37,7 +41,7 @@ class View:
     """
 
     base_shape: tuple[int, ...]
-    axes: tuple[tuple[Factor, ...], ...]
+    axes: Axes
     most_axes: int
     is_reversed: bool = False
 
@@ -46,45 +50,31 @@ class View:
         axes = tuple((Factor(axis, 1, size),) * (size > 1) for axis, size in enumerate(shape))
         return View(tuple(shape), axes, len(shape))
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
-        return tuple(prod(factor.size for factor in axis) for axis in self.axes)
+        return tuple([prod([factor.size for factor in axis]) for axis in self.axes])
 
     @property
     def factors(self) -> tuple[Factor, ...]:
         """Those of all axes, with neighbours joined where they were neighbours in the base."""
-        joined: list[Factor] = []
-        for factor in (factor for axis in self.axes for factor in axis):
-            if joined and joined[-1] == factor._replace(step=factor.step * factor.size, size=joined[-1].size):
-                factor = factor._replace(size=joined.pop().size * factor.size)
-            joined.append(factor)
-        return tuple(joined)
+        return _joined(self.axes)
+
+    def with_axes(self, axes: Axes) -> "View":
+        return View(self.base_shape, axes, self.most_axes, self.is_reversed)
 
     def transpose(self, order: Sequence[int]) -> "View":
-        return replace(self, axes=tuple(self.axes[axis] for axis in order))
+        return self.with_axes(tuple([self.axes[axis] for axis in order]))
 
     def flip(self, axes: Sequence[int]) -> "View":
         flipped = (
-            tuple(factor._replace(is_flipped=factor.is_flipped != (index in axes)) for factor in axis)
+            tuple(Factor(*factor[:3], not factor.is_flipped) for factor in axis) if index in axes else axis
             for index, axis in enumerate(self.axes)
         )
-        return replace(self, axes=tuple(flipped), is_reversed=not self.is_reversed)
+        return View(self.base_shape, tuple(flipped), self.most_axes, not self.is_reversed)
 
     def reshape(self, shape: Sequence[int]) -> "View":
-        left, axes = list(self.factors), []
-        for size in shape:
-            axis = []
-            while size > 1:
-                factor = left.pop(0)
-                if factor.size > size and factor.size % size == 0:
-                    left.insert(0, factor._replace(size=factor.size // size))
-                    factor = factor._replace(step=factor.step * left[0].size, size=size)
-                if size % factor.size:
-                    raise IrregularError
-                axis.append(factor)
-                size //= factor.size
-            axes.append(tuple(axis))
-        return replace(self, axes=tuple(axes), most_axes=max(self.most_axes, len(axes)))
+        axes = _divided(self.factors, tuple(shape))
+        return View(self.base_shape, axes, max(self.most_axes, len(axes)), self.is_reversed)
 
     def is_copy(self, order: Sequence[int]) -> bool:
         """Whether it must be copied from a base whose axes lie in memory in this order."""
@@ -119,6 +109,34 @@ class View:
         in_base = sorted(self.factors, key=lambda factor: (factor.axis, -factor.step))
         flipped = [index for index, factor in enumerate(in_base) if factor.is_flipped]
         return [factor.size for factor in in_base], flipped, [*map(in_base.index, self.factors)]
+
+
+@lru_cache(maxsize=4096)
+def _joined(axes: Axes) -> tuple[Factor, ...]:
+    joined: list[Factor] = []
+    for factor in (factor for axis in axes for factor in axis):
+        if joined and joined[-1] == factor._replace(step=factor.step * factor.size, size=joined[-1].size):
+            factor = factor._replace(size=joined.pop().size * factor.size)
+        joined.append(factor)
+    return tuple(joined)
+
+
+@lru_cache(maxsize=4096)
+def _divided(factors: tuple[Factor, ...], shape: tuple[int, ...]) -> Axes:
+    left, axes = [*factors], []
+    for size in shape:
+        axis = []
+        while size > 1:
+            factor = left.pop(0)
+            if factor.size > size and factor.size % size == 0:
+                left.insert(0, factor._replace(size=factor.size // size))
+                factor = factor._replace(step=factor.step * left[0].size, size=size)
+            if size % factor.size:
+                raise IrregularError
+            axis.append(factor)
+            size //= factor.size
+        axes.append(tuple(axis))
+    return tuple(axes)
 
 
 def flip(array: Any, axes: Sequence[int]) -> Any:

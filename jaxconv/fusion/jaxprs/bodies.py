@@ -4,16 +4,19 @@ import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from types import NoneType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
 from jaxconv.internals import check_high_primitive, is_high_primitive, is_root_finder
 from jaxconv.ops.widths import evaluated
 
+_PLAIN = (NoneType, int, str, np.dtype, jax.sharding.Sharding)
 # Outside jit, an inner jit is compiled again unless it gets the same jaxpr as before.
 _rewritten: WeakKeyDictionary[Any, dict["Walk", Any]] = WeakKeyDictionary()
 _primitives: WeakKeyDictionary[Any, frozenset[str]] = WeakKeyDictionary()
@@ -34,18 +37,26 @@ def bodies(value: Any) -> Iterator[Any]:
 
 def primitives_in(value: Any) -> frozenset[str]:
     """The names of those in a parameter's jaxprs, at any depth."""
-
-    def own(jaxpr: Any) -> frozenset[str]:
-        if jaxpr not in _primitives:
-            for each in jaxpr.eqns:
-                check_high_primitive(each)
-            inner = (primitives_in(each.params) for each in jaxpr.eqns)
-            _primitives[jaxpr] = frozenset(each.primitive.name for each in jaxpr.eqns).union(*inner)
-        return _primitives[jaxpr]
-
-    parameters = value.values() if isinstance(value, dict) else [value]
+    parameters = [each for each in (value.values() if isinstance(value, dict) else [value]) if not _is_plain(each)]
+    if not parameters:
+        return frozenset()
     hidden = [lax.conv_general_dilated_p.name] * any(map(is_root_finder, parameters))  # It may have one.
-    return frozenset(hidden).union(*map(own, bodies(value)))
+    return frozenset(hidden).union(*map(_primitives_of, bodies(parameters)))
+
+
+def _primitives_of(jaxpr: Any) -> frozenset[str]:
+    if (found := _primitives.get(jaxpr)) is None:
+        for each in jaxpr.eqns:
+            check_high_primitive(each)
+        inner = (primitives_in(each.params) for each in jaxpr.eqns if each.params)
+        found = _primitives[jaxpr] = frozenset(each.primitive.name for each in jaxpr.eqns).union(*inner)
+    return found
+
+
+def _is_plain(parameter: Any) -> bool:
+    """Most parameters are sizes and names, and this is asked of every equation many times."""
+    first = parameter[0] if type(parameter) is tuple and parameter else parameter
+    return isinstance(first, _PLAIN) and (first is parameter or all(isinstance(each, _PLAIN) for each in parameter))
 
 
 @dataclass(frozen=True)

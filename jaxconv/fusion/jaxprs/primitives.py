@@ -204,7 +204,9 @@ def unknown_parameters(equation: JaxprEqn) -> list[str]:
 
 def name_of(equation: JaxprEqn) -> str:
     """The primitive's name, or nothing if the equation has a parameter whose meaning we do not know."""
-    return "" if equation.params and unknown_parameters(equation) else equation.primitive.name
+    name = equation.primitive.name
+    is_usual = equation.params.keys() <= ROWS.get(name, _UNKNOWN).parameters
+    return name if is_usual or not unknown_parameters(equation) else ""
 
 
 def row_of(equation: JaxprEqn) -> Row:

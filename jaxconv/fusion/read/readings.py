@@ -8,6 +8,7 @@ instances. A *reading* is one such choice.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from itertools import permutations
 from math import gcd, inf, prod
 from typing import Any, NamedTuple
@@ -74,7 +75,7 @@ class Reading:
         groups, mapped = call.groups // self.instances, (INSTANCES,) * (self.instances > 1)
         return Convolution(axes, groups, call.precision, options, mapped, fills=self.fills, division=self.division)
 
-    @property
+    @cached_property
     def division(self) -> Division:
         """Each axis of the mesh divides the first of the pass's axes that it shards in an image."""
         mesh, (x, w, y) = self.call.out.sharding.mesh, map(self.roles.index, "xwy")
@@ -131,6 +132,7 @@ class Reading:
         is_sliced = self.is_spread and "x" not in given
         return lax.slice(result, [0] * result.ndim, result.shape, steps) if is_sliced else result
 
+    @lru_cache(maxsize=4096)  # noqa: B019
     def problem(self, dtype: np.dtype) -> Problem:
         shapes = {role: self._arrangement(tensor)[2] for tensor, role in enumerate(self.roles)}
         operands = [jax.ShapeDtypeStruct(shapes[role], dtype) for role in self.kind.operands]
@@ -200,7 +202,8 @@ class Found(NamedTuple):
 
 def cheapest(call: Call, tensors: Sequence[Seen], dtype: np.dtype, costs: Costs | None, *, is_gradient: bool) -> Found:
     """The reading that undoes most of what JAX's transformations did, unless another is priced far lower."""
-    first, *others = sorted((_found(each, tensors) for each in _readings(call, tensors, is_gradient)), key=_plainness)
+    arrangements = _arrangements(call, tuple(each.view for each in tensors), is_gradient)
+    first, *others = sorted((_found(*each, tensors) for each in arrangements), key=_plainness)
     if costs is None or dtype.name not in FLOATS:
         return first
 
@@ -223,11 +226,29 @@ def cheapest(call: Call, tensors: Sequence[Seen], dtype: np.dtype, costs: Costs 
     return min((each for each in prices if prices[each] < limit), key=prices.__getitem__, default=first)
 
 
-def _readings(call: Call, tensors: Sequence[Seen], is_gradient: bool) -> Iterator[Reading]:
+@lru_cache(maxsize=256)
+def _arrangements(
+    call: Call, views: tuple[View, ...], is_gradient: bool
+) -> list[tuple[Reading, tuple[View | None, ...], int]]:
+    """Each reading with the `views` and the `filters` of its `Found`. Repeated layers are read once."""
+
+    def arranged(reading: Reading, tensor: int) -> View | None:
+        with suppress(IrregularError):
+            return reading.arranged(tensor, views[tensor])
+        return None
+
+    def filters(reading: Reading) -> int:
+        return reading.instances if reading.instances in _stack_counts(reading, reading.roles.index("w"), views) else 1
+
+    readings = _readings(call, views, is_gradient)
+    return [(each, tuple(arranged(each, tensor) for tensor in TENSORS), filters(each)) for each in readings]
+
+
+def _readings(call: Call, tensors: Sequence[View], is_gradient: bool) -> Iterator[Reading]:
     """A NaN spreads further in a filter and in a filter's gradient. So only a gradient may have another w than its rhs:
     a call that is known to be one, or that has the form of one and an rhs no smaller than that w.
     """
-    shapes = tuple(each.view.shape for each in tensors)
+    shapes = tuple(each.shape for each in tensors)
     for roles in map("".join, permutations("xwy")):
         reading, w = Reading(call, shapes, roles), roles.index("w")
         may_be_gradient = is_gradient or (_is_usual(reading) and reading.pixels(w) <= reading.pixels(RHS))
@@ -236,11 +257,11 @@ def _readings(call: Call, tensors: Sequence[Seen], is_gradient: bool) -> Iterato
                 yield from (replace(reading, instances=count, is_mirrored=each) for each in (False, True))
 
 
-def _instance_counts(reading: Reading, tensors: Sequence[Seen]) -> list[int]:
+def _instance_counts(reading: Reading, tensors: Sequence[View]) -> list[int]:
     """Those for which both images are stacks, or w is one and both images were on their way to the call."""
     w, x, y = map(reading.roles.index, "wxy")
     stacks = [_stack_counts(reading, tensor, tensors) for tensor in TENSORS]
-    views = [tensors[image].view for image in (x, y)]
+    views = [tensors[image] for image in (x, y)]
     merged = (
         view.whole_counts(reading.group_axis(image))[: 1 + view.most_axes - len(view.shape)]
         for image, view in zip((x, y), views, strict=True)
@@ -249,9 +270,9 @@ def _instance_counts(reading: Reading, tensors: Sequence[Seen]) -> list[int]:
     return sorted(count for count in counts if reading.call.groups % count == 0)
 
 
-def _stack_counts(reading: Reading, tensor: int, tensors: Sequence[Seen]) -> set[int]:
+def _stack_counts(reading: Reading, tensor: int, tensors: Sequence[View]) -> set[int]:
     """A depthwise layer's groups are a whole axis too, but a stack has more axes than the call."""
-    view = tensors[tensor].view
+    view = tensors[tensor]
     return set(view.whole_counts(reading.group_axis(tensor))[: 1 + max(0, len(view.base_shape) - len(view.shape))])
 
 
@@ -261,18 +282,10 @@ def _is_usual(reading: Reading) -> bool:
     return all(reading.call.dimension_numbers[one][_PARTNERS[one].index(other)] == 0 for one, other in ((x, y), (y, x)))
 
 
-def _found(reading: Reading, tensors: Sequence[Seen]) -> Found:
-    views: list[View | None] = []
-    copied = []
-    for tensor, seen in enumerate(tensors):
-        try:
-            views.append(view := reading.arranged(tensor, seen.view))
-            copied += [prod(view.shape)] * seen.is_copy(view)
-        except IrregularError:
-            views.append(None)
-            copied.append(prod(seen.view.shape))
-    is_stacked = reading.instances in _stack_counts(reading, reading.roles.index("w"), tensors)
-    return Found(reading, tuple(views), tuple(copied), reading.instances if is_stacked else 1)
+def _found(reading: Reading, views: tuple[View | None, ...], filters: int, tensors: Sequence[Seen]) -> Found:
+    pairs = zip(views, tensors, strict=True)
+    copied = (prod(seen.view.shape) for view, seen in pairs if view is None or seen.is_copy(view))
+    return Found(reading, views, tuple(copied), filters)
 
 
 def _plainness(found: Found) -> tuple[Any, ...]:

@@ -1,6 +1,7 @@
 """Finds the cheapest values from which some others can be computed."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import lru_cache
 from typing import TypeVar
 
 from scipy.sparse import csgraph, csr_array
@@ -26,8 +27,14 @@ def cheapest_cut(targets: Sequence[T], sources: Callable[[T], Iterable[T]], cost
         edges |= {(places[value] + 1, end): BARRED for end in [places[source] for source in own] or [1]}
     if len(values) == len(targets) == 1:
         return values
-    count = 2 + 2 * len(values)
-    capacities = csr_array((list(edges.values()), tuple(zip(*edges, strict=True))), (count, count), dtype="int32")
-    unused = capacities - csgraph.maximum_flow(capacities, 0, 1).flow
-    reached = set(csgraph.breadth_first_order(unused > 0, 0, return_predecessors=False))
+    reached = _reached(2 + 2 * len(values), tuple(edges.items()))
     return [value for value, place in places.items() if place in reached and place + 1 not in reached]
+
+
+@lru_cache(maxsize=1024)
+def _reached(count: int, edges: tuple[tuple[tuple[int, int], int], ...]) -> set[int]:
+    """The vertices on the side of vertex 0. A model's layers ask the same again and again."""
+    ends, weights = zip(*edges, strict=True)
+    capacities = csr_array((weights, tuple(zip(*ends, strict=True))), (count, count), dtype="int32")
+    unused = capacities - csgraph.maximum_flow(capacities, 0, 1).flow
+    return set(csgraph.breadth_first_order(unused > 0, 0, return_predecessors=False))
