@@ -4,7 +4,9 @@ import json
 import os
 import re
 import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
@@ -15,15 +17,39 @@ from jaxconv.runtime import nvrtc
 
 _lock = threading.Lock()
 _cubins: dict[tuple[str, str], Future[bytes]] = {}
+_unclaimed: set[tuple[str, str]] = set()  # Those that were started ahead, and that nothing has asked for since.
 
 
 def submit(source: str, architecture: str) -> Future[bytes]:
     """Starts compiling, unless this kernel is done or under way."""
     with _lock:
+        _unclaimed.discard((source, architecture))
         future = _cubins.get((source, architecture))
         if future is None or (future.done() and future.exception()):
             future = _cubins[source, architecture] = _pool().submit(_compile, source, architecture)
         return future
+
+
+@contextmanager
+def ahead() -> Iterator[Callable[[str, str], None]]:
+    """Gives a `submit` for kernels that may not be needed. Those that have not begun at its end are dropped."""
+    keys: list[tuple[str, str]] = []
+
+    def start(source: str, architecture: str) -> None:
+        with _lock:
+            if (key := (source, architecture)) not in _cubins:
+                _cubins[key] = _pool().submit(_compile, source, architecture)
+                _unclaimed.add(key)
+                keys.append(key)
+
+    try:
+        yield start
+    finally:
+        with _lock:
+            for key in keys:
+                if key in _unclaimed and _cubins[key].cancel():
+                    del _cubins[key]
+                _unclaimed.discard(key)
 
 
 @cache

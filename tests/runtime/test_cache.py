@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from hashlib import sha256
 from unittest import mock
 
@@ -16,6 +18,7 @@ from jaxconv.gpu import H100
 from jaxconv.kernels.family import Family
 from jaxconv.problem import Axis, Pass, Problem
 from jaxconv.runtime import compiler, device, nvrtc
+from tests.fuser import layers
 from tests.harness import poison_launch
 
 SOURCE = poison_launch(1).source
@@ -134,6 +137,34 @@ def test_the_planners_answers_serve_the_next_process(folder, monkeypatch):
     for each in folder.iterdir():
         each.write_bytes(each.read_bytes()[:-1])
     assert answers() == first
+
+
+def test_a_guess_that_has_not_begun_is_dropped(monkeypatch):
+    pool, release = ThreadPoolExecutor(1), threading.Event()
+    monkeypatch.setattr(compiler, "_pool", lambda: pool)
+    monkeypatch.setattr(compiler, "_cubins", {})
+    monkeypatch.setattr(compiler, "_compile", lambda source, _: release.wait() and source.encode())
+    compiler.submit("first", "sm_90a")
+    with compiler.ahead() as start:
+        for source in ("first", "claimed", "idle"):
+            start(source, "sm_90a")
+        claimed = compiler.submit("claimed", "sm_90a")
+    assert [source for source, _ in compiler._cubins] == ["first", "claimed"]
+    release.set()
+    assert (claimed.result(), compiler.submit("idle", "sm_90a").result()) == (b"claimed", b"idle")
+
+
+def test_the_fuser_starts_the_kernels_that_lowering_asks_for(monkeypatch):
+    guessed, asked = set(), set()
+    monkeypatch.setattr(device, "present_gpu", lambda: H100)
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    monkeypatch.setattr(compiler, "ahead", lambda: nullcontext(lambda source, _: guessed.add(source)))
+    monkeypatch.setattr(compiler, "submit", lambda source, _: asked.add(source))
+    step = jaxconv.accelerate(layers.training(layers.block))
+    jaxconv.explain(step, layers.X, layers.W, layers.B)
+    assert not guessed
+    jax.jit(step).trace(layers.X, layers.W, layers.B).lower(lowering_platforms=("cuda",))
+    assert guessed == asked != set()
 
 
 def test_a_limit_of_zero_keeps_nothing(folder, cubin, monkeypatch):

@@ -9,6 +9,7 @@ from jaxconv.costs import Costs
 from jaxconv.fusion.assign.graph import Entry, Graph, Node, is_regular_pass, takes_epilogue
 from jaxconv.fusion.schedule.calls import Call
 from jaxconv.fusion.schedule.expressions import Expression
+from jaxconv.fusion.schedule.head_start import head_start
 from jaxconv.fusion.schedule.placing import Placer, Refusals
 from jaxconv.fusion.schedule.prices import check_epilogue_pays, check_sweep_pays
 from jaxconv.fusion.schedule.prologues import give_prologues
@@ -22,9 +23,14 @@ from jaxconv.plan import UnservedError
 def scheduled(graph: Graph, results: Sequence[Any], costs: Costs) -> Schedule:
     outputs, refusals = [*map(graph.node, results)], Refusals({}, {})
     storage = Storage(graph, outputs)
-    work = [*_work(storage, refusals, costs)]
-    calls = [each for each in work if isinstance(each, Call)]
-    give_prologues(storage, outputs, calls, costs)
+    work: list[Entry | Call] = []
+    with head_start() as start:
+        for each in _work(storage, refusals, costs):
+            work.append(each)
+            if isinstance(each, Call) and each.entry:
+                start(each)
+        calls = [each for each in work if isinstance(each, Call)]
+        give_prologues(storage, outputs, calls, costs)
     placer = Placer(storage, refusals, {each.outputs[0] for call in calls for each in call.prologues.values()})
     for each in with_shortcuts_first(work, storage):
         if isinstance(each, Entry):
