@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxconv.fusion.jaxprs.atoms import type_of
@@ -19,7 +20,7 @@ class Listing:
 
     def name(self, atom: Any) -> str:
         if isinstance(atom, Literal):
-            return "constant" if type_of(atom).shape else str(atom.val)
+            return "constant" if type_of(atom).shape else str(np.asarray(atom.val))
         return self._names.setdefault(atom, f"v{len(self._names)}")
 
     def line(self, step: Any, operation: str) -> str:
