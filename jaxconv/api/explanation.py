@@ -55,7 +55,7 @@ def _summary(rows: Explanation) -> Iterable[str]:
     count, sweeps = (sum(row.times for row in each) for each in (rows, rows.sweeps))
     on_lax, tuned = sum(row.times for row in rows if row.family == "lax"), sum(row.times for row in rows if row.tuned)
     words = f", with {tuned} tuned" * bool(tuned) + f", and {_counted(sweeps, 'sweep', 's')}" * bool(sweeps)
-    yield f"{_counted(count, 'pass', 'es')}: {count - on_lax} on jaxconv and {on_lax} on lax{words}."
+    yield f"{_counted(count, 'pass', 'es')}: {count - on_lax:,} on jaxconv and {on_lax:,} on lax{words}."
     if count > on_lax:
         floor = sum(row.times * (row.floor_us or 0) for row in (*rows, *rows.sweeps))
         workspace = _size(max(row.workspace_bytes or 0 for row in rows))
@@ -104,7 +104,7 @@ def _left(operations: Sequence[Left]) -> str:
         )
         for key in sorted(found, key=lambda key: -totals[key])
     ]
-    table = _table({"left to XLA": 24, "times": None, "moves": None, "why": 44, "first source": 24}, cells[:_SHOWN])
+    table = _table({"left to XLA": 24, "times": None, "moves": None, "why": 38, "first source": 24}, cells[:_SHOWN])
     return table + f"\nand {sum(cell[1] for cell in cells[_SHOWN:])} smaller ones" * (len(cells) > _SHOWN)
 
 

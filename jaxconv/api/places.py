@@ -2,8 +2,13 @@
 
 import sys
 from collections.abc import Callable
-from functools import cache, wraps
+from contextlib import ExitStack
+from contextvars import ContextVar
+from functools import wraps
+from threading import RLock
+from types import FunctionType
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 from jax.extend.core import JaxprEqn
@@ -12,6 +17,10 @@ from jaxconv.api.tracing import source_line
 from jaxconv.fusion.jaxprs.notes import MARK
 from jaxconv.fusion.jaxprs.scopes import Scope
 from jaxconv.internals import scope_names
+
+_PATCHING = RLock()
+# The path of the module that is running, and those of all that have been seen, by their identity.
+_known = ContextVar[tuple[tuple[Any, ...], dict[int, tuple[Any, ...]]] | None]("known", default=None)
 
 
 class _Path(str):
@@ -39,22 +48,35 @@ class Place(NamedTuple):
 
 
 def naming_modules(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls `fn` on copies of nnx modules, and first makes each open a scope, as other libraries' modules do."""
-    if nnx := sys.modules.get("flax.nnx"):
-        for root in jax.tree.leaves((fn, args, kwargs), lambda each: isinstance(each, nnx.Module)):
-            for path, module in nnx.iter_modules(root) if isinstance(root, nnx.Module) else ():
-                if path and callable(module):
-                    object.__setattr__(module, "__class__", _named(module.__class__, "/".join(map(str, path))))
-    return fn(*args, **kwargs)
+    """Calls `fn`, while each nnx module in its arguments opens a scope when it is called, as other libraries' do.
+
+    nnx's transformations build each module anew, so it is their classes that change, for the time of the call.
+    """
+    if not (nnx := sys.modules.get("flax.nnx")):
+        return fn(*args, **kwargs)
+    leaves = jax.tree.leaves((getattr(fn, "__self__", fn), args, kwargs), lambda each: isinstance(each, nnx.Module))
+    found = [pair for root in leaves if isinstance(root, nnx.Module) for pair in nnx.iter_modules(root)]
+    with _PATCHING, ExitStack() as stack:
+        for owner in {each for _, module in found for each in type(module).__mro__}:
+            if isinstance(call := vars(owner).get("__call__"), FunctionType):
+                stack.enter_context(mock.patch.object(owner, "__call__", _in_scope(call)))
+        stack.callback(_known.reset, _known.set(((), {id(module): path for path, module in found})))
+        return fn(*args, **kwargs)
 
 
-@cache
-def _named(base: type, path: str) -> type:
-    """The name is in the class, because nnx's transformations build each module anew."""
+def _in_scope(call: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(call)
+    def scoped(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        nnx = sys.modules["flax.nnx"]
+        if not (known := _known.get()) or not isinstance(module, nnx.Module):  # Another thread may be calling.
+            return call(module, *args, **kwargs)
+        outer, paths = known
+        if id(module) not in paths:
+            paths = paths | {id(each): (*outer, *path) for path, each in nnx.iter_modules(module)}
+        with ExitStack() as stack:
+            stack.callback(_known.reset, _known.set((path := paths[id(module)], paths)))
+            if path:
+                stack.enter_context(jax.named_scope(_Path("/".join(map(str, path)))))
+            return call(module, *args, **kwargs)
 
-    @wraps(base.__call__)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with jax.named_scope(_Path(path)):
-            return base.__call__(*args, **kwargs)
-
-    return type(base)(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})
+    return scoped

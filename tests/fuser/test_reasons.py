@@ -100,4 +100,16 @@ def test_layers_have_their_path_in_nnx():
         "layers/1/layers/0",
         "layers/0/layers/0",
     ]
-    assert type(model.layers[0].layers[0]) is nnx.Conv
+
+
+def test_naming_them_changes_no_module():
+    from flax import nnx
+
+    def step(model, x):
+        assert type(model.layers[0]) is nnx.Conv
+        return jax.tree.map(jnp.add, model, average)(x)
+
+    model, average = (nnx.Sequential(nnx.Conv(8, 8, (3, 3), rngs=nnx.Rngs(seed))) for seed in range(2))
+    usual = nnx.Conv.__call__
+    assert jaxconv.explain(step, model, jnp.ones((2, 6, 6, 8)))[0].source.endswith(" layers/0")
+    assert nnx.Conv.__call__ is usual

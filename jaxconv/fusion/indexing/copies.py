@@ -38,7 +38,8 @@ class Copy:
         fills = convolution.fills or (Fill(),) * rank
         return Copy(View.of(shape), len(shape) - rank - 1, (1,) * rank, ((0, 0),) * rank, fills)
 
-    def cropped(self, axis: int, low: int, high: int, fill: Fill = Fill()) -> "Copy":  # noqa: B008
+    def unpadded(self, axis: int, low: int, high: int, fill: Fill = Fill()) -> "Copy":  # noqa: B008
+        """Goes on to the value without this padding. A crop is refused: the pass's own zeros would be pixels again."""
         if low == high == 0:
             return self
         factor, index = self._fastest(axis)
@@ -115,7 +116,7 @@ class Copies:
         if step := renaming(equation):
             return Link(value, replace(copy, frame=step.back(copy.frame)), is_renaming=True)
         if name == "pad" and self._constants.is_zero(equation.invars[1]):
-            return Link(value, _cropped(copy, given["padding_config"]))
+            return Link(value, _unpadded(copy, given["padding_config"]))
         if name == "broadcast_in_dim" and sorted(places := given["broadcast_dimensions"]) == [*places]:
             sizes = dict(zip(places, shape_of(value), strict=True))
             shrunk = _shrunk_to(copy, [sizes.get(axis, 1) for axis in range(len(copy.frame.axes))])
@@ -128,11 +129,11 @@ class Copies:
         if step := renaming(equation):
             return Link(result, replace(copy, frame=step.forth(copy.frame)), is_renaming=True)
         if name == "pad" and value is equation.invars[0]:
-            return Link(result, _cropped(copy, [(-low, -high, gap) for low, high, gap in given["padding_config"]]))
+            return Link(result, _unpadded(copy, [(-low, -high, gap) for low, high, gap in given["padding_config"]]))
         if name == "slice":
             ends = zip(given["start_indices"], given["limit_indices"], shape_of(value), strict=True)
             gap = max(given["strides"] or [1]) - 1
-            return Link(result, _cropped(copy, [(start, size - limit, gap) for start, limit, size in ends]))
+            return Link(result, _unpadded(copy, [(start, size - limit, gap) for start, limit, size in ends]))
         if name == "reduce_sum":
             sizes = [1 if axis in given["axes"] else size for axis, size in enumerate(shape_of(value))]
             return Link(result, _shrunk_to(copy, sizes).reshaped(shape_of(result)))
@@ -149,15 +150,15 @@ def _selected(copy: Copy, selection: Selection) -> Link:
     for low in sorted(map(int, starts), key=lambda start: abs(2 * start + size - large))[:2]:
         if np.array_equal(indices[low : low + size], np.arange(size)):
             fill = Fill.of(indices[:low], indices[low + size :])
-            return Link(small, copy.cropped(axis, low, large - size - low, fill), between=between)
+            return Link(small, copy.unpadded(axis, low, large - size - low, fill), between=between)
     raise IrregularError
 
 
-def _cropped(copy: Copy, config: Any) -> Copy:
+def _unpadded(copy: Copy, config: Any) -> Copy:
     for axis, (low, high, gap) in enumerate(config):
         if gap:
             raise IrregularError
-        copy = copy.cropped(axis, int(low), int(high))
+        copy = copy.unpadded(axis, int(low), int(high))
     return copy
 
 
