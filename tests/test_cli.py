@@ -48,7 +48,7 @@ def test_what_is_wrong_is_named(capsys, monkeypatch):
     for line in (
         "NVRTC +FAILED: cannot load NVRTC. Install",
         "cache +FAILED: JAXCONV_CACHE_MIB",
-        "self-check FAILED: cannot load NVRTC",
+        "self-check FAILED: (cannot load NVRTC|JAXCONV_CACHE_MIB)",
     ):
         assert re.search(line, printed), printed
 

@@ -8,6 +8,7 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from jaxconv import disk_cache
 from jaxconv.costs import Costs
 from jaxconv.fusion.assign.graph import takes_epilogue
 from jaxconv.fusion.assign.sums import graph_of
@@ -51,6 +52,7 @@ class Fuser(Walk):
     constants: frozenset[Var] = frozenset()
 
     def rewritten(self, jaxpr: Any) -> Any:
+        disk_cache.limit()  # A bad setting is the user's to mend, and no fault of ours to fall back from.
         attempts = [partial(each._rewritten, jaxpr) for each in dict.fromkeys([self, replace(self, fuses=False)])]
         with keeping_all_of(jaxpr):
             return first_sound(attempts, jaxpr, strict=self.options.strict)

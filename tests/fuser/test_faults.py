@@ -61,6 +61,12 @@ def test_in_these_tests_the_warning_is_an_error(monkeypatch):
         explained(block, X, W, B)
 
 
+def test_a_bad_setting_is_no_fault(monkeypatch):
+    monkeypatch.setenv("JAXCONV_CACHE_MIB", "lots")
+    with pytest.raises(ValueError, match="JAXCONV_CACHE_MIB must be"):
+        explained(block, X, W, B)
+
+
 def test_a_convolution_past_our_limits_stays_on_lax():
     def long(x, w):
         return lax.conv_general_dilated(x, w, (1,), "VALID")
