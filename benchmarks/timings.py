@@ -106,8 +106,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         each: None
         for make in chosen
         if callable(make)
-        for each in estimate.problems(make())
-        if each.epilogue or each.prologues
+        for each in estimate.jobs(make())
+        if isinstance(each, Problem) and (each.epilogue or each.prologues)
     }
     fused = [*(each for each in chosen if isinstance(each, Problem)), *of_steps]
     samples = []

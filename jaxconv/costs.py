@@ -6,8 +6,10 @@ from enum import StrEnum
 from jaxconv import planner
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import CYCLES_PER_US, LAUNCH_US, kernel_us
+from jaxconv.kernels.sweep.plans import sweep_us
 from jaxconv.plan import UnservedError
 from jaxconv.problem import Problem
+from jaxconv.sweep import Sweep
 
 _XLA_FACTOR = 1.2  # On an H100, XLA's kernels between our passes take 1.1 to 1.4 times as long as their bytes.
 _XLA_INSTRUCTIONS = 2  # For each of an epilogue's. XLA also rounds 16-bit values after every operation.
@@ -38,8 +40,11 @@ class Costs:
     never: frozenset[Decision] = frozenset()
 
     def call_us(self, problem: Problem) -> float:
-        """The time of one of our calls. Raises UnservedError if no kernel can run it."""
+        """The time of one of our passes. Raises UnservedError if no kernel can run it."""
         return planner.picked(problem, self.gpu).cost_us
+
+    def sweep_us(self, sweep: Sweep) -> float:
+        return sweep_us(sweep, self.gpu)
 
     def is_within(self, problem: Problem, time_us: float) -> bool:
         """Whether the call takes no longer than that, which is quicker to answer than how long it takes."""

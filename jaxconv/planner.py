@@ -13,20 +13,19 @@ from pathlib import Path
 from typing import Any
 
 from jaxconv import disk_cache, records
-from jaxconv.epilogue import Varies
-from jaxconv.gpu import OLDEST_CAPABILITY, Gpu, floor_us
+from jaxconv.gpu import Gpu, floor_us
 from jaxconv.kernels.banded import family as banded
 from jaxconv.kernels.cost import kernel_us
 from jaxconv.kernels.depthwise import family as depthwise
 from jaxconv.kernels.family import Family
+from jaxconv.kernels.limits import check_job, ways_by_example
 from jaxconv.kernels.mma import family as mma
 from jaxconv.kernels.simt import family as simt
-from jaxconv.kernels.sweep import family as sweep
 from jaxconv.kernels.thin import family as thin
 from jaxconv.kernels.tma import halo, im2col
 from jaxconv.kernels.toeplitz import family as toeplitz
-from jaxconv.plan import MAX_BUFFERS, Plan, Rewrite, UnservedError, require
-from jaxconv.problem import FLOATS, MAX_EXTENT, RECORD_TYPES, Axis, Pass, Problem
+from jaxconv.plan import Plan, Rewrite, UnservedError, require
+from jaxconv.problem import FLOATS, MAX_EXTENT, Axis, Pass, Problem
 from jaxconv.rewrites.route import Route, routes
 
 FAMILIES: dict[str, Family[Any]] = {
@@ -66,21 +65,15 @@ def built(
     view = views(route.inner).get(by_example)
     if view is None:
         raise UnservedError(f"by_example must be {str(not by_example).lower()} for this pass")
-    return route.completed(_family(family).plan(view, gpu, tiling))
+    return route.completed(FAMILIES[family].plan(view, gpu, tiling))
 
 
 def views(problem: Problem) -> dict[bool, Problem]:
-    """The problems that the families get, by whether each example is an instance.
-
-    That keeps every tile within one example, which sums per example need and which operands per example can gain from.
-    """
-    problem, epilogue = _with_windows_merged(problem), problem.finish
-    must = problem.batch > 1 and any(sink.per_example for sink in epilogue.sinks)
-    found = {} if must else {False: problem}
-    gains = problem.kind.result != "w" and any(each.varies is Varies.EXAMPLE_CHANNEL for _, each in problem.further)
-    if must or (gains and 1 < problem.batch <= MAX_EXTENT // problem.instances):
-        found[True] = replace(problem, instances=problem.instances * problem.batch, batch=1, siblings=problem.batch)
-    return found
+    """The problems that the families get, by whether each example is an instance. A filter's gradient sums them all."""
+    problem = _with_windows_merged(problem)
+    apart = replace(problem, instances=problem.instances * problem.batch, batch=1, siblings=problem.batch)
+    ways = [False] if problem.kind is Pass.BACKWARD_WEIGHT else ways_by_example(problem)
+    return {each: apart if each else problem for each in ways}
 
 
 @dataclass(frozen=True)
@@ -110,7 +103,7 @@ def picked(problem: Problem, gpu: Gpu) -> Pick:
     answer = remembered(("pick", problem, gpu), lambda: (found := _searched(problem, gpu)) and asdict(found))
     require(answer, _TOO_LARGE)
     pick = records.parsed(answer, Pick)
-    return replace(pick, tiling=records.parsed(pick.tiling, _family(pick.family).tiling_type))
+    return replace(pick, tiling=records.parsed(pick.tiling, FAMILIES[pick.family].tiling_type))
 
 
 def cheapest_on(route: Route, gpu: Gpu) -> Plan | None:
@@ -186,13 +179,8 @@ def check_worthwhile(problem: Problem, gpu: Gpu) -> None:
         raise UnservedError(f"cuDNN runs wide dense layers on {gpu.architecture}'s newer tensor cores, and we do not")
 
 
-def _family(name: str) -> Family[Any]:
-    return sweep.FAMILY if name == sweep.FAMILY.name else FAMILIES[name]
-
-
 def _families(problem: Problem) -> Iterable[Family[Any]]:
-    families = [sweep.FAMILY] if problem.is_sweep else FAMILIES.values()
-    return [each for each in families if each.takes(problem)]
+    return [each for each in FAMILIES.values() if each.takes(problem)]
 
 
 def _with_windows_merged(problem: Problem) -> Problem:
@@ -215,16 +203,11 @@ def _check_types(problem: Problem, gpu: Gpu) -> None:
         require(gpu.capability >= 80, f"int8 needs sm_80 or newer, not {gpu.architecture}")
         require(problem.kind is not Pass.BACKWARD_WEIGHT, "int8 has no weight gradient")
         require(problem.out_dtype in FLOATS or not problem.epilogue, "an epilogue needs sums that are floats")
-    stored = problem.epilogue.dtypes if problem.epilogue else ()
-    for dtype in (*stored, *(operand.dtype for _, operand in problem.further)):
-        require(dtype in RECORD_TYPES, f"an epilogue takes {', '.join(RECORD_TYPES)}, not {dtype}")
 
 
 def check_served(problem: Problem, gpu: Gpu) -> None:
     _check_types(problem, gpu)
     require(not problem.epilogue or problem.kind is not Pass.BACKWARD_WEIGHT, "the weight gradient takes no epilogue")
-    count, most = len(problem.further) + len(problem.finish.sinks), MAX_BUFFERS - 3
-    require(count <= most, f"an epilogue takes up to {most} operands and sinks, not {count}")
     for each in problem.prologues:
         is_operand = each.tensor in problem.kind.operands and each.record.sinks[0].dtype == problem.dtype
         require(is_operand, f"a prologue must give an operand of the pass, in {problem.dtype}")
@@ -233,9 +216,6 @@ def check_served(problem: Problem, gpu: Gpu) -> None:
     sizes = (problem.instances, *problem.shape("x"), *problem.shape("w"), *problem.shape("y"))
     if not all(isinstance(size, int) for size in sizes):
         raise UnservedError("the kernels need constant sizes, not symbolic ones")
-    examples = problem.batch * (problem.instances if any(sink.per_example for sink in problem.finish.sinks) else 1)
-    counts = (problem.instances, examples, problem.groups * max(problem.channels, problem.features))
-    if max(counts) > MAX_EXTENT:
-        raise UnservedError(f"the kernels take up to 2**30 instances, examples and channels, but vmap makes {counts}")
-    if gpu.capability < OLDEST_CAPABILITY:
-        raise UnservedError(f"the kernels need sm_{OLDEST_CAPABILITY} or newer, not {gpu.architecture}")
+    check_job(problem, gpu)
+    channels = problem.groups * max(problem.channels, problem.features)
+    require(channels <= MAX_EXTENT, f"the kernels take up to 2**30 channels, but vmap makes {channels}")

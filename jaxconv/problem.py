@@ -76,7 +76,6 @@ class Problem:
 
     `out_dtype` is the type of the result or, with an `epilogue`, the type whose accuracy the sums must have.
     A result that is `rounded_later` is one shard's part of a 16-bit result, so it need be no more accurate than that.
-    One that `is_sweep` is depthwise with a single tap of 1, so only its epilogue does anything.
 
     The planner may look at the same tensors in another way. It then sets `merged_pixels`, if so many pixels of the
     result have become the channels of one, and `siblings`, if so many instances in a row are the examples of one batch.
@@ -100,7 +99,6 @@ class Problem:
     rounded_later: bool = False
     merged_pixels: int = 1
     siblings: int = 1
-    is_sweep: bool = False
     prologues: tuple[Prologue, ...] = ()
     fillers: str = ""
 
@@ -145,6 +143,10 @@ class Problem:
             "y": (self.batch, *(axis.out for axis in self.axes), self.groups * self.features),
         }
 
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return self._shapes[self.kind.result]
+
     def elements(self, tensor: str) -> int:
         return prod(self.shape(tensor))
 
@@ -185,8 +187,6 @@ class Problem:
         def per_axis(field: str) -> str:
             return "x".join(str(getattr(axis, field)) for axis in self.axes)
 
-        if self.is_sweep:
-            return f"{self.dtype} {self.instances * self.batch}x{per_axis('size')} {self.groups} {self.finish.summary}"
         channels = f"{self.groups * self.channels}->{self.groups * self.features}"
         words = [self.dtype, f"{self.batch}x{per_axis('size')}", channels, f"taps {per_axis('taps')}"]
         words += [f"{f} {per_axis(f)}" for f in ("stride", "dilation") if any(getattr(a, f) != 1 for a in self.axes)]

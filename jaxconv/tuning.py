@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -102,6 +103,9 @@ def _read(value: Any) -> Tuning:
             return replace(choice, tiling=None)
         return replace(choice, tiling=records.parsed(choice.tiling, family.tiling_type, f"choices[{index}].tiling"))
 
+    with suppress(TypeError, KeyError, AttributeError):  # A malformed file gets its error below.
+        for choice in value["choices"]:
+            choice["problem"].pop("is_sweep", None)  # Some files have it, and it is always false.
     stored = records.parsed(value, _File)
     return Tuning(stored.gpu, tuple(typed(*pair) for pair in enumerate(stored.choices)))
 

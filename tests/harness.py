@@ -16,7 +16,8 @@ from jaxconv.api import options
 from jaxconv.gpu import TARGETS
 from jaxconv.kernels.epilogue import sink_buffer
 from jaxconv.kernels.source import kernel_source
-from jaxconv.ops import casts, lowering, primitives
+from jaxconv.kernels.sweep.plans import sweep_plan
+from jaxconv.ops import casts, lowering, primitives, sweep
 from jaxconv.ops.fused import FUSED
 from jaxconv.plan import Buffer, Launch
 from jaxconv.problem import Pass
@@ -60,16 +61,26 @@ class Pick:
     offered: dict = field(default_factory=dict)
 
     def __call__(self, problem, gpu):
-        gpu = replace(gpu if self.target == "sm_90a" else TARGETS[self.target], sms=self.sms or gpu.sms)
+        gpu = self.own(gpu)
         plans = [planner.cheapest_on(each, gpu) for each in routes(problem)[1:]] if self.rewritten else []
         plans = [*filter(None, plans)]
         plans = [plan for plan in plans or candidates(problem, gpu) if self.family in (None, plan.family)]
         assert plans, f"{self.family} does not serve {problem.kind} {problem.summary}"
         self.offered[problem] = plans = self.among(problem, plans) if self.among else plans
         plan = plans[min(self.index, len(plans) - 1)]
-        inner = Route(problem, plan.rewrites).inner
-        further = [sink_buffer(inner, index) for index in range(1, len(inner.finish.sinks))]
-        return replace(plan, launches=(poison_launch(gpu.sms * 8 if gpu.sms > 8 else 1, further), *plan.launches))
+        return poisoned(plan, Route(problem, plan.rewrites).inner, gpu)
+
+    def sweep(self, sweep, gpu):
+        plan = sweep_plan(sweep, self.own(gpu), self.index)
+        return poisoned(plan, sweep, self.own(gpu))
+
+    def own(self, gpu):
+        return replace(gpu if self.target == "sm_90a" else TARGETS[self.target], sms=self.sms or gpu.sms)
+
+
+def poisoned(plan, job, gpu):
+    further = [sink_buffer(job, index) for index in range(1, len(job.finish.sinks))]
+    return replace(plan, launches=(poison_launch(gpu.sms * 8 if gpu.sms > 8 else 1, further), *plan.launches))
 
 
 @cache
@@ -85,6 +96,10 @@ def _lower_picks_on_cpu():
         rule = mlir.lower_fun(casts.one_by_one) if given["options"].choose is planner.cheapest else casts.on_cuda
         return rule(ctx, *values, **given)
 
+    def swept(ctx, *values, sweeping):
+        return sweep.lower(ctx, *values, sweeping=sweeping, on_cuda=sweeping.options.choose_sweep is not sweep_plan)
+
+    mlir.register_lowering(sweep.SWEEP, swept, "cpu")
     mlir.register_lowering(casts.CASTS, cast, "cpu")
     lowering.register_lowering(FUSED, runner, "cpu")
     for kind, primitive in primitives.PRIMITIVES.items():
@@ -98,7 +113,7 @@ def running_on(backend, pick):
         _lower_picks_on_cpu()
     with (
         jax.default_device(jax.local_devices(backend="cuda" if backend == "gpu" else "cpu")[0]),
-        options.changed(strict=True, target="sm_90a", choose=pick),
+        options.changed(strict=True, target="sm_90a", choose=pick, choose_sweep=getattr(pick, "sweep", Pick().sweep)),
     ):
         yield
 

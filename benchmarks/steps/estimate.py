@@ -17,13 +17,14 @@ import jaxconv
 from benchmarks import absent, results
 from benchmarks.steps.catalog import STEPS
 from benchmarks.steps.step import Step
-from jaxconv import planner
 from jaxconv.comparison.loop import peak_bytes
+from jaxconv.costs import Costs
 from jaxconv.fusion.jaxprs.bodies import bodies
 from jaxconv.gpu import H100
 from jaxconv.ops.fused import FUSED
 from jaxconv.ops.primitives import KINDS
-from jaxconv.problem import Problem
+from jaxconv.ops.sweep import SWEEP
+from jaxconv.sweep import Job, Sweep
 
 _BYTES_PER_MS = 2.8e9
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?(%\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:,|$)")
@@ -43,21 +44,23 @@ def xla_kernels(text: str) -> Iterator[tuple[int, str, str]]:
                 yield sizes[name] + read, name, re.sub(r"\{.*?\}", "", types)
 
 
-def problems(step: Step) -> Iterator[Problem]:
-    """The passes of the step under `accelerate`, with their epilogues."""
+def jobs(step: Step) -> Iterator[Job]:
+    """The sweeps of the step under `accelerate`, and its passes with their epilogues."""
     with jaxconv.options(target=H100.architecture, strict=True):
         traced = jax.jit(jaxconv.accelerate(step.function)).trace(step.parameters, *step.inputs)
-    return _problems(dce_jaxpr(traced.jaxpr.jaxpr, True)[0])
+    return _jobs(dce_jaxpr(traced.jaxpr.jaxpr, True)[0])
 
 
-def _problems(jaxpr: Any) -> Iterator[Problem]:
+def _jobs(jaxpr: Any) -> Iterator[Job]:
     for equation in jaxpr.eqns:
         given = equation.params
         if equation.primitive in (FUSED, *KINDS):
             kind, operands = KINDS.get(equation.primitive) or given["kind"], [each.aval for each in equation.invars[:2]]
             yield given["convolution"].problem(kind, operands, given["out_dtype"])
+        elif equation.primitive is SWEEP:
+            yield given["sweeping"].sweep(equation.invars[0].aval)
         else:
-            yield from (each for body in bodies(given) for each in _problems(body))
+            yield from (each for body in bodies(given) for each in _jobs(body))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -65,12 +68,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--no-fuse", action="store_true", help="with options(fuse=False)")
     parser.add_argument("--largest", type=int, default=0, metavar="N", help="also list XLA's N largest kernels")
     arguments, rows = parser.parse_args(argv), []
+    costs = Costs(H100)
     for name in results.chosen(parser, arguments.patterns, STEPS, needs_gpu=False):
         step = STEPS[name]()
         function, inputs = jaxconv.accelerate(step.function), (step.parameters, *step.inputs)
         with jaxconv.options(target=H100.architecture, strict=True, fuse=not arguments.no_fuse):
             compiled = absent.compiled(function, *inputs, compiler_options={"xla_gpu_autotune_level": 0})
-            ours = sum(planner.cheapest(each, H100).cost_us for each in problems(step)) / 1e3
+            ours = (
+                sum(costs.sweep_us(each) if isinstance(each, Sweep) else costs.call_us(each) for each in jobs(step))
+                / 1e3
+            )
         kernels = sorted(xla_kernels(compiled.as_text()), reverse=True)
         theirs = sum(size for size, _, _ in kernels) / _BYTES_PER_MS
         rows.append((name, ours, theirs, ours + theirs, len(kernels), peak_bytes(compiled) / 1e9))

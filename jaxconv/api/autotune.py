@@ -64,7 +64,7 @@ def served_problems(fn: Callable[..., Any], args: Any, kwargs: Any) -> list[Prob
 
     with options.changed(choose=record, tuning=None):
         trace(fn, args, kwargs).lower(lowering_platforms=("cuda",))
-    return [problem for problem in found if not problem.is_sweep]
+    return [*found]
 
 
 def _right_contenders(problem: Problem, gpu: Gpu) -> list[Contender]:

@@ -14,15 +14,17 @@ from jaxconv.api.places import Place, naming_modules
 from jaxconv.api.remainder import left_to_xla
 from jaxconv.api.tracing import trace
 from jaxconv.fusion.fuser import Fuser
+from jaxconv.fusion.jaxprs.atoms import type_of
 from jaxconv.fusion.jaxprs.bodies import bodies
-from jaxconv.gpu import Gpu, floor_us
+from jaxconv.gpu import BYTES_PER_US, Gpu, floor_us
 from jaxconv.internals import lowered_jaxpr
 from jaxconv.ops import borders
 from jaxconv.ops.fused import FUSED
 from jaxconv.ops.group import GROUP
 from jaxconv.ops.mesh import devices_of
 from jaxconv.ops.primitives import KINDS
-from jaxconv.plan import Plan, UnservedError
+from jaxconv.ops.sweep import SWEEP
+from jaxconv.plan import Plan, UnservedError, require
 from jaxconv.problem import ITEMSIZE, Problem
 from jaxconv.runtime import device
 
@@ -57,14 +59,27 @@ def _left_on_lax(problem: Problem, gpu: Gpu) -> Plan:
 
 def _rows(jaxpr: Any, outer: Place) -> Iterator[Row]:
     for equation in jaxpr.eqns:
-        if equation.primitive in (FUSED, *KINDS):
-            place = outer.of(equation)
-            yield replace(_row(equation), source=place.source, times=place.times)
+        if equation.primitive in (SWEEP, FUSED, *KINDS):
+            place, row = outer.of(equation), (_sweep_row if equation.primitive is SWEEP else _row)(equation)
+            yield replace(row, source=place.source, times=place.times)
         elif own := [*bodies(equation.params)]:
             place = outer.of(equation)
             rows = (row for body in own for row in _rows(body, place))
             # What is in a group was traced once for all like it.
             yield from (replace(row, source=place.source) for row in rows) if equation.primitive is GROUP else rows
+
+
+def _sweep_row(equation: JaxprEqn) -> Row:
+    sweeping, x = equation.params["sweeping"], type_of(equation.invars[0])
+    sweep = sweeping.sweep(x)
+    try:
+        require(sweep.instances != 0, "a mapped axis is empty, so nothing is computed")
+        sweeping.divided(sweep, devices_of(x))
+        plan = sweeping.options.plan_sweep(sweep, device.target_gpu(sweeping.options.target))
+    except UnservedError as reason:
+        return Row(_SWEEP, sweep.summary, "lax", reason=str(reason))
+    workspace_bytes = sweep.instances * plan.workspace_bytes
+    return Row(_SWEEP, sweep.summary, plan.family, plan.tile, workspace_bytes, sweep.least_bytes / BYTES_PER_US)
 
 
 def _row(equation: JaxprEqn) -> Row:
@@ -74,7 +89,7 @@ def _row(equation: JaxprEqn) -> Row:
     problem = convolution.problem(
         kind, [variable.aval for variable in equation.invars[:2]], equation.params["out_dtype"]
     )
-    name = _SWEEP if problem.is_sweep else kind.value
+    name = kind.value
     if 0 in (problem.instances, problem.batch, problem.channels, problem.features):
         return Row(name, problem.summary, "lax", reason="a mapped axis is empty, so nothing is computed")
     gpu, main, way = device.target_gpu(convolution.options.target), problem, ""
@@ -92,6 +107,4 @@ def _row(equation: JaxprEqn) -> Row:
     # That kernel would read the pass's plain result, which has to be written first, unless it is stored anyway.
     is_stored = any(problem.finish.nodes[sink.node].operation == "sum" for sink in problem.finish.stores)
     result_bytes = problem.instances * problem.elements(kind.result) * ITEMSIZE[problem.out_dtype]
-    return (
-        replace(row, saved_bytes=(2 - is_stored) * result_bytes) if problem.epilogue and not problem.is_sweep else row
-    )
+    return replace(row, saved_bytes=(2 - is_stored) * result_bytes) if problem.epilogue else row

@@ -7,7 +7,8 @@ from jaxconv.epilogue import Action, Epilogue, Operand, Sink, Varies, plain
 from jaxconv.kernels.geometry import round_up
 from jaxconv.kernels.source import Config, CType
 from jaxconv.plan import Buffer
-from jaxconv.problem import ITEMSIZE, Problem
+from jaxconv.problem import ITEMSIZE
+from jaxconv.sweep import Job
 
 # For each value.
 _OPERAND_INSTRUCTIONS = {
@@ -76,54 +77,54 @@ class EpilogueConfig(Config):
     split_bytes: int
 
 
-def first_epilogue(problem: Problem, splits: int) -> Epilogue:
+def first_epilogue(job: Job, splits: int) -> Epilogue:
     """That of a family's own kernel. The epilogue of a split sum belongs to the launch that adds the splits."""
-    return problem.finish if splits == 1 else plain(problem.sum_dtype)
+    return job.finish if splits == 1 else plain(job.sum_dtype)
 
 
-def stored_bytes(problem: Problem, splits: int) -> int:
+def stored_bytes(job: Job, splits: int) -> int:
     """The size of the widest type that a family's own kernel stores, and at least 2."""
-    return max([2, *(ITEMSIZE[str(sink.dtype)] for sink in first_epilogue(problem, splits).stores)])
+    return max([2, *(ITEMSIZE[str(sink.dtype)] for sink in first_epilogue(job, splits).stores)])
 
 
 def operand_buffer(index: int) -> int:
     return len(Buffer) + index
 
 
-def sink_buffer(problem: Problem, index: int, splits: int = 1) -> int:
+def sink_buffer(job: Job, index: int, splits: int = 1) -> int:
     if splits > 1:
         return Buffer.WORKSPACE.value
-    return operand_buffer(len(problem.further)) + index - 1 if index else Buffer.RESULT.value
+    return operand_buffer(len(job.further)) + index - 1 if index else Buffer.RESULT.value
 
 
-def epilogue_config(problem: Problem, splits: int = 1, partials: int = 0, *, added_splits: int = 1) -> EpilogueConfig:
+def epilogue_config(job: Job, splits: int = 1, partials: int = 0, *, added_splits: int = 1) -> EpilogueConfig:
     """A kernel writes `splits` partial sums or, for a reduction, `partials` partial results for each channel.
 
     The launches that follow a split sum pass `added_splits`, since the partial sums are ahead in the workspace.
     """
-    epilogue, partials = first_epilogue(problem, splits), partials * (splits == 1)
-    sizes = [partials_bytes(problem, sink, partials) for sink in epilogue.sinks]
-    operands = [_bound(problem, index, operand) for index, operand in enumerate(epilogue.operands)]
+    epilogue, partials = first_epilogue(job, splits), partials * (splits == 1)
+    sizes = [partials_bytes(job, sink, partials) for sink in epilogue.sinks]
+    operands = [_bound(job, index, operand) for index, operand in enumerate(epilogue.operands)]
     sinks = [
         BoundSink(
             action=sink.action,
-            type=CType[sink.dtype or problem.sum_dtype],
+            type=CType[sink.dtype or job.sum_dtype],
             per_example=sink.per_example,
-            buffer=sink_buffer(problem, index, splits),
+            buffer=sink_buffer(job, index, splits),
             partials_offset=sum(sizes[:index]),
         )
         for index, sink in enumerate(epilogue.sinks)
     ]
     record = RecordConfig(
-        Sum=CType[problem.sum_dtype],
+        Sum=CType[job.sum_dtype],
         Expression=epilogue,
         operands=(*operands, UNUSED),
         operand_count=len(operands),
-        siblings=problem.siblings,
-        examples=problem.batch,
-        result_elements=problem.elements(problem.kind.result),
-        channels=result_channels(problem),
-        merges_pixels=problem.merged_pixels > 1,
+        siblings=job.siblings,
+        examples=job.batch,
+        result_elements=prod(job.result_shape),
+        channels=result_channels(job),
+        merges_pixels=job.merged_pixels > 1,
     )
     return EpilogueConfig(
         record=record,
@@ -131,54 +132,52 @@ def epilogue_config(problem: Problem, splits: int = 1, partials: int = 0, *, add
         sink_count=len(sinks),
         is_plain=epilogue.is_plain,
         splits=splits,
-        partials=partials * problem.merged_pixels * bool(epilogue.reductions),
+        partials=partials * job.merged_pixels * bool(epilogue.reductions),
         partials_bytes=sum(sizes),
-        split_bytes=split_bytes(problem, added_splits),
+        split_bytes=split_bytes(job, added_splits),
     )
 
 
-def _bound(problem: Problem, index: int, operand: Operand) -> BoundOperand:
+def _bound(job: Job, index: int, operand: Operand) -> BoundOperand:
     bound = BoundOperand(type=CType[operand.dtype], varies=operand.varies, buffer=operand_buffer(index))
     if not (border := operand.border):
         return bound
-    size, *inner = problem.shape(problem.kind.result)[border.axis + 1 :]
-    pixels = prod(inner) // result_channels(problem)
+    size, *inner = job.result_shape[border.axis + 1 :]
+    pixels = prod(inner) // result_channels(job)
     return replace(
         bound, period=size * pixels, kept=border.low * pixels, gap=(size - border.low - border.high) * pixels
     )
 
 
-def result_channels(problem: Problem) -> int:
-    return problem.shape(problem.kind.result)[-1] // problem.merged_pixels
+def result_channels(job: Job) -> int:
+    return job.result_shape[-1] // job.merged_pixels
 
 
-def partial_bytes(problem: Problem, sink: Sink) -> int:
+def partial_bytes(job: Job, sink: Sink) -> int:
     """The size of one partial result."""
-    return {Action.STORE: 0, Action.SUM: 1, Action.MOMENTS: 4}[sink.action] * ITEMSIZE[problem.sum_dtype]
+    return {Action.STORE: 0, Action.SUM: 1, Action.MOMENTS: 4}[sink.action] * ITEMSIZE[job.sum_dtype]
 
 
-def partials_bytes(problem: Problem, sink: Sink, partials: int) -> int:
-    return round_up(partials * problem.shape(problem.kind.result)[-1] * partial_bytes(problem, sink), 16)
+def partials_bytes(job: Job, sink: Sink, partials: int) -> int:
+    return round_up(partials * job.result_shape[-1] * partial_bytes(job, sink), 16)
 
 
-def split_bytes(problem: Problem, splits: int) -> int:
-    elements = problem.elements(problem.kind.result)
-    return round_up(splits * elements * ITEMSIZE[problem.sum_dtype], 16) if splits > 1 else 0
+def split_bytes(job: Job, splits: int) -> int:
+    elements = prod(job.result_shape)
+    return round_up(splits * elements * ITEMSIZE[job.sum_dtype], 16) if splits > 1 else 0
 
 
-def reduction_shared_bytes(problem: Problem, splits: int, threads: int) -> int:
+def reduction_shared_bytes(job: Job, splits: int, threads: int) -> int:
     """Room for four partial results of each thread."""
-    return (
-        4 * threads * max([0, *(partial_bytes(problem, sink) for sink in first_epilogue(problem, splits).reductions)])
-    )
+    return 4 * threads * max([0, *(partial_bytes(job, sink) for sink in first_epilogue(job, splits).reductions)])
 
 
-def instructions(problem: Problem, splits: int = 1) -> float:
+def instructions(job: Job, splits: int = 1) -> float:
     """For each value, beyond those of a plain store. With one example, its operands are loaded once for a channel."""
-    epilogue = first_epilogue(problem, splits)
+    epilogue = first_epilogue(job, splits)
     if epilogue.is_plain:
         return 0
-    loads = _OPERAND_INSTRUCTIONS | ({Varies.EXAMPLE_CHANNEL: 0} if problem.batch == 1 else {})
+    loads = _OPERAND_INSTRUCTIONS | ({Varies.EXAMPLE_CHANNEL: 0} if job.batch == 1 else {})
     loaded = sum(loads[operand.varies] for operand in epilogue.operands)
     return epilogue.instructions + loaded + sum(_SINK_INSTRUCTIONS[sink.action] for sink in epilogue.sinks) - 1
 

@@ -23,6 +23,7 @@ from jaxconv.kernels.mending import MendingConfig, mending_config
 from jaxconv.kernels.source import Config, kernel_source, launch_of
 from jaxconv.plan import Buffer, Launch, Plan, TensorMap
 from jaxconv.problem import ITEMSIZE, Pass, Problem
+from jaxconv.sweep import Job
 
 _THREADS = 256
 
@@ -70,7 +71,7 @@ def split_words(splits: int) -> str:
     return f" split {splits}" * (splits > 1)
 
 
-def second_launch_us(problem: Problem, splits: int, partials: int) -> float:
+def second_launch_us(problem: Job, splits: int, partials: int) -> float:
     """Partial results are written and read in short runs, which takes longer for each byte."""
     reductions = problem.finish.reductions
     if splits > 1:
@@ -87,13 +88,20 @@ def completed(
     if splits > 1:
         adding, partials = _split_sum(problem, gpu, splits, swaps_filter=swaps_filter)
         launches.append(adding)
+    return replace(
+        with_merge(launches, problem, gpu, splits, partials), swapped_shape=problem.shape("w") * swaps_filter
+    )
+
+
+def with_merge(launches: list[Launch], problem: Job, gpu: Gpu, splits: int, partials: int) -> Plan:
+    """The plan of these launches, of which the last leaves so many partial results for each channel."""
     launches = [_for_all_siblings(each, problem.siblings) for each in launches]
     config = epilogue_config(problem, partials=partials, added_splits=splits)
     if problem.finish.reductions:
         launches.append(_merge(problem, config))
     launches[1:] = (replace(each, starts_early=gpu.capability >= 90) for each in launches[1:])
     workspace_bytes = problem.siblings * (config.split_bytes + config.partials_bytes)
-    return Plan(tuple(launches), workspace_bytes, problem.shape("w") if swaps_filter else ())
+    return Plan(tuple(launches), workspace_bytes)
 
 
 def _for_all_siblings(launch: Launch, siblings: int) -> Launch:
@@ -134,7 +142,7 @@ def _split_sum(problem: Problem, gpu: Gpu, splits: int, *, swaps_filter: bool) -
     return launch_of("common/split_sum", "split_sum", config, partials * ceil_div(row // vector, lanes)), partials
 
 
-def _merge(problem: Problem, epilogue: EpilogueConfig) -> Launch:
+def _merge(problem: Job, epilogue: EpilogueConfig) -> Launch:
     merges, blocks = [], 0
     for index, sink in enumerate(problem.finish.sinks):
         if size := partial_bytes(problem, sink):

@@ -16,12 +16,14 @@ from jaxconv import planner
 from jaxconv.costs import Costs, Decision
 from jaxconv.epilogue import Epilogue, Prologue, Sink, plain
 from jaxconv.gpu import Gpu
+from jaxconv.kernels.sweep.plans import sweep_plan
 from jaxconv.ops.division import Division
 from jaxconv.ops.epilogue import after_prologues, evaluate_by_example, wide
 from jaxconv.ops.fills import Fill
-from jaxconv.plan import Plan, UnservedError
+from jaxconv.plan import Plan, UnservedError, require
 from jaxconv.problem import Axis, Pass, Problem
 from jaxconv.runtime import device, handlers
+from jaxconv.sweep import Sweep
 from jaxconv.tuning import LAX, Tuning, tuned
 
 # The tensors that carry a vmapped axis decide which of the problem's axes it joins.
@@ -45,7 +47,7 @@ def shaped_like(operand: ShapedArray, shape: Sequence[int], dtype: np.dtype) -> 
 
 @dataclass(frozen=True)
 class Options:
-    """What jaxconv.options sets. Tests and benchmarks replace `choose`, to run other plans than the cheapest.
+    """What jaxconv.options sets. Tests and benchmarks replace the two `choose`s, to run other plans than the cheapest.
 
     For the other side of a comparison they are not `enabled`, and everything runs on lax. `always` and `never` are
     those of `Costs`.
@@ -55,6 +57,7 @@ class Options:
     target: str | None = None
     tuning: Tuning | None = None
     choose: Callable[[Problem, Gpu], Plan] = planner.cheapest
+    choose_sweep: Callable[[Sweep, Gpu], Plan] = sweep_plan
     fuse: bool = True
     enabled: bool = True
     always: frozenset[Decision] = frozenset()
@@ -70,9 +73,8 @@ class Options:
 
     def plan(self, problem: Problem, gpu: Gpu) -> Plan:
         """Raises UnservedError, with the reason, if the pass is not for our kernels."""
-        if not handlers.HAS_EXTENSION:
-            raise UnservedError("jaxconv was installed without its extension, which is built only on Linux")
-        choice = self.tuning and not problem.is_sweep and tuned(self.tuning, problem, gpu)
+        _check_extension()
+        choice = self.tuning and tuned(self.tuning, problem, gpu)
         if isinstance(choice, Plan):
             return choice
         if choice == LAX and not self.strict:
@@ -81,6 +83,14 @@ class Options:
         if not self.strict:
             planner.check_worthwhile(problem, gpu)
         return plan
+
+    def plan_sweep(self, sweep: Sweep, gpu: Gpu) -> Plan:
+        _check_extension()
+        return self.choose_sweep(sweep, gpu)
+
+
+def _check_extension() -> None:
+    require(handlers.HAS_EXTENSION, "jaxconv was installed without its extension, which is built only on Linux")
 
 
 @dataclass(frozen=True)
@@ -102,14 +112,13 @@ class Convolution:
     epilogue: Epilogue | None = None
     spent: tuple[int, ...] = ()
     fills: tuple[Fill, ...] = ()
-    is_sweep: bool = False
     prologues: tuple[Prologue, ...] = ()
     division: Division = field(default_factory=Division)
     rounded_later: bool = False
 
     @property
     def unfused(self) -> "Convolution":
-        return replace(self, epilogue=None, spent=(), is_sweep=False, prologues=())
+        return replace(self, epilogue=None, spent=(), prologues=())
 
     @property
     def exact(self) -> bool:
@@ -123,7 +132,9 @@ class Convolution:
 
     def among(self, devices: int, problem: Problem) -> "Convolution":
         """With the division for so many devices. Raises UnservedError if XLA would divide lax's convolution better."""
-        return replace(self, division=self.division.among(devices, problem, strict=self.options.strict))
+        examples = problem.instances * problem.batch
+        division = self.division.among(devices, examples, problem.axes, strict=self.options.strict)
+        return replace(self, division=division)
 
     def sinks(self, out_dtype: np.dtype) -> tuple[Sink, ...]:
         return (self.epilogue or plain(out_dtype.name)).sinks
@@ -207,7 +218,6 @@ class Convolution:
             features=features * one.features,
             axes=one.axes or (Axis(1, 1),),
             epilogue=self.epilogue,
-            is_sweep=self.is_sweep,
             prologues=self.prologues,
             rounded_later=self.rounded_later,
         )

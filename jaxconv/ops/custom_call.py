@@ -22,6 +22,7 @@ from jaxconv.plan import Contents, Launch, Plan
 from jaxconv.problem import Pass, Problem
 from jaxconv.rewrites.route import Route, for_instances
 from jaxconv.runtime import attribute, compiler, device, handlers, nvrtc
+from jaxconv.sweep import Job, Sweep
 
 # A shorter call may end before the host has launched the next, so XLA should record it in a CUDA graph. A longer one
 # stays out, and so cuts the graph: while it runs, the host can record the next part again if buffers have moved.
@@ -38,16 +39,14 @@ def call_plan(
     spent: Sequence[int] = (),
 ) -> list[jax.Array]:
     leading, shape = first.shape[: -len(problem.axes) - 2], problem.shape(problem.kind.result)
-    if problem.is_sweep:  # Its kernel reads no filter, so none is made.
-        second = jnp.zeros((*leading, 0), second.dtype)
     route = Route(problem, plan.rewrites)
     inner, (first, second) = route.inner, map(route.operand, problem.kind.operands, (first, second))
     if plan.swapped_shape:
         second = swap_filter(second.reshape(*leading, *plan.swapped_shape), inner.groups)
 
     expected = [Contents(inner.dtype, inner.elements(tensor)) for tensor in inner.kind.operands]
-    if problem.is_sweep or second.dtype == "uint32":
-        expected[1] = Contents(second.dtype.name, 0 if problem.is_sweep else expected[1].elements // 2)
+    if second.dtype == "uint32":
+        expected[1] = Contents("uint32", expected[1].elements // 2)
     expected += [Contents(each.dtype, prod(each.shape(problem.shape(tensor)))) for tensor, each in inner.further]
     workspace = (*leading, plan.workspace_bytes)
     call = partial(call_launches, plan.launches, problem.kind, gpu, expected, workspace=workspace, cost_us=plan.cost_us)
@@ -56,6 +55,20 @@ def call_plan(
         return call((first, second, *further), results, aliases=tuple(_aliases(problem, plan, spent)))
     sums = route.restored(*call((first, second), [((*leading, *inner.shape(problem.kind.result)), inner.out_dtype)]))
     return for_instances(partial(evaluate, problem.finish), len(leading))(sums, further)
+
+
+def call_sweep(
+    sweep: Sweep, plan: Plan, gpu: Gpu, x: jax.Array, *further: jax.Array, spent: Sequence[int]
+) -> list[jax.Array]:
+    """It borrows the forward pass's name. A call has two operands before the record's, so it gets an empty one."""
+    leading, shape, record = x.shape[: -len(sweep.result_shape)], sweep.result_shape, sweep.finish
+    expected = [Contents(sweep.dtype, prod(shape)), Contents(sweep.dtype, 0)]
+    expected += [Contents(each.dtype, prod(each.shape(shape))) for each in record.operands]
+    operands = (x, jnp.zeros((*leading, 0), x.dtype), *further)
+    results = [((*leading, *sink.shape(shape)), sink.dtype or sweep.sum_dtype) for sink in record.sinks]
+    aliases = tuple(_aliases(sweep, plan, [index + (index > 0) for index in spent]))
+    sizes: dict[str, Any] = {"workspace": (*leading, plan.workspace_bytes), "cost_us": plan.cost_us}
+    return call_launches(plan.launches, Pass.FORWARD, gpu, expected, operands, results, aliases=aliases, **sizes)
 
 
 def call_launches(
@@ -96,7 +109,7 @@ def call_launches(
     return [*map(_whole, (values[0], *values[2:]))]
 
 
-def _aliases(problem: Problem, plan: Plan, spent: Sequence[int]) -> Iterator[tuple[int, int]]:
+def _aliases(problem: Job, plan: Plan, spent: Sequence[int]) -> Iterator[tuple[int, int]]:
     """Pairs of an operand of the call and the result that takes its memory."""
     in_place = {buffer for launch in plan.launches for buffer in launch.in_place}
     dtypes = [problem.dtype, problem.dtype, *(operand.dtype for _, operand in problem.further)]

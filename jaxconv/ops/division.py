@@ -1,10 +1,11 @@
 """How a mesh divides a convolution among devices, as far as the types of its tensors say."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import gcd, lcm, prod
 
 from jaxconv.plan import require
-from jaxconv.problem import Axis, Problem
+from jaxconv.problem import Axis
 
 _FEW, _THICKNESS = 4, 8
 
@@ -46,8 +47,8 @@ class Division:
         words = [f"pixels in {'x'.join(map(str, self.pixels))} slabs"] * self.has_slabs
         return ", ".join(words + [f"{name} in {count} shards" for name, count in counts.items() if count > 1])
 
-    def of_sweep(self, tensor: str) -> "Division":
-        """That of a depthwise layer on "x" or "y"."""
+    def of_image(self, tensor: str) -> "Division":
+        """That of "x" or "y" alone, with all shards of its channels as groups."""
         groups = self.groups * (self.channels if tensor == "x" else self.features)
         return replace(self, groups=groups, channels=1, features=1)
 
@@ -55,14 +56,14 @@ class Division:
         """The most shards that the batch could have."""
         return gcd(devices, lcm(max(1, devices // min(self.cuts, self.devices)), self.examples))
 
-    def among(self, devices: int, problem: Problem, *, strict: bool) -> "Division":
+    def among(self, devices: int, examples: int, axes: Sequence[Axis], *, strict: bool) -> "Division":
         """The division to use if XLA has so many devices. Raises UnservedError if lax would be divided better.
 
         Where the batch cannot occupy the Auto axes, something else is likely to be sharded. On a mesh of several axes
         XLA gets some sharded convolutions wrong, so there the pixels are cut in a way that suits the usual shardings.
         """
-        examples, automatic = problem.instances * problem.batch, max(1, devices // self.devices)
-        if automatic == 1 or not all(isinstance(size, int) for size in (examples, *problem.shape("x"))):
+        automatic = max(1, devices // self.devices)
+        if automatic == 1 or not all(isinstance(size, int) for size in (examples, *(axis.size for axis in axes))):
             return self
         if (idle := automatic // gcd(automatic, max(1, examples // self.examples))) == 1:
             return self
@@ -71,7 +72,7 @@ class Division:
             f"a batch of {examples} does not divide among {automatic} devices, and on an Auto axis only XLA knows what "
             "else is sharded. With an Explicit axis it runs on jaxconv",
         )
-        known = zip(problem.axes, self.pixels, strict=False)
+        known = zip(axes, self.pixels, strict=False)
         return replace(
             self, pixels=tuple(count * _slabs(axis, count, idle, i) for i, (axis, count) in enumerate(known))
         )

@@ -19,8 +19,6 @@ def run_lax(problem: Problem, *operands: jax.Array, precision: Any) -> list[jax.
         first, second, *further = after_prologues(problem.kind, problem.prologues, *given)
         if problem.epilogue is None:
             return [_PASSES[problem.kind](problem, precision, first, second)]
-        if problem.is_sweep:
-            return evaluate(problem.epilogue, first.astype(problem.sum_dtype), further)
         sums = _PASSES[problem.kind](replace(problem, out_dtype=problem.sum_dtype), precision, first, second)
         return evaluate(problem.epilogue, sums, further)
 

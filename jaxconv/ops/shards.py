@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxconv.epilogue import Action, Sink
+from jaxconv.epilogue import Action, Operand, Sink
 from jaxconv.kernels.geometry import ceil_div
 from jaxconv.ops.convolution import INSTANCES, Convolution
 from jaxconv.ops.epilogue import merged
@@ -59,12 +59,12 @@ def _channel_cuts(problem: Problem, convolution: Convolution) -> Iterator[_Cut]:
 def _in_pieces(
     run: Runner, kind: Pass, cut: _Cut, convolution: Convolution, out_dtype: np.dtype, *operands: jax.Array
 ) -> list[jax.Array]:
-    pieces = [_pieces(cut, *pair) for pair in zip(_places(cut, kind, convolution), operands, strict=True)]
+    pieces = [pieces_of(cut.count, *pair) for pair in zip(_places(cut, kind, convolution), operands, strict=True)]
     groups = convolution.groups // cut.count if cut.divides_groups else convolution.groups
     inner = replace(convolution, groups=groups, mapped=(INSTANCES, *convolution.mapped))
     if kind.result in cut.places:
         results, sinks = run(inner, out_dtype, *pieces), convolution.sinks(out_dtype)
-        return [_joined(cut.places[kind.result], *pair) for pair in zip(sinks, results, strict=True)]
+        return [joined(cut.places[kind.result], *pair) for pair in zip(sinks, results, strict=True)]
     unfinished, sum_dtype = inner.unfinished(out_dtype, operands[0].dtype)
     end = 2 + convolution.epilogue_operands
     (sums,) = run(unfinished, sum_dtype, *pieces[:2], *pieces[end:])
@@ -135,19 +135,24 @@ def _places(cut: _Cut, kind: Pass, convolution: Convolution) -> Iterator[int | N
     ndim = len(convolution.axes) + 2
     records = [(kind.result, convolution.epilogue), *((each.tensor, each.record) for each in convolution.prologues)]
     for tensor, record in records:
-        for operand in record.operands if record else ():
-            axes, place = [axis - ndim for axis in operand.varies.axes(ndim)], cut.places.get(tensor)
-            yield axes.index(place) - len(axes) if place in axes else None
+        yield from (place_in(each, cut.places.get(tensor), ndim) for each in (record.operands if record else ()))
 
 
-def _pieces(cut: _Cut, place: int | None, array: jax.Array) -> jax.Array:
+def place_in(operand: Operand, place: int | None, ndim: int) -> int | None:
+    """Where an operand of a record has the image's axis at this place. Both are counted from the end."""
+    axes = [axis - ndim for axis in operand.varies.axes(ndim)]
+    return axes.index(place) - len(axes) if place in axes else None
+
+
+def pieces_of(count: int, place: int | None, array: jax.Array) -> jax.Array:
     if place is None:
-        return jnp.broadcast_to(array, (cut.count, *array.shape))
+        return jnp.broadcast_to(array, (count, *array.shape))
     axis = place % array.ndim
-    return jnp.moveaxis(array.reshape(*array.shape[:axis], cut.count, -1, *array.shape[axis + 1 :]), axis, 0)
+    return jnp.moveaxis(array.reshape(*array.shape[:axis], count, -1, *array.shape[axis + 1 :]), axis, 0)
 
 
-def _joined(place: int, sink: Sink, pieces: jax.Array) -> jax.Array:
+def joined(place: int, sink: Sink, pieces: jax.Array) -> jax.Array:
+    """A sink's result, from those of the pieces of the pixels or the channels."""
     if sink.action is not Action.STORE and place != -1:
         return merged(sink.action, pieces, (0,))
     axis = place % (pieces.ndim - 1)

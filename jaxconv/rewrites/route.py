@@ -146,7 +146,7 @@ def routes(problem: Problem) -> list[Route]:
         ]
 
     direct = Route(problem)
-    if problem.prologues or problem.is_sweep:
+    if problem.prologues:
         return [direct]
     found = longer([direct], "trim") or [direct]
     found += longer(found, "span")

@@ -1,19 +1,19 @@
 """The kernel that runs a record on an array, against the oracle."""
 
-from dataclasses import replace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxconv import planner
 from jaxconv.api import options
 from jaxconv.epilogue import Builder, Varies
 from jaxconv.gpu import TARGETS
-from jaxconv.ops.convolution import INSTANCES, Convolution
-from jaxconv.ops.fused import Fusion
-from jaxconv.problem import Axis, Pass, Problem
+from jaxconv.kernels.sweep.plans import sweep_plan
+from jaxconv.ops.division import Division
+from jaxconv.ops.sweep import Sweeping
+from jaxconv.sweep import Sweep
 from tests import covering
 from tests.epilogues import check_results, expected, random_epilogue, tight_share
 from tests.harness import Pick, running_on
@@ -25,10 +25,7 @@ DTYPES = ["bfloat16", "float32", "float16", "bfloat16", "float64"]
 
 def sweep(epilogue, x, *operands):
     """Every array has instances, and every operand is spent."""
-    axes, spent = tuple(Axis(size, 1) for size in x.shape[2:-1]), (0, *range(2, 2 + len(operands)))
-    convolution = Convolution(axes, x.shape[-1], None, options.current(), (INSTANCES,), epilogue, spent, is_sweep=True)
-    ones = jnp.ones((len(x), *(1 for _ in axes), 1, x.shape[-1]), x.dtype)
-    return Fusion(Pass.FORWARD, convolution, x.dtype).bind(x, ones, *operands)
+    return Sweeping(epilogue, 1, options.current(), spent=tuple(range(1 + len(operands)))).bind(x, *operands)
 
 
 @pytest.mark.parametrize("seed", covering.cases(range(35), lambda index, _: index < 4))
@@ -47,6 +44,25 @@ def test_a_random_record(backend, seed):
         check_results(epilogue, [each[index] for each in results], wanted, wide)
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize("seed", covering.cases(range(24), lambda index, _: index < 6))
+def test_pieces_and_vmaps_change_nothing(seed):
+    """Each axis is cut as for a mesh, and a vmap maps only some of the operands."""
+    random, shape, epilogue = np.random.default_rng(seed), (4, 6, 4, 12), random_epilogue(seed, "float32")
+    likes = [(shape, "float32"), *((each.shape(shape), each.dtype) for each in epilogue.operands)]
+    axes = [None if random.random() < 0.3 else 0 for _ in likes[1:]]
+    arrays = [(random.integers(0, 9, (2, *sizes)) / 4).astype(jnp.dtype(own)) for sizes, own in likes]
+    arrays = [each if axis == 0 else each[0] for each, axis in zip(arrays, [0, *axes], strict=True)]
+    with running_on("emulated", Pick(sms=2)):
+        division = Division((3, 1 + seed % 2), groups=2, examples=2, devices=48)
+        cut = Sweeping(epilogue, 0, options.current(), division)
+        with mock.patch("jaxconv.ops.sweep.partitioned_devices", return_value=48):
+            results = jax.device_get(jax.jit(jax.vmap(cut.bind, (0, *axes)))(*arrays))
+    operands = [each if axis is None else each[1] for each, axis in zip(arrays[1:], axes, strict=True)]
+    wanted = expected(epilogue, np.float64(arrays[0][1]), operands, np.float32)
+    check_results(epilogue, [each[1] for each in results], wanted, np.float32)
+
+
 @pytest.mark.parametrize("target", covering.every(9, sorted(TARGETS, key="sm_90a".__ne__)))
 def test_the_gradient_of_a_norm_and_an_activation_spills_nothing(target):
     builder = Builder()
@@ -54,8 +70,7 @@ def test_the_gradient_of_a_norm_and_an_activation_spills_nothing(target):
     a, b, c, d, e = (builder.operand("float32", Varies.CHANNEL) for _ in range(5))
     gate = builder.apply("logistic", z * a + b)
     builder.store(builder.sum * gate * c + z * d + e, "bfloat16")
-    problem = Problem(Pass.FORWARD, 1, 64, 144, 1, 1, (Axis(56, 1),) * 2, "bfloat16", "bfloat16", is_sweep=True)
-    check_compiles(planner.cheapest(replace(problem, epilogue=builder.build()), TARGETS[target]), target)
+    check_compiles(sweep_plan(Sweep(1, (64, 56, 56, 144), "bfloat16", builder.build()), TARGETS[target]), target)
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ from jax.sharding import AxisType
 import jaxconv
 from benchmarks import absent
 from jaxconv.fusion.read.readings import Reading
-from jaxconv.ops import lowering
+from jaxconv.ops import lowering, sweep
 from jaxconv.ops.division import Division
 from tests import covering
 from tests.fuser.graphs import FORMS, Program, form_of
@@ -110,11 +110,15 @@ def divided(monkeypatch):
     def on_lax(gpu, devices, kind, convolution, out_dtype, *operands):
         return lowering.on_lax(kind, convolution, out_dtype, devices, *operands)
 
+    def on_xla(job, plan, gpu, x, *operands, spent):
+        return sweep.Sweeping(job.finish, x.ndim - len(job.result_shape), None).on_xla(x, *operands)
+
     def divide(seed):
         *pixels, groups, channels, features = map(int, np.random.default_rng(seed).choice([1, 2, 2, 3, 4], 6))
         division = property(lambda own: Division(tuple(pixels[: len(own.call.padding)]), groups, channels, features))
         monkeypatch.setattr(Reading, "division", division)
         monkeypatch.setattr(lowering, "_on_kernels", on_lax)
+        monkeypatch.setattr(sweep, "call_sweep", on_xla)
         return running_on("emulated", Pick())
 
     return divide

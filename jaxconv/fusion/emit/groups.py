@@ -17,13 +17,14 @@ from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.views import View
 from jaxconv.fusion.jaxprs.equations import Program
 from jaxconv.fusion.jaxprs.splicing import here, renamed, typed_like
-from jaxconv.fusion.schedule.calls import Call, sweep_filter
+from jaxconv.fusion.schedule.calls import Call
 from jaxconv.fusion.schedule.expressions import Leaf
 from jaxconv.fusion.schedule.steps import Placed, Schedule
 from jaxconv.ops import group
 from jaxconv.ops.epilogue import merged
 from jaxconv.ops.fused import Fusion
 from jaxconv.ops.primitives import KINDS
+from jaxconv.ops.sweep import Sweeping
 from jaxconv.ops.widths import evaluated
 
 _CAN_FAIL = ("log", "log1p", "power", "rsqrt", "sqrt")
@@ -59,34 +60,33 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Group:
-    """A function from the call's operands, as the program has them, to the results. A sweep's lack the filter.
+    """A function from the call's operands, as the program has them, to the results.
 
-    `leaves` has the frame and the axes of each, or None if the call takes it as it is.
+    `leaves` has the frame and the axes of each, or None if the call takes it as it is. The call runs over the `shape`,
+    whose first `instances` axes come before the batch.
     """
 
-    fusion: Fusion
+    call: Fusion | Sweeping
+    shape: tuple[int, ...]
+    instances: int
     leaves: tuple[tuple[View, tuple[int, ...]] | None, ...]
     results: tuple[Result, ...]
 
     def run(self, *arrays: jax.Array) -> list[jax.Array]:
-        convolution = self.fusion.convolution
         operands = [frames.spread(*how, each) if how else each for how, each in zip(self.leaves, arrays, strict=True)]
-        if convolution.is_sweep:
-            operands.insert(1, jnp.ones_like(operands[0], shape=sweep_filter(convolution, operands[0]).shape))
-        shape = convolution.result_shape(self.fusion.kind, operands[:2], self.fusion.out_dtype)
-        sinks = self.fusion.bind(*operands)
-        return [self._result(each, sinks[each.place], shape) for each in self.results] or sinks
+        sinks = self.call.bind(*operands)
+        return [self._result(each, sinks[each.place]) for each in self.results] or sinks
 
-    def _result(self, result: Result, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    def _result(self, result: Result, array: jax.Array) -> jax.Array:
         if result.frame:
             return frames.gathered(result.frame, range(array.ndim), array)
-        sink, batch = self.fusion.epilogue.sinks[result.place], len(self.fusion.convolution.mapped)
+        sink, batch = self.call.epilogue.sinks[result.place], self.instances
         if sink.per_example and not result.wanted.per_example:
             array = merged(sink.action, array, (batch,))
         factor = 2.0 ** (sink.halvings - result.wanted.halvings)
         if sink.action is Action.MOMENTS and result.wanted.action is Action.SUM:
             array = jnp.unstack(array, axis=-2)[0]
-            factor *= prod(shape[batch + result.wanted.per_example : -1])
+            factor *= prod(self.shape[batch + result.wanted.per_example : -1])
         return array if factor == 1 else array * factor
 
 
@@ -98,21 +98,29 @@ def _renamings(node: Node) -> list[Node]:
     return [] if node is node.base else [node, *_renamings(node.inputs[0])]
 
 
-def _grouped(call: Call, spent: Sequence[int]) -> Any:
+def _grouped(call: Call, spent: tuple[int, ...]) -> Any:
     """A jaxpr that gives the call's outputs from its operands."""
     expression, inputs, outputs = call.expression, call.inputs, call.outputs
     replaced = [*(call.entry.outputs if call.entry else ()), *(expression.replaced if expression else ())]
     for index, prologue in call.prologues.items():
         assert call.entry
         replaced += [*prologue.replaced, *_renamings(call.entry.inputs[index])]
-    spent = tuple(index + (index > 0 and not call.entry) for index in spent)  # A sweep gets a filter.
-    fusion = Fusion(call.kind, replace(call.convolution, spent=spent), call.result.aval.dtype)
+    if call.entry:
+        bound: Fusion | Sweeping = Fusion(call.kind, replace(call.convolution, spent=spent), call.result.aval.dtype)
+        shape, instances = call.result.aval.shape, len(call.convolution.mapped)
+    else:
+        bound, shape, instances = (
+            replace(call.sweeping, spent=spent),
+            call.leaves[0].frame.base_shape,
+            call.space.instances,
+        )
     results = (
         Result(index, node.frame, Sink(node.action, 0, per_example=node.per_example, halvings=node.halvings))
         for index, node in zip(expression.places if expression else (), outputs, strict=False)
     )
     leaves = ((each.frame, each.axes) if isinstance(each, Leaf) else None for each in inputs)
-    fused, written = Group(fusion, tuple(leaves), tuple(results)), partial(_as_written, inputs, replaced, outputs)
+    fused = Group(bound, shape, instances, tuple(leaves), tuple(results))
+    written = partial(_as_written, inputs, replaced, outputs)
     epilogues = [each.epilogue for each in (expression, *call.prologues.values()) if each]
 
     def run(*arrays: jax.Array) -> list[jax.Array]:

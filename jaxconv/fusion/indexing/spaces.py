@@ -29,7 +29,7 @@ class Space:
     def of_result(equation: JaxprEqn, turn: int) -> "Space":
         """The space of a pass's result."""
         own, aval = equation.params["convolution"], type_of(equation.outvars[0])
-        division = own.division.of_sweep(KINDS[equation.primitive].result)
+        division = own.division.of_image(KINDS[equation.primitive].result)
         return Space(aval, len(own.mapped), division, own.options, equation, turn)
 
     @property

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import jax
 
@@ -11,11 +10,11 @@ from jaxconv.fusion.assign.graph import Entry, Node
 from jaxconv.fusion.indexing.spaces import Space
 from jaxconv.fusion.schedule.expressions import Expression, Leaf
 from jaxconv.fusion.schedule.sweeps import SweepExpression
-from jaxconv.ops.convolution import INSTANCES, Convolution
+from jaxconv.ops.convolution import Convolution
 from jaxconv.ops.primitives import KINDS
-from jaxconv.problem import Axis, Pass, Problem
-
-_EXACT = (jax.lax.Precision.HIGHEST,) * 2
+from jaxconv.ops.sweep import Sweeping
+from jaxconv.problem import Pass, Problem
+from jaxconv.sweep import Sweep
 
 
 @dataclass(eq=False)
@@ -32,7 +31,8 @@ class Call:
 
     @property
     def kind(self) -> Pass:
-        return KINDS[self.entry.equation.primitive] if self.entry else Pass.FORWARD
+        assert self.entry
+        return KINDS[self.entry.equation.primitive]
 
     @property
     def space(self) -> Space:
@@ -78,25 +78,21 @@ class Call:
 
     @property
     def convolution(self) -> Convolution:
-        """To the planner and the lowering, a sweep is the depthwise pass whose one tap is 1."""
+        assert self.entry
+        prologues = (Prologue(self.kind.operands[i], self.prologues[i].epilogue) for i in sorted(self.prologues))
         epilogue = self.expression.epilogue if self.expression else None
-        if self.entry:
-            prologues = (Prologue(self.kind.operands[i], self.prologues[i].epilogue) for i in sorted(self.prologues))
-            return replace(self.entry.equation.params["convolution"], epilogue=epilogue, prologues=tuple(prologues))
-        space = self.space
-        axes, mapped = tuple(Axis(size, 1) for size in space.shape[space.instances + 1 : -1]), (INSTANCES,)
-        sweep = Convolution(axes, space.shape[-1], _EXACT, space.options, mapped * space.instances, epilogue)
-        return replace(sweep, is_sweep=True, division=space.division)
+        return replace(self.entry.equation.params["convolution"], epilogue=epilogue, prologues=tuple(prologues))
 
     @property
     def problem(self) -> Problem:
-        convolution, dtype = self.convolution, self.result.aval.dtype
-        if self.entry:
-            return convolution.problem(self.kind, [each.aval for each in self.entry.inputs], dtype)
-        x = jax.ShapeDtypeStruct(self.leaves[0].frame.base_shape, dtype)
-        return convolution.problem(self.kind, [x, sweep_filter(convolution, x)], dtype)
+        assert self.entry
+        return self.convolution.problem(self.kind, [each.aval for each in self.entry.inputs], self.result.aval.dtype)
 
+    @property
+    def sweeping(self) -> Sweeping:
+        assert self.expression
+        return Sweeping(self.expression.epilogue, self.space.instances, self.space.options, self.space.division)
 
-def sweep_filter(convolution: Convolution, x: Any) -> jax.ShapeDtypeStruct:
-    instances = x.shape[: len(convolution.mapped)]
-    return jax.ShapeDtypeStruct((*instances, *(1 for _ in convolution.axes), 1, convolution.groups), x.dtype)
+    @property
+    def sweep(self) -> Sweep:
+        return self.sweeping.sweep(jax.ShapeDtypeStruct(self.leaves[0].frame.base_shape, self.result.aval.dtype))

@@ -6,7 +6,7 @@ Each check raises UnservedError, with the rule or the two prices that decided.
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from math import inf, prod
+from math import prod
 
 from jaxconv import planner
 from jaxconv.costs import Costs, Decision
@@ -19,6 +19,7 @@ from jaxconv.kernels.prologue import load_of
 from jaxconv.ops import borders
 from jaxconv.plan import UnservedError
 from jaxconv.problem import Pass, Problem
+from jaxconv.sweep import Sweep
 
 _PROLOGUE_MARGIN = 1.04  # A pass's price is less certain than a sweep's.
 _REPEAT_SLOWDOWN = 2  # Of a prologue's instructions, as few warps run them.
@@ -50,19 +51,20 @@ def check_epilogue_pays(call: Call, stores: Sequence[Node], costs: Costs, *, spa
         costs.check_pays(Decision.EPILOGUE, fused_us, costs.call_us(plain) + xla_us)
 
 
-def sweep_us(call: Call, costs: Costs) -> tuple[float, float]:
-    """Our time, which is infinite if no kernel can run the sweep, and XLA's."""
-    problem = call.problem
-    instructions = problem.finish.instructions * prod(call.space.shape)
-    xla_us = costs.xla_us(problem.least_bytes, instructions, sums=bool(problem.finish.reductions))
+def least_sweep_us(call: Call, costs: Costs) -> float:
+    """The time of the sweep's work, on our kernel or on XLA's."""
     with suppress(UnservedError):
-        return costs.call_us(problem), xla_us
-    return inf, xla_us
+        return min(costs.sweep_us(call.sweep), _xla_us(call.sweep, costs))
+    return _xla_us(call.sweep, costs)
 
 
 def check_sweep_pays(call: Call, costs: Costs) -> None:
-    planner.check_served(call.problem, costs.gpu)
-    costs.check_pays(Decision.SWEEP, *sweep_us(call, costs))
+    costs.check_pays(Decision.SWEEP, costs.sweep_us(call.sweep), _xla_us(call.sweep, costs))
+
+
+def _xla_us(sweep: Sweep, costs: Costs) -> float:
+    instructions = sweep.finish.instructions * sweep.instances * prod(sweep.result_shape)
+    return costs.xla_us(sweep.least_bytes, instructions, sums=bool(sweep.finish.reductions))
 
 
 def check_prologue_pays(changed: Mapping[Call, Call], saved_us: float, costs: Costs) -> None:

@@ -12,7 +12,7 @@ from jaxconv.costs import Costs
 from jaxconv.fusion.assign.graph import Node, Role
 from jaxconv.fusion.schedule.calls import Call
 from jaxconv.fusion.schedule.expressions import Expression
-from jaxconv.fusion.schedule.prices import check_prologue_pays, sweep_us
+from jaxconv.fusion.schedule.prices import check_prologue_pays, least_sweep_us
 from jaxconv.fusion.schedule.storage import Storage
 from jaxconv.fusion.schedule.sweeps import SweepExpression
 from jaxconv.plan import UnservedError, require
@@ -43,7 +43,7 @@ def _without(
     others = [each for each in maker.outputs if each is not node]
     if not maker.entry:
         rest = Call(None, SweepExpression(storage, others) if others else None)
-        return rest.expression, min(sweep_us(maker, costs)) - (min(sweep_us(rest, costs)) if others else 0)
+        return rest.expression, least_sweep_us(maker, costs) - (least_sweep_us(rest, costs) if others else 0)
     result, bases = maker.result, [leaf.node.base for leaf in prologue.inputs]
     is_at_hand = all(each in others or each.turn < result.turn for each in bases)
     require(is_at_hand, "it needs what the epilogue does not store")
