@@ -8,10 +8,12 @@ import pytest
 from jax import lax
 
 import jaxconv
+from jaxconv.costs import Decision
 from jaxconv.fusion import fuser
 from jaxconv.fusion.jaxprs.bodies import bodies
 from jaxconv.fusion.jaxprs.primitives import ROWS, Kind, name_of, unknown_parameters
 from jaxconv.fusion.schedule.steps import Placed
+from tests.fuser.graphs import FORMS, Program
 from tests.fuser.layers import B, W, X, absorbed, always, block, conv, explained, fusing, training
 
 
@@ -63,6 +65,14 @@ def test_a_wrong_schedule_is_caught(spoil, words, monkeypatch):
     monkeypatch.setattr(fuser, "scheduled", lambda *given, usual=fuser.scheduled: spoil(usual(*given)))
     with pytest.raises(AssertionError, match=words):
         explained(training(block), X, W, B, strict=True)
+
+
+def test_what_a_later_prologue_reads_is_not_overwritten():
+    """In this program, a sweep is the last reader of a value but for a weight gradient's prologue."""
+    program = Program(100320, jnp.dtype("bfloat16"))
+    with fusing(strict=True), always(*(each.name for each in Decision)):
+        rows = jaxconv.explain(FORMS["step"](program, jaxconv.accelerate), *program.arguments())
+    assert any(row.kind == "backward_weight" and "x(+cos" in row.layer for row in rows)
 
 
 def test_each_stage_is_dumped(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Puts the calls and XLA's equations in order, with a copy of a value that is not stored at each site that uses it."""
 
 from collections.abc import Container, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jax import lax
@@ -89,7 +90,7 @@ class Placer:
             last_reads.update({each: max(place, last_reads.get(each, 0)) for each in read})
             ready.update(dict.fromkeys(step.outvars, place))
             placed.append((place, step))
-        return Schedule(_needed([step for _, step in sorted(placed, key=lambda pair: pair[0])], atoms), atoms)
+        return _sparing(Schedule(_needed([step for _, step in sorted(placed, key=lambda pair: pair[0])], atoms), atoms))
 
     def _read(self, node: Node, site: int, copy: Node | None = None) -> Any:
         """XLA would merge a later `copy` of a value with the first, and keep that in memory. So it reads a barrier."""
@@ -128,6 +129,15 @@ class Placer:
         is_framed = any(each.space and each.space.turn == node.turn for each in node.inputs)
         first = (self.refusals.of_epilogues.get(node.turn) or _AFTER_SUM) * is_framed
         return "; ".join(filter(None, (first, self.refusals.of_sweeps.get(node))))
+
+
+def _sparing(schedule: Schedule) -> Schedule:
+    """A prologue reads its operands later than the call that would have stored its value, so those must stay."""
+    ends, steps = schedule.ends(), [*schedule.steps]
+    for index, step in enumerate(steps):
+        if isinstance(step, Placed):
+            steps[index] = replace(step, spent=tuple(at for at in step.spent if ends[step.invars[at]] <= index))
+    return Schedule(steps, schedule.results)
 
 
 def _needed(steps: Sequence[Step], results: Sequence[Any]) -> list[Step]:

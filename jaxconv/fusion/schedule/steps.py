@@ -32,24 +32,28 @@ class Schedule(NamedTuple):
     def check(self) -> None:
         """Raises AssertionError unless each operand is made before it is read, and nothing live is overwritten."""
         made = {each: index for index, step in enumerate(self.steps) for each in step.outvars}
-        arrays, last_reads = self._lives()
+        ends = self.ends()
         for index, step in enumerate(self.steps):
             if any(made.get(each, -1) >= index for each in variables(step.invars)):
                 raise AssertionError(f"step {index} of the schedule reads a value before it is made")
-            for atom in (step.invars[at] for at in step.spent) if isinstance(step, Placed) else ():
-                if (array := arrays.get(atom, atom)) not in made or last_reads[array] > index:
-                    raise AssertionError(f"step {index} of the schedule overwrites a value that is still needed")
+            if isinstance(step, Placed) and any(ends[step.invars[at]] > index for at in step.spent):
+                raise AssertionError(f"step {index} of the schedule overwrites a value that is still needed")
 
-    def _lives(self) -> tuple[dict[Var, Var], dict[Var, int]]:
-        """The array that each value is another name for, and the last step that reads each array."""
-        arrays, last_reads = dict[Var, Var](), dict[Var, int]()
+    def ends(self) -> dict[Var, int]:
+        """For each value, the last step that reads its memory under any name. The caller's arrays outlive them all."""
+        arrays, last_reads, end = dict[Var, Var](), dict[Var, int](), len(self.steps)
         for index, step in enumerate(self.steps):
-            own = [arrays.get(each, each) for each in variables(step.invars)]
-            if own and is_alias(step):
-                arrays[step.outvars[0]] = own[0]
+            for each in variables(step.invars):
+                if each not in arrays:
+                    arrays[each], last_reads[each] = each, end
+            read = [arrays[each] for each in variables(step.invars)]
+            if read and is_alias(step):
+                arrays[step.outvars[0]] = read[0]
             else:
-                last_reads.update(dict.fromkeys(own, index))
-        return arrays, last_reads | {arrays.get(each, each): len(self.steps) for each in variables(self.results)}
+                last_reads.update({each: max(index, last_reads.get(each, 0)) for each in read})
+                arrays.update({each: each for each in step.outvars})
+        last_reads.update({arrays[each]: end for each in variables(self.results) if each in arrays})
+        return {value: last_reads.get(array, 0) for value, array in arrays.items()}
 
     def __str__(self) -> str:
         return "\n".join(self._lines())
@@ -71,5 +75,6 @@ class Schedule(NamedTuple):
 
 def is_alias(step: Step) -> bool:
     """Whether its result is its operand's memory under another name."""
-    is_barrier = isinstance(step, JaxprEqn) and step.primitive.name == "optimization_barrier"
-    return is_barrier or (isinstance(step, JaxprEqn) and renaming(step) is not None)
+    if isinstance(step, Placed) or len(step.outvars) != 1:
+        return False
+    return step.primitive.name == "optimization_barrier" or renaming(step) is not None
