@@ -22,7 +22,7 @@ from tests.fuser.layers import batch_norm, block, conv, explained, fusing, train
 CASES = {
     "resnet50": ([(8, 64, 64, 3)], 1.8),
     "resnet50_inference": ([(2, 64, 64, 3)], 0.47),
-    "efficientnet_b0": ([(8, 64, 64, 3)], 0.7),
+    "efficientnet_b0": ([(8, 64, 64, 3)], 0.74),
     "convnext_t": ([(2, 64, 64, 3)], 30.4),
     "unet3d": ([(2, 16, 16, 16, 1)], 0.12),
     "private_wide_resnet": ([(4, 16, 16, 3)], 5.9),
