@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 
 import jaxconv
@@ -49,6 +50,17 @@ def fusing(**options):
 def always(*names):
     """Takes these decisions whatever their price. At a test's size, launches outweigh bytes."""
     return options.changed(always=options.current().always | {Decision[name.upper()] for name in names})
+
+
+def fixture_taking(*names, autouse=False):
+    """A fixture named `any_price`, under which these decisions are always taken."""
+
+    @pytest.fixture(name="any_price", autouse=autouse)
+    def any_price():
+        with always(*names):
+            yield
+
+    return any_price
 
 
 def explained(function, *arguments, **options):

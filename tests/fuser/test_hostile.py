@@ -12,7 +12,7 @@ from jax.extend.core import primitives
 
 import jaxconv
 from jaxconv.api import options
-from tests.fuser.layers import W, X, absorbed, always, check, conv, explained, fusing
+from tests.fuser.layers import W, X, absorbed, check, conv, explained, fixture_taking, fusing
 from tests.harness import CHANNELS_LAST, Pick, running_on
 
 EYE = np.eye(8, dtype=np.float32)[None, None]
@@ -22,10 +22,7 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-@pytest.fixture(autouse=True)
-def any_price():
-    with always("pieces", "upsampling", "epilogue", "sweep"):
-        yield
+any_price = fixture_taking("pieces", "upsampling", "epilogue", "sweep", autouse=True)
 
 
 @pytest.fixture(params=["lax", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -12,7 +12,7 @@ from jax import lax
 import jaxconv
 from jaxconv.fusion.jaxprs.bodies import primitives_in
 from tests import covering
-from tests.fuser.layers import B, W, X, always, check, conv, explained, fusing, training
+from tests.fuser.layers import B, W, X, check, conv, explained, fixture_taking, fusing, training
 from tests.harness import Pick, running_on
 
 LARGE = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((32, 32, 32, 128), (3, 3, 128, 128), (128,))]
@@ -71,10 +71,7 @@ def all_passes(layer, x, w):
     return y, *pull_back(np.float32(np.arange(y.size).reshape(y.shape) % 5 - 2))
 
 
-@pytest.fixture
-def any_price():
-    with always("pieces", "strips"):
-        yield
+any_price = fixture_taking("pieces", "strips")
 
 
 @pytest.mark.usefixtures("any_price")

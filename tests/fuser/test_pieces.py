@@ -16,23 +16,19 @@ from tests.fuser.layers import (
     B,
     W,
     X,
-    always,
     assert_close,
     batch_norm,
     check,
     conv,
     explained,
+    fixture_taking,
     fusing,
     group_norm,
     training,
 )
 from tests.fuser.test_inputs import LARGE, all_passes, resized
 
-
-@pytest.fixture
-def any_price():
-    with always("pieces"):
-        yield
+any_price = fixture_taking("pieces")
 
 
 def decoder(x, w, b, axis=3):

@@ -13,23 +13,19 @@ from tests.fuser.layers import (
     B,
     W,
     X,
-    always,
     assert_close,
     batch_norm,
     check,
     conv,
     explained,
+    fixture_taking,
     fusing,
     group_norm,
     training,
 )
 from tests.harness import Pick, running_on
 
-
-@pytest.fixture
-def any_price():
-    with always("prologue"):
-        yield
+any_price = fixture_taking("prologue")
 
 
 def model(x, w, b, norm=batch_norm):

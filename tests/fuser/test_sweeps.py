@@ -14,24 +14,20 @@ from tests.fuser.layers import (
     B,
     W,
     X,
-    always,
     assert_close,
     batch_norm,
     block,
     check,
     conv,
     explained,
+    fixture_taking,
     fusing,
     group_norm,
     training,
 )
 from tests.harness import Pick, running_on
 
-
-@pytest.fixture(autouse=True)
-def any_price():
-    with always("sweep"):
-        yield
+any_price = fixture_taking("sweep", autouse=True)
 
 
 def centred(y):
