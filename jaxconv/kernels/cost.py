@@ -10,7 +10,7 @@ _L2_BYTES = 36e6  # Tensors of up to about this size stay in the L2 cache betwee
 
 def overlap(power: float, *times: float) -> float:
     """The time of things that run side by side: from their sum at power 1 towards their maximum."""
-    return sum(time**power for time in times) ** (1 / power)
+    return sum([time**power for time in times]) ** (1 / power)
 
 
 def waves_cycles(gpu: Gpu, blocks: int, resident: int, busy: float, alone: float) -> float:

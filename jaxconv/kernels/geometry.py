@@ -116,15 +116,15 @@ class Gemm:
     def of(problem: Problem) -> "Gemm":
         return Gemm(problem, tuple(Walk.of(axis, problem.kind) for axis in problem.axes))
 
-    @property
+    @cached_property
     def is_weight(self) -> bool:
         return self.problem.kind is Pass.BACKWARD_WEIGHT
 
-    @property
+    @cached_property
     def source_channels(self) -> int:
         return self.problem.features if self.problem.kind is Pass.BACKWARD_DATA else self.problem.channels
 
-    @property
+    @cached_property
     def columns(self) -> int:
         return self.problem.channels if self.problem.kind is Pass.BACKWARD_DATA else self.problem.features
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from jaxconv.gpu import Gpu
@@ -98,7 +99,7 @@ def call_launches(
         results = [results[0], (workspace, "uint8"), *results[1:]]
     buffers = [*expected, *(Contents(dtype, prod(shape[len(workspace) - 1 :])) for shape, dtype in results)]
     values = _call.bind(
-        *map(_whole, operands),
+        *operands,
         kind=kind,
         cost_us=cost_us,
         plan=attribute.encode(launches, gpu.capability, buffers),
@@ -106,7 +107,7 @@ def call_launches(
         leading=len(workspace) - 1,
         aliases=aliases,
     )
-    return [*map(_whole, (values[0], *values[2:]))]
+    return [values[0], *values[2:]]
 
 
 def _aliases(problem: Job, plan: Plan, spent: Sequence[int]) -> Iterator[tuple[int, int]]:
@@ -120,13 +121,13 @@ def _aliases(problem: Job, plan: Plan, spent: Sequence[int]) -> Iterator[tuple[i
             yield index, fitting[0] + (fitting[0] > 0)
 
 
-def _whole(array: jax.Array) -> jax.Array:
+def _whole(array: Any) -> ir.Value:
     """Keeps XLA's dynamic-slice fusion from giving the call a part of a larger buffer in place of this array.
 
     Such a part may start at any element, and a result's may be the very part that an operand is. The barrier copies
     nothing by itself. Each array has its own, because XLA looks through the barrier of a tuple.
     """
-    return jax.lax.optimization_barrier(array)
+    return stablehlo.OptimizationBarrierOp([array]).results[0]
 
 
 def _abstract(*operands: ShapedArray, results: Sequence[Any], **_: Any) -> list[ShapedArray]:
@@ -154,7 +155,7 @@ def _lower(
     lowering = jax.ffi.ffi_lowering(
         target, extra_attributes=attributes if leading else None, operand_output_aliases=dict(aliases) or None
     )
-    return lowering(ctx, *operands, plan=plan)
+    return [*map(_whole, lowering(ctx, *map(_whole, operands), plan=plan))]
 
 
 def _sharding_rule(leading: int, operands: Sequence[Any], results: Sequence[Any]) -> str:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from math import prod
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
@@ -65,24 +66,38 @@ def _spread(operand: Operand, array: jax.Array, shape: tuple[int, ...]) -> jax.A
 
 
 def drained(sink: Sink, values: jax.Array) -> jax.Array:
+    """It is traced for every sum of a step, so it keeps to lax, where each function of `jax.numpy` is a further jit."""
     if sink.action is Action.STORE:
         return values.astype(sink.dtype)
     pixels = tuple(range(sink.per_example, values.ndim - 1))
     if sink.action is Action.MOMENTS:
-        return jnp.stack([values.mean(pixels), values.var(pixels)], -2)
-    return _scaled_sum(values, pixels, 0.5**sink.halvings) if sink.halvings else values.sum(pixels)
+        return _moments(values, pixels)
+    return _scaled_sum(values, pixels, 0.5**sink.halvings) if sink.halvings else lax.reduce_sum(values, pixels)
 
 
-@partial(jax.jit, static_argnums=(1, 2), inline=True)
+def _moments(values: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    def mean(terms: jax.Array) -> jax.Array:
+        count = lax.convert_element_type(prod(values.shape[axis] for axis in axes), values.dtype)
+        return lax.div(lax.reduce_sum(terms, axes), count)
+
+    means = mean(values)
+    variances = mean(lax.square(lax.sub(values, lax.expand_dims(means, axes))))
+    return lax.concatenate([lax.expand_dims(each, [-2]) for each in (means, variances)], means.ndim - 1)
+
+
+def scaled(array: jax.Array, factor: float) -> jax.Array:
+    return lax.mul(array, np.asarray(factor, array.dtype))
+
+
 def _scaled_sum(values: jax.Array, axes: tuple[int, ...], factor: float) -> jax.Array:
     """Other platforms than CUDA flush small terms to zero, so there the terms are scaled only if the sum needs it."""
 
     def of_scaled(values: jax.Array) -> jax.Array:
-        return (values * factor).sum(axes)
+        return lax.reduce_sum(scaled(values, factor), axes)
 
     def if_needed(values: jax.Array) -> jax.Array:
-        total = values.sum(axes)
-        return lax.select(lax.is_finite(total), total * factor, of_scaled(values))
+        total = lax.reduce_sum(values, axes)
+        return lax.select(lax.is_finite(total), scaled(total, factor), of_scaled(values))
 
     return lax.platform_dependent(values, cuda=of_scaled, default=if_needed)
 

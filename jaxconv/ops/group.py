@@ -4,12 +4,12 @@ A `custom_jvp` cannot do this: under vmap, JAX assumes that the function and its
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive, set_current_trace
+from jax.extend.core import JaxprEqn, Primitive, Var, no_effects, set_current_trace
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxconv.ops.widths import evaluated, keeping, keeps_widths
@@ -20,10 +20,12 @@ GROUP.multiple_results = True
 Function = Callable[..., Sequence[jax.Array]]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class _Written:
-    function: Function
-    separate: Function | None = None
+    """All are equal, since lowering does not read them, and JAX lowers equal equations once."""
+
+    function: Function = field(compare=False)
+    separate: Function | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         return "..."
@@ -32,6 +34,12 @@ class _Written:
 def bind(fused: Any, written: Function, *operands: Any) -> list[jax.Array]:
     """`fused` is a closed jaxpr. Both give the same results."""
     return GROUP.bind(*operands, jaxpr=fused, written=_Written(written))
+
+
+def equation(place: JaxprEqn, fused: Any, written: Function, atoms: Sequence[Any]) -> JaxprEqn:
+    """The one that `bind` would add to a jaxpr, where `place` is."""
+    parameters, results = {"jaxpr": fused, "written": _Written(written)}, [*map(Var, fused.out_avals)]
+    return place.replace(invars=[*atoms], outvars=results, primitive=GROUP, params=parameters, effects=no_effects)
 
 
 def bind_separate(fused: Function, written: Function, *operands: Any) -> list[jax.Array]:

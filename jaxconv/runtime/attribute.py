@@ -51,7 +51,7 @@ def _encoded(launch: Launch) -> dict[str, Any]:
 
 @lru_cache(maxsize=64)
 def _packed(text: str) -> str:
-    return b64encode(zlib.compress(text.encode(), 9)).decode()
+    return b64encode(zlib.compress(text.encode())).decode()
 
 
 @lru_cache(maxsize=64)

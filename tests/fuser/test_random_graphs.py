@@ -31,8 +31,8 @@ def fuses(seed, monkeypatch):
     """At this size launches outweigh bytes, so every other seed takes each rewrite whatever its price."""
     if seed % 2 and form_of(seed) != "ensemble_outside":  # Strips do not serve a vmap of the filter alone.
         monkeypatch.setattr(borders, "on_copy", borders.by_strips)
-    groups, bind = [], group.bind
-    monkeypatch.setattr(group, "bind", lambda *given: groups.append(None) or bind(*given))
+    groups, bind = [], group.equation
+    monkeypatch.setattr(group, "equation", lambda *given: groups.append(None) or bind(*given))
     with always(*(each.name for each in Decision if seed % 2)):
         yield
     assert groups or seed in (*UNFUSED, *NO_YARDSTICK), "nothing was fused"

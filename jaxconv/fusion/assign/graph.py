@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -20,6 +19,7 @@ from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.spaces import Space
 from jaxconv.fusion.indexing.views import IrregularError, View
 from jaxconv.fusion.jaxprs.atoms import dtype_name, is_viewable, shape_of, type_of, variables
+from jaxconv.fusion.jaxprs.equations import reading
 from jaxconv.fusion.jaxprs.listing import Listing
 from jaxconv.fusion.jaxprs.pointwise import is_pointwise
 from jaxconv.fusion.jaxprs.primitives import name_of
@@ -41,7 +41,7 @@ class Role(Enum):
     OTHER = auto()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
     """One value. `frame` places it in a `space`, and if it `is_owned`, the pass that gives that space can compute it.
 
@@ -69,23 +69,17 @@ class Node:
     halvings: int = 0
     summed: View | None = None  # The frame of a sum's terms.
     base: "Node" = field(init=False)  # What it is a renaming of, or else itself.
-
     name: str = field(init=False)  # That of its primitive.
+    size: int = field(init=False)
+    is_float: bool = field(init=False)
 
     def __post_init__(self) -> None:
         self.base, self.name = self, name_of(self.equation) if self.equation else ""
+        self.size, self.is_float = prod(getattr(self.aval, "shape", ())), dtype_name(self.atom) in FLOATS
 
     @property
     def aval(self) -> Any:
         return self.atom.aval
-
-    @cached_property
-    def size(self) -> int:
-        return prod(shape_of(self.atom))
-
-    @cached_property
-    def is_float(self) -> bool:
-        return dtype_name(self.atom) in FLOATS
 
     @property
     def is_float_cast(self) -> bool:
@@ -105,16 +99,15 @@ class Node:
         return f"Node({self.index}, {self.name}, {self.aval})"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Entry:
-    """One equation, with its values. `index` is its place in the program. One that `is_ours` is pure."""
+    """One equation, with its values. `index` is its place in the program."""
 
     equation: JaxprEqn
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     index: int
     turn: int
-    is_ours: bool = False
 
 
 class Graph:
@@ -136,9 +129,9 @@ class Graph:
     def replace(self, variable: Var, node: Node) -> None:
         self._nodes[variable] = node
 
-    def add(self, equation: JaxprEqn, *, is_ours: bool = False) -> tuple[Node, ...]:
+    def add(self, equation: JaxprEqn) -> tuple[Node, ...]:
         inputs, index = tuple(map(self.node, equation.invars)), len(self.entries)
-        equation = equation.replace(invars=[each.atom for each in inputs])
+        equation = reading(equation, [each.atom for each in inputs])
         turn = max((each.turn for each in inputs), default=0)
         if equation.effects:
             turn = self._effect_turn = max(turn, self._effect_turn)
@@ -148,7 +141,7 @@ class Graph:
             Node(each, equation, inputs, index, turn=turn, is_double=_is_double(each)) for each in equation.outvars
         )
         self._nodes.update(zip(equation.outvars, outputs, strict=True))
-        self.entries.append(Entry(equation, inputs, outputs, index, turn, is_ours))
+        self.entries.append(Entry(equation, inputs, outputs, index, turn))
         if is_pass:
             (node,) = outputs
             node.role, node.is_owned = Role.PASS, True

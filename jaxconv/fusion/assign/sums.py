@@ -34,7 +34,6 @@ from jaxconv.fusion.assign.totals import Axes
 from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.views import IrregularError, View
 from jaxconv.fusion.jaxprs.atoms import is_viewable
-from jaxconv.fusion.jaxprs.splicing import calling
 from jaxconv.internals import is_transposed
 from jaxconv.ops.epilogue import wide
 
@@ -250,15 +249,16 @@ class _Sums:
 
     def _sum(self, node: Node, frame: View, action: Action, axes: Axes) -> Node:
         key, space = (node, frame.factors, axes, action), self.value.space
-        result = self.known[key] = self.known.get(key) or self._call(totals.pixel_sum, (frame, axes, action), node)
+        if not (result := self.known.get(key)):
+            (result,) = self.graph.add(totals.pending_sum(self.place, frame, axes, action, node.atom))
+            self.known[key] = result
         result.role, result.action, result.per_example = Role.SUM, action, axes.per_example
         result.summed, result.space, result.halvings = frame, result.space or space, axes.halvings_for(action)
         result.is_statistic |= self.is_statistic
         return result
 
     def _call(self, function: Callable[..., Any], settings: Hashable, *inputs: Any) -> Node:
-        equations = calling(self.place, function, settings, [each.atom for each in inputs])
-        return [self.graph.add(equation, is_ours=True) for equation in equations][-1][0]
+        return self.graph.add(totals.pending(self.place, function, settings, [each.atom for each in inputs]))[0]
 
 
 def _is_mean(node: Node) -> bool:

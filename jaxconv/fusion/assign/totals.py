@@ -1,6 +1,6 @@
 """The small arithmetic on sums that sums.py writes. Each function takes its static settings first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -9,12 +9,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import JaxprEqn, Primitive, Var
 
 from jaxconv.epilogue import Action, Sink
 from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.views import View
-from jaxconv.fusion.jaxprs.splicing import typed_like
-from jaxconv.ops.epilogue import drained
+from jaxconv.fusion.jaxprs.atoms import type_of
+from jaxconv.fusion.jaxprs.equations import Equations
+from jaxconv.fusion.jaxprs.splicing import calling, inlined, traced, typed_like
+from jaxconv.ops.epilogue import drained, scaled
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,46 @@ class Axes:
     def halvings_for(self, action: Action) -> int:
         return self.halvings * (action is Action.SUM)
 
+    def sink(self, action: Action) -> Sink:
+        return Sink(action, 0, per_example=self.per_example, halvings=self.halvings_for(action))
+
     def keeps(self, frame: View) -> bool:
         return frames.varying(frame) <= set(self.kept)
 
 
+PENDING = Primitive("jaxconv_pending")  # It stands for a call of one of the functions below, until the last stage.
+
+
+def pending(place: JaxprEqn, function: Callable[..., Any], settings: Hashable, atoms: Sequence[Any]) -> JaxprEqn:
+    return _pending(place, function, settings, atoms, traced(place, function, settings, atoms).out_avals[0])
+
+
+def pending_sum(place: JaxprEqn, frame: View, axes: Axes, action: Action, value: Any) -> JaxprEqn:
+    """Kernels take most sums, so one is not traced for its type."""
+    shape = (*axes.shape[: axes.instances], *axes.sink(action).shape(axes.shape[axes.instances :]))
+    sharding = type_of(place.outvars[0]).sharding.update(spec=jax.P())
+    aval = value.aval.update(shape=shape, dtype=axes.dtype, weak_type=False, sharding=sharding)
+    return _pending(place, pixel_sum, (frame, axes, action), [value], aval)
+
+
+def _pending(place: JaxprEqn, function: Any, settings: Hashable, atoms: Sequence[Any], aval: Any) -> JaxprEqn:
+    parameters = {"function": function, "settings": settings}
+    return place.replace(invars=[*atoms], outvars=[Var(aval)], primitive=PENDING, params=parameters)
+
+
+def spell_out(written: Equations, equation: JaxprEqn) -> None:
+    """Adds the equations of a pending call. A sum stays one, by which `explain` knows it."""
+    function, settings, atoms = *equation.params.values(), written.read(equation.invars)
+    if function is pixel_sum:
+        written.list += calling(equation, function, settings, atoms)
+        written.replace(equation.outvars, written.list[-1].outvars)
+    else:
+        written.replace(equation.outvars, inlined(written, equation, function, settings, atoms))
+
+
 def pixel_sum(settings: tuple[View, Axes, Action], value: jax.Array) -> jax.Array:
     frame, axes, action = settings
-    reduce = partial(drained, Sink(action, 0, per_example=axes.per_example, halvings=axes.halvings_for(action)))
+    reduce = partial(drained, axes.sink(action))
     for _ in range(axes.instances):
         reduce = jax.vmap(reduce)
     return reduce(frames.spread(frame, range(len(axes.shape)), value.astype(axes.dtype)))
@@ -66,7 +102,7 @@ def in_shape(settings: tuple[View, Axes], value: jax.Array) -> jax.Array:
 def finished(settings: tuple[View, Axes, Any], total: jax.Array) -> jax.Array:
     frame, axes, aval = settings
     total = frames.gathered(frame, axes.kept, total)
-    return typed_like(total * 2.0**axes.halvings if axes.halvings else total, aval)
+    return typed_like(scaled(total, 2.0**axes.halvings) if axes.halvings else total, aval)
 
 
 def applied(operation: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
@@ -78,11 +114,11 @@ def shifted(base: jax.Array, shift: jax.Array, slope: jax.Array) -> jax.Array:
 
 
 def over_examples(axes: Axes, totals: jax.Array) -> jax.Array:
-    return totals.sum(axes.instances)
+    return lax.reduce_sum(totals, [axes.instances])
 
 
 def times_terms(axes: Axes, constant: jax.Array) -> jax.Array:
-    return constant * (axes.terms / 2**axes.halvings)
+    return scaled(constant, axes.terms / 2**axes.halvings)
 
 
 def sum_of_squares(axes: Axes, moments: jax.Array) -> jax.Array:

@@ -7,21 +7,22 @@ from math import prod
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from jaxconv.epilogue import Action, Epilogue, Sink
+from jaxconv.fusion.assign import totals
 from jaxconv.fusion.assign.graph import Node
 from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.views import View
-from jaxconv.fusion.jaxprs.equations import Program
-from jaxconv.fusion.jaxprs.splicing import here, renamed, typed_like
+from jaxconv.fusion.jaxprs.atoms import type_of
+from jaxconv.fusion.jaxprs.equations import Equations, Program
+from jaxconv.fusion.jaxprs.splicing import calling, here, inlined, spliced, traced, typed_like
 from jaxconv.fusion.schedule.calls import Call
 from jaxconv.fusion.schedule.expressions import Leaf
 from jaxconv.fusion.schedule.steps import Placed, Schedule
 from jaxconv.ops import group
-from jaxconv.ops.epilogue import merged
+from jaxconv.ops.epilogue import merged, scaled
 from jaxconv.ops.fused import Fusion
 from jaxconv.ops.primitives import KINDS
 from jaxconv.ops.sweep import Sweeping
@@ -32,22 +33,49 @@ _CAN_FAIL = ("log", "log1p", "power", "rsqrt", "sqrt")
 
 def emitted(schedule: Schedule) -> Program:
     """Each fused call becomes a `group`, which also holds the equations that it replaced."""
-    equations, names = list[JaxprEqn](), dict[Var, Any]()
-
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [each if isinstance(each, Literal) else names.get(each, each) for each in atoms]
-
+    written = Equations(inlines=False, merges=False)
     for step in schedule.steps:
-        if not isinstance(step, Placed):
-            equations.append(step.replace(invars=read(step.invars)))
-        elif (call := step.call).entry and not (call.expression or call.prologues):
-            equations.append(call.entry.equation.replace(invars=read(step.invars), outvars=step.outvars))
-        else:
-            assert call.place.equation
-            own, results = renamed(_grouped(call, step.spent), read(step.invars), call.place.equation)
-            equations += own
-            names.update(zip(step.outvars, results, strict=True))
-    return Program(equations, read(schedule.results))
+        _add_call(written, step) if isinstance(step, Placed) else _add(written, step)
+    return Program(written.list, written.read(schedule.results))
+
+
+def _add(written: Equations, equation: JaxprEqn) -> None:
+    if equation.primitive is totals.PENDING:
+        totals.spell_out(written, equation)
+    else:
+        written.add(equation)
+
+
+def _add_call(written: Equations, step: Placed) -> None:
+    call, operands = step.call, written.read(step.invars)
+    if call.entry and not (call.expression or call.prologues):
+        written.add(call.entry.equation.replace(invars=operands, outvars=step.outvars))
+        return
+    assert call.place.equation
+    place = (call.entry.equation if call.entry else call.space.place).replace(
+        source_info=call.place.equation.source_info
+    )
+    if any(type_of(each).sharding.mesh.explicit_axes for each in operands):
+        operands = inlined(written, place, _all_here, (), operands)
+    fused, as_written = _grouped(call, step.spent)
+    written.add(equation := group.equation(place, traced(place, Group.run, fused, operands), as_written, operands))
+    results: list[Any] = equation.outvars
+    # checkify looks for NaN and for division by zero in equations that jit otherwise drops.
+    if any(_can_fail(each.epilogue) for each in (call.expression, *call.prologues.values()) if each):
+        written.add(spliced(place, jax.jit(partial(_checked_inside, as_written)), operands)[0])
+    else:
+        written.add(calling(place, _checked, (), results)[-1])
+    if (types := tuple(map(type_of, step.outvars))) != tuple(map(type_of, results)):
+        results = inlined(written, place, _all_typed, types, results)
+    written.replace(step.outvars, results)
+
+
+def _all_here(_: Any, *arrays: jax.Array) -> list[jax.Array]:
+    return [*map(here, arrays)]
+
+
+def _all_typed(types: Sequence[Any], *arrays: jax.Array) -> list[jax.Array]:
+    return [*map(typed_like, arrays, types)]
 
 
 class Result(NamedTuple):
@@ -85,12 +113,9 @@ class Group:
             array = merged(sink.action, array, (batch,))
         factor = 2.0 ** (sink.halvings - result.wanted.halvings)
         if sink.action is Action.MOMENTS and result.wanted.action is Action.SUM:
-            array = jnp.unstack(array, axis=-2)[0]
+            array = lax.index_in_dim(array, 0, array.ndim - 2, keepdims=False)
             factor *= prod(self.shape[batch + result.wanted.per_example : -1])
-        return array if factor == 1 else array * factor
-
-
-_fused = jax.jit(Group.run, static_argnums=0)
+        return array if factor == 1 else scaled(array, factor)
 
 
 def _renamings(node: Node) -> list[Node]:
@@ -98,8 +123,8 @@ def _renamings(node: Node) -> list[Node]:
     return [] if node is node.base else [node, *_renamings(node.inputs[0])]
 
 
-def _grouped(call: Call, spent: tuple[int, ...]) -> Any:
-    """A jaxpr that gives the call's outputs from its operands."""
+def _grouped(call: Call, spent: tuple[int, ...]) -> tuple[Group, group.Function]:
+    """The two ways from the call's operands to its outputs."""
     expression, inputs, outputs = call.expression, call.inputs, call.outputs
     replaced = [*(call.entry.outputs if call.entry else ()), *(expression.replaced if expression else ())]
     for index, prologue in call.prologues.items():
@@ -120,21 +145,7 @@ def _grouped(call: Call, spent: tuple[int, ...]) -> Any:
     )
     leaves = ((each.frame, each.axes) if isinstance(each, Leaf) else None for each in inputs)
     fused = Group(bound, shape, instances, tuple(leaves), tuple(results))
-    written = partial(_as_written, inputs, replaced, outputs)
-    epilogues = [each.epilogue for each in (expression, *call.prologues.values()) if each]
-
-    def run(*arrays: jax.Array) -> list[jax.Array]:
-        arrays = tuple(map(here, arrays))
-        results = group.bind(_fused.trace(fused, *map(jax.typeof, arrays)).jaxpr, written, *arrays)
-        # checkify looks for NaN and for division by zero in equations that jit otherwise drops.
-        if any(map(_can_fail, epilogues)):
-            jax.jit(lambda *arrays: [written(*map(lax.stop_gradient, arrays))][:0])(*arrays)
-        else:
-            _checked(*results)
-        return [typed_like(each, node.aval) for each, node in zip(results, outputs, strict=True)]
-
-    with (call.entry.equation if call.entry else call.space.place).ctx.manager, jax.disable_jit(False):
-        return jax.make_jaxpr(run)(*(each.aval for each in call.operands)).jaxpr
+    return fused, partial(_as_written, inputs, replaced, outputs)
 
 
 def _can_fail(epilogue: Epilogue) -> bool:
@@ -144,8 +155,11 @@ def _can_fail(epilogue: Epilogue) -> bool:
     return divides or any(node.operation in _CAN_FAIL for node in epilogue.nodes)
 
 
-@jax.jit
-def _checked(*arrays: jax.Array) -> None:
+def _checked_inside(function: group.Function, *arrays: jax.Array) -> None:
+    function(*map(lax.stop_gradient, arrays))
+
+
+def _checked(_: Any, *arrays: jax.Array) -> None:
     for array in map(lax.stop_gradient, arrays):
         if array.dtype != bool:
             lax.mul(array, array)
@@ -177,8 +191,10 @@ def _as_written(
         operands = zip(node.equation.invars, atoms, inputs, strict=False)
         return node.equation.replace(invars=[old if isinstance(each, Leaf) else new for old, new, each in operands])
 
-    nodes = sorted({node for node in replaced if node.atom not in given}, key=lambda node: node.index)
+    body = Equations(inlines=False, merges=False)
+    for node in sorted({node for node in replaced if node.atom not in given}, key=lambda node: node.index):
+        _add(body, equation(node))
     information = jax.api_util.debug_info("jaxconv", _as_written, (), {}).with_unknown_names()
-    jaxpr = Jaxpr((), [*given], [node.atom for node in outputs], [*map(equation, nodes)], debug_info=information)
+    jaxpr = Jaxpr((), [*given], body.read(node.atom for node in outputs), body.list, debug_info=information)
     results = evaluated(ClosedJaxpr(jaxpr, ()), *(typed_like(each, atom.aval) for atom, each in given.items()))
     return [here(lax.convert_element_type(each, each.dtype)) for each in results]

@@ -26,10 +26,10 @@ def renaming(equation: JaxprEqn) -> Step | None:
 
     On a mesh with explicit axes, our passes have a `reshard` on both sides, which changes only the type of the axes.
     """
-    if name_of(equation) == "reshard" and is_viewable(equation.invars[0]):
+    if (name := equation.primitive.name) == "reshard" and name_of(equation) and is_viewable(equation.invars[0]):
         old, new = (type_of(atom).sharding.mesh for atom in (*equation.invars, *equation.outvars))
         return Step(lambda view: view, lambda view: view) if old != new else None
-    return None if name_of(equation) == "rev" else step_of(equation)
+    return None if name == "rev" else step_of(equation)
 
 
 def of_operand(frame: View, equation: JaxprEqn, index: int = 0) -> View:

@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxconv.fusion.jaxprs.atoms import is_viewable, shape_of
-from jaxconv.fusion.jaxprs.primitives import Trait, row_of
+from jaxconv.fusion.jaxprs.primitives import RENAMINGS, name_of
 
 
 class Factor(NamedTuple):
@@ -156,7 +156,7 @@ class Step(NamedTuple):
 def step_of(equation: JaxprEqn) -> Step | None:
     """It is None unless the equation only renames the elements of its one operand."""
     name, parameters = equation.primitive.name, equation.params
-    if Trait.RENAMES not in row_of(equation).traits:
+    if name not in RENAMINGS or not name_of(equation):
         return None
     if not all(map(is_viewable, (equation.invars[0], *equation.outvars))):
         return None

@@ -1,7 +1,7 @@
 """Questions about one value of a jaxpr, which JAX calls an atom: a variable or a literal."""
 
-from collections.abc import Iterable, Sequence
-from functools import cache
+from collections.abc import Iterable
+from functools import cache, lru_cache
 from typing import Any
 
 from jax.extend.core import Literal, Var
@@ -27,7 +27,8 @@ def bytes_of(atom: Any) -> int:
     return atom.aval.size * atom.aval.dtype.itemsize
 
 
-def has_views(shape: Sequence[Any]) -> bool:
+@lru_cache(maxsize=4096)
+def has_views(shape: tuple[Any, ...]) -> bool:
     """Whether an array of this shape has elements, and a known number of them."""
     return all(isinstance(size, int) and size > 0 for size in shape)
 

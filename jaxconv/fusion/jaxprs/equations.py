@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from operator import is_
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,8 +29,8 @@ class Program(NamedTuple):
 class Equations:
     """Collects equations in order. A variable whose equation was inlined or merged is replaced wherever it is read."""
 
-    def __init__(self, *, inlines: bool) -> None:
-        self.inlines = inlines
+    def __init__(self, *, inlines: bool, merges: bool = True) -> None:
+        self.inlines, self.merges = inlines, merges
         self.list: list[JaxprEqn] = []
         self._replaced: dict[Var, Any] = {}
         self._known: dict[Hashable, JaxprEqn] = {}
@@ -41,16 +42,23 @@ class Equations:
         self._replaced.update(zip(variables, atoms, strict=True))
 
     def add(self, equation: JaxprEqn) -> None:
-        equation = equation.replace(invars=self.read(equation.invars))
+        equation = reading(equation, self.read(equation.invars))
         if self.inlines and _is_plain_call(equation):
             source = equation.source_info
             if not is_ours(equation):
                 source = source.replace(name_stack=source.name_stack.extend(f"jit({equation.params['name']})"))
-            self.replace(equation.outvars, self.inline(equation.params["jaxpr"].jaxpr, equation.invars, source))
-        elif not is_pure(equation) or (first := self._known.setdefault(_key(equation), equation)) is equation:
+            self.open(equation.replace(source_info=source), equation.params["jaxpr"].jaxpr)
+        elif not self.merges or (first := self._first_like(equation)) is equation:
             self.list.append(equation)
         else:
             self.replace(equation.outvars, first.outvars)
+
+    def _first_like(self, equation: JaxprEqn) -> JaxprEqn:
+        return self._known.setdefault(_key(equation), equation) if is_pure(equation) else equation
+
+    def open(self, call: JaxprEqn, body: Any) -> None:
+        """Adds the equations of a call's body in its place."""
+        self.replace(call.outvars, self.inline(body, self.read(call.invars), call.source_info))
 
     def program(self, results: Iterable[Any]) -> Program:
         """What has been collected, as far as these results need it."""
@@ -71,6 +79,11 @@ class Equations:
             joined = own.replace(name_stack=source.name_stack + own.name_stack, traceback=traceback)
             self.add(equation.replace(invars=read(equation.invars), outvars=read(equation.outvars), source_info=joined))
         return self.read(read(jaxpr.outvars))
+
+
+def reading(equation: JaxprEqn, atoms: list[Any]) -> JaxprEqn:
+    """The equation with these operands. Most keep theirs, and copies of those would only busy the garbage collector."""
+    return equation if all(map(is_, atoms, equation.invars)) else equation.replace(invars=atoms)
 
 
 def leading_to(equations: Sequence[JaxprEqn], results: Iterable[Any]) -> list[JaxprEqn]:

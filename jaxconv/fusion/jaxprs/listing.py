@@ -30,7 +30,8 @@ class Listing:
 
     def equation(self, equation: JaxprEqn, remark: str = "") -> str:
         remark = remark or note_of(equation)
-        return self.line(equation, operation_name(equation).removeprefix("jaxconv_")) + f"  # {remark}" * bool(remark)
+        name = getattr(equation.params.get("function"), "__name__", "") or operation_name(equation)
+        return self.line(equation, name.removeprefix("jaxconv_")) + f"  # {remark}" * bool(remark)
 
     def ending(self, results: Sequence[Any]) -> str:
         return f"return {' '.join(map(self.name, results))}"

@@ -189,9 +189,11 @@ ROWS: dict[str, Row] = {
         "precision preferred_element_type out_sharding",
     ),
     **{each.name: _other(Kind.PURE, "convolution out_dtype") for each in KINDS},
+    "jaxconv_pending": _other(Kind.PURE, "function settings"),
     **dict.fromkeys(("jit", "custom_jvp_call"), _other(Kind.CALL, traits=Trait.EXACT)),
 }
 _UNKNOWN = Row(Kind.UNKNOWN)
+RENAMINGS = frozenset(name for name, row in ROWS.items() if Trait.RENAMES in row.traits)
 _PURE = frozenset(name for name, row in ROWS.items() if row.kind is not Kind.CALL)
 
 
@@ -204,8 +206,8 @@ def unknown_parameters(equation: JaxprEqn) -> list[str]:
 
 def name_of(equation: JaxprEqn) -> str:
     """The primitive's name, or nothing if the equation has a parameter whose meaning we do not know."""
-    name = equation.primitive.name
-    is_usual = equation.params.keys() <= ROWS.get(name, _UNKNOWN).parameters
+    name, given = equation.primitive.name, equation.params
+    is_usual = not given or given.keys() <= ROWS.get(name, _UNKNOWN).parameters
     return name if is_usual or not unknown_parameters(equation) else ""
 
 

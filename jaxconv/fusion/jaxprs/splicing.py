@@ -17,30 +17,35 @@ def calling(place: JaxprEqn, function: Callable[..., Any], settings: Hashable, a
 
     Repeated layers are traced once.
     """
-    return renamed(_traced(place, function, settings, atoms), atoms, place)[0]
+    return _renamed(traced(place, _calling, (function, settings), atoms).jaxpr, atoms, place)
 
 
 def inlined(
     written: Equations, place: JaxprEqn, function: Callable[..., Any], settings: Hashable, atoms: Sequence[Any]
 ) -> list[Any]:
     """Adds the equations of such a call, with no `jit` around them, and returns its results."""
-    return written.inline(_traced(place, function, settings, atoms), atoms, place.source_info)
+    return written.inline(traced(place, function, settings, atoms).jaxpr, atoms, place.source_info)
 
 
-def _traced(place: JaxprEqn, function: Callable[..., Any], settings: Hashable, atoms: Sequence[Any]) -> Any:
+def traced(place: JaxprEqn, function: Callable[..., Any], settings: Hashable, atoms: Sequence[Any]) -> Any:
+    """The closed jaxpr of such a call."""
     with place.ctx.manager, jax.disable_jit(False):
-        return _calling.trace(function, settings, *(atom.aval for atom in atoms)).jaxpr.jaxpr
+        return _on_this_mesh(function).trace(settings, *(atom.aval for atom in atoms)).jaxpr
 
 
 def separately(place: JaxprEqn, fused: group.Function, written: group.Function, atoms: Sequence[Any]) -> JaxprEqn:
     """An equation of `group.bind_separate`."""
-    with place.ctx.manager:
-        jaxpr = jax.make_jaxpr(partial(group.bind_separate, fused, written))(*(atom.aval for atom in atoms))
-    return renamed(jaxpr.jaxpr, atoms, place)[0][0]
+    return spliced(place, partial(group.bind_separate, fused, written), atoms)[0]
 
 
-def renamed(jaxpr: Any, atoms: Sequence[Any], place: JaxprEqn) -> tuple[list[JaxprEqn], list[Any]]:
-    """The jaxpr's equations and results, for these inputs, as if they came from where `place` does."""
+def spliced(place: JaxprEqn, function: Callable[..., Any], atoms: Sequence[Any]) -> list[JaxprEqn]:
+    """The equations of a function that is used only once, and so is not kept."""
+    with place.ctx.manager, jax.disable_jit(False):
+        return _renamed(jax.make_jaxpr(function)(*(atom.aval for atom in atoms)).jaxpr, atoms, place)
+
+
+def _renamed(jaxpr: Any, atoms: Sequence[Any], place: JaxprEqn) -> list[JaxprEqn]:
+    """The jaxpr's equations, for these inputs, as if they came from where `place` does."""
     names = dict(zip(jaxpr.invars, atoms, strict=True))
     names.update((each, Var(each.aval)) for equation in jaxpr.eqns for each in equation.outvars)
 
@@ -48,13 +53,16 @@ def renamed(jaxpr: Any, atoms: Sequence[Any], place: JaxprEqn) -> tuple[list[Jax
         return [atom if isinstance(atom, Literal) else names[atom] for atom in old]
 
     source = place.source_info
-    equations = [e.replace(invars=read(e.invars), outvars=read(e.outvars), source_info=source) for e in jaxpr.eqns]
-    return equations, read(jaxpr.outvars)
+    return [e.replace(invars=read(e.invars), outvars=read(e.outvars), source_info=source) for e in jaxpr.eqns]
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _calling(function: Callable[..., Any], settings: Hashable, *arrays: jax.Array) -> Any:
-    return _jitted(function)(settings, *map(here, arrays))
+@cache
+def _on_this_mesh(function: Callable[..., Any]) -> Any:
+    return jax.jit(lambda settings, *arrays: function(settings, *map(here, arrays)), static_argnums=0)
+
+
+def _calling(call: tuple[Callable[..., Any], Hashable], *arrays: jax.Array) -> Any:
+    return _jitted(call[0])(call[1], *arrays)
 
 
 _jitted = cache(partial(jax.jit, static_argnums=0))

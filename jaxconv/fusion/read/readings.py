@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import permutations
 from math import gcd, inf, prod
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -69,6 +70,11 @@ class Reading:
     @property
     def is_spread(self) -> bool:
         return any(step != 1 for step in self.spread)
+
+    @cached_property
+    def form(self) -> tuple[bool, int, int]:
+        """It is least with the batch first in both images, the smallest filter and the fewest inserted zeros."""
+        return not _is_usual(self), self.pixels(self.roles.index("w")), prod(self.spread)
 
     def convolution(self, options: Options) -> Convolution:
         call, axes = self.call, tuple(map(self._axis, range(len(self.call.padding))))
@@ -202,8 +208,9 @@ class Found(NamedTuple):
 
 def cheapest(call: Call, tensors: Sequence[Seen], dtype: np.dtype, costs: Costs | None, *, is_gradient: bool) -> Found:
     """The reading that undoes most of what JAX's transformations did, unless another is priced far lower."""
-    arrangements = _arrangements(call, tuple(each.view for each in tensors), is_gradient)
-    first, *others = sorted((_found(*each, tensors) for each in arrangements), key=_plainness)
+    views = tuple(each.view for each in tensors)
+    readings = _by_form(call, views, is_gradient)
+    first = min((_found(each, tensors) for each in readings if each.form == readings[0].form), key=_plainness)
     if costs is None or dtype.name not in FLOATS:
         return first
 
@@ -214,12 +221,19 @@ def cheapest(call: Call, tensors: Sequence[Seen], dtype: np.dtype, costs: Costs 
             return pass_us(problem) + sum(costs.copy_us(2 * size * dtype.itemsize) for size in copied)
         return inf
 
+    def is_near(least_us: float) -> bool:
+        enough_us = max(least_us * _FACTOR, least_us + _SAVED_US) - price_us(first, lambda _: 0)
+        with suppress(UnservedError):
+            return costs.is_within(first.reading.problem(dtype), enough_us)
+        return False
+
+    # All readings have the same products and tensors, so without inserted zeros this one's floor is about theirs.
+    if not first.reading.is_spread and is_near(floor_us(first.reading.problem(dtype))):
+        return first
+    others = sorted((_found(each, tensors) for each in readings if each != first.reading), key=_plainness)
     floors = {each: price_us(each, floor_us) for each in others}
-    least = min(floors.values(), default=inf)
-    enough_us = max(least * _FACTOR, least + _SAVED_US) - price_us(first, lambda _: 0)
-    with suppress(UnservedError):
-        if costs.is_within(first.reading.problem(dtype), enough_us):
-            return first
+    if is_near(min(floors.values(), default=inf)):
+        return first
     own = price_us(first, costs.call_us)
     limit = min(own / _FACTOR, own - _SAVED_US)
     prices = {each: price_us(each, costs.call_us) for each in others if floors[each] < limit}
@@ -227,21 +241,22 @@ def cheapest(call: Call, tensors: Sequence[Seen], dtype: np.dtype, costs: Costs 
 
 
 @lru_cache(maxsize=256)
-def _arrangements(
-    call: Call, views: tuple[View, ...], is_gradient: bool
-) -> list[tuple[Reading, tuple[View | None, ...], int]]:
-    """Each reading with the `views` and the `filters` of its `Found`. Repeated layers are read once."""
+def _by_form(call: Call, views: tuple[View, ...], is_gradient: bool) -> list[Reading]:
+    """Repeated layers are read once."""
+    return sorted(_readings(call, views, is_gradient), key=attrgetter("form"))
 
-    def arranged(reading: Reading, tensor: int) -> View | None:
+
+@lru_cache(maxsize=4096)
+def _arranged(reading: Reading, views: tuple[View, ...]) -> tuple[tuple[View | None, ...], int]:
+    """The `views` and the `filters` of the reading's `Found`."""
+
+    def arranged(tensor: int) -> View | None:
         with suppress(IrregularError):
             return reading.arranged(tensor, views[tensor])
         return None
 
-    def filters(reading: Reading) -> int:
-        return reading.instances if reading.instances in _stack_counts(reading, reading.roles.index("w"), views) else 1
-
-    readings = _readings(call, views, is_gradient)
-    return [(each, tuple(arranged(each, tensor) for tensor in TENSORS), filters(each)) for each in readings]
+    is_stack = reading.instances in _stack_counts(reading, reading.roles.index("w"), views)
+    return tuple(map(arranged, TENSORS)), reading.instances if is_stack else 1
 
 
 def _readings(call: Call, tensors: Sequence[View], is_gradient: bool) -> Iterator[Reading]:
@@ -282,7 +297,8 @@ def _is_usual(reading: Reading) -> bool:
     return all(reading.call.dimension_numbers[one][_PARTNERS[one].index(other)] == 0 for one, other in ((x, y), (y, x)))
 
 
-def _found(reading: Reading, views: tuple[View | None, ...], filters: int, tensors: Sequence[Seen]) -> Found:
+def _found(reading: Reading, tensors: Sequence[Seen]) -> Found:
+    views, filters = _arranged(reading, tuple(each.view for each in tensors))
     pairs = zip(views, tensors, strict=True)
     copied = (prod(seen.view.shape) for view, seen in pairs if view is None or seen.is_copy(view))
     return Found(reading, views, tuple(copied), filters)
@@ -292,6 +308,6 @@ def _plainness(found: Found) -> tuple[Any, ...]:
     """Up to its last item it asks nothing of which tensor is the result, so the passes of one layer are read alike."""
     reading = found.reading
     x, w = map(reading.roles.index, "xw")
-    form = not _is_usual(reading), reading.pixels(w), prod(reading.spread)
     reversals = sum(view is None or view.is_reversed for view in found.views)
-    return form, reversals, -found.filters, len(found.copied), -reading.instances, (w != RHS, x, reading.is_mirrored)
+    ties = w != RHS, x, reading.is_mirrored
+    return reading.form, reversals, -found.filters, len(found.copied), -reading.instances, ties

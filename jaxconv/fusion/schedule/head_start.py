@@ -1,4 +1,4 @@
-"""Lets idle cores compile the kernel of each pass as soon as its epilogue is decided, while the planner goes on."""
+"""Lets idle cores compile the kernel of each call as soon as it is decided, while the planner goes on."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,16 +12,16 @@ from jaxconv.runtime import compiler, device
 
 @contextmanager
 def head_start() -> Iterator[Callable[[Call], None]]:
-    """It is a guess, since the pass may yet get a prologue. It is not made where lowering would plan anew."""
+    """It is a guess, since a call may yet get or become a prologue. It is not made where lowering would plan anew."""
     with compiler.ahead() as submit:
 
         def start(call: Call) -> None:
-            options = call.convolution.options
-            if options.target or options.tuning or call.convolution.fills or jax.device_count() > 1:
-                return
-            if gpu := device.present_gpu():
+            options = call.convolution.options if call.entry else call.space.options
+            is_anew = options.target or options.tuning or (call.entry and call.convolution.fills)
+            if not is_anew and jax.device_count() == 1 and (gpu := device.present_gpu()):
                 with suppress(UnservedError):
-                    for launch in options.plan(call.problem, gpu).launches:
+                    plan = options.plan(call.problem, gpu) if call.entry else options.plan_sweep(call.sweep, gpu)
+                    for launch in plan.launches:
                         submit(launch.source, gpu.architecture)
 
         yield start

@@ -9,6 +9,7 @@ from jax.extend.core import Literal, Var, no_effects
 
 from jaxconv.fusion.assign.graph import Entry, Node, Role
 from jaxconv.fusion.jaxprs.atoms import variables
+from jaxconv.fusion.jaxprs.equations import reading
 from jaxconv.fusion.jaxprs.notes import noted
 from jaxconv.fusion.jaxprs.primitives import is_pure
 from jaxconv.fusion.jaxprs.splicing import separately
@@ -48,7 +49,7 @@ class Placer:
                 atom = self._computed(node, site, note=self._note(node))
                 self._atoms[node] = self._behind_barrier(node, atom) if storage.is_pinned(node) else atom
             return
-        equation = entry.equation.replace(invars=[self._read(each, site) for each in entry.inputs])
+        equation = reading(entry.equation, [self._read(each, site) for each in entry.inputs])
         if node and node in storage.readers.get(entry.inputs[0].base if entry.inputs else node, ()):
             equation = noted(equation, self._note(node))
         self._written.append((self._index, equation))

@@ -4,7 +4,7 @@ The value is a sweep's result, or one that an epilogue stores beside those from 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -18,8 +18,11 @@ from jaxconv.fusion.schedule.sweeps import SweepExpression
 from jaxconv.plan import UnservedError, require
 
 
-def give_prologues(storage: Storage, outputs: Sequence[Node], calls: Sequence[Call], costs: Costs) -> None:
-    """It changes the calls. Large values go first, since a weight gradient may have room for one prologue only."""
+def give_prologues(storage: Storage, outputs: Sequence[Node], calls: Sequence[Call], costs: Costs) -> Iterator[Call]:
+    """It changes the calls, and gives each pass that it has changed.
+
+    Large values go first, since a weight gradient may have room for one prologue only.
+    """
     uses = _uses_by_passes(storage, outputs, calls)
     makers = [*(each for each in calls if not each.entry), *filter(_stores_several, calls)]
     offers = [(node, maker) for maker in makers for node in maker.outputs if node in uses]
@@ -34,6 +37,7 @@ def give_prologues(storage: Storage, outputs: Sequence[Node], calls: Sequence[Ca
             maker.expression = rest
             for call, new in changed.items():
                 call.prologues = new.prologues
+            yield from (each for each in (maker, *changed) if each.entry)
 
 
 def _without(

@@ -125,7 +125,7 @@ class Storage:
 def _live(entries: Sequence[Entry], results: Sequence[Node]) -> list[Entry]:
     needed, kept = set(results), []
     for entry in reversed(entries):
-        may_go = entry.is_ours or is_pure(entry.equation) or any(each.role in _COMPUTED for each in entry.outputs)
+        may_go = is_pure(entry.equation) or any(each.role in _COMPUTED for each in entry.outputs)
         if not may_go or not needed.isdisjoint(entry.outputs):
             needed.update(entry.inputs)
             kept.append(entry)

@@ -30,13 +30,15 @@ def scheduled(graph: Graph, results: Sequence[Any], costs: Costs) -> Schedule:
             if isinstance(each, Call) and each.entry:
                 start(each)
         calls = [each for each in work if isinstance(each, Call)]
-        give_prologues(storage, outputs, calls, costs)
-    placer = Placer(storage, refusals, {each.outputs[0] for call in calls for each in call.prologues.values()})
-    for each in with_shortcuts_first(work, storage):
-        if isinstance(each, Entry):
-            placer.add(each)
-        elif each.entry or (each.expression and _pays(each, refusals, costs)):
-            placer.add_call(each)
+        for each in give_prologues(storage, outputs, calls, costs):
+            start(each)
+        placer = Placer(storage, refusals, {each.outputs[0] for call in calls for each in call.prologues.values()})
+        for each in with_shortcuts_first(work, storage):
+            if isinstance(each, Entry):
+                placer.add(each)
+            elif each.entry or (each.expression and _pays(each, refusals, costs)):
+                placer.add_call(each)
+                start(each)
     return placer.finished(outputs)
 
 

@@ -100,7 +100,7 @@ def estimate(layout: Layout) -> Estimate:
     multiply = _step_cycles(layout) * layout.steps / layout.splits
     finish = _FINISH + _store_cycles(layout) + _epilogue_cycles(layout)
     finish = finish + layout.tiling.transposes * warpgroups.tile_rows * warpgroups.tile_columns * _TRANSPOSED_RESULT
-    tile = overlap(6, multiply, (multiply + finish) / 2) if warpgroups.teams > 1 else multiply + finish
+    tile = _tile_cycles(layout, multiply, finish)
     if layout.fetched:  # Stages for more than one tile gain nothing.
         tile = overlap(6, tile, (_REFILL + finish) / warpgroups.teams)
 
@@ -120,6 +120,28 @@ def estimate(layout: Layout) -> Estimate:
     return Estimate(
         cycles, problem.least_bytes * (1 + scatter), second_launch_us(problem, layout.splits, layout.partials)
     )
+
+
+def least_us(plain: Layout) -> float:
+    """A bound for every layout of this shape, however it shares operands, splits its sum and fetches operands."""
+    gemm, tiling, warpgroups, (wgmmas, n) = plain.gemm, plain.tiling, plain.tiling.warpgroups, _wgmmas(plain)
+    rows = plain.row_slab.panels * (tiling.depth if gemm.is_weight else warpgroups.tile_rows)
+    loads = rows * _BOX_ROW * (_MULTICAST_SHARE if plain.column_tiles > 1 else 1) * (1 + plain.loads[0].further_images)
+    shared = 0 if tiling.transposes else (wgmmas * (2048 + 32 * n) + rows * plain.row_slab.row_bytes) * _SHARED_BYTE
+    prologues, moved_bytes = _prologue_cycles(plain) if gemm.problem.prologues else (0, 0)
+    step = overlap(8, wgmmas * n / 2, shared + moved_bytes * _PROLOGUE_BYTE, loads, prologues)
+    multiply = plain.steps * (step + prologues * _PROLOGUE_SLOWDOWN + min(_STEP, _TRANSPOSED_STEP))
+    tiles, finish = gemm.problem.instances * plain.tiles, 0.0
+    if tiles >= plain.slots and not gemm.is_weight:  # Its sum is never split.
+        stored = sum(ITEMSIZE[str(plain.epilogue.sinks[index].dtype)] for index in plain.staged) * _RESULT_BYTE
+        work = (not plain.epilogue.is_plain) * instructions(gemm.problem) * _INSTRUCTION / 128
+        finish = warpgroups.tile_rows * warpgroups.tile_columns * (stored + work)
+    return kernel_us(tiles * _tile_cycles(plain, multiply, finish) / plain.gpu.sms + _START, gemm.problem.least_bytes)
+
+
+def _tile_cycles(layout: Layout, multiply: float, finish: float) -> float:
+    """One team's products hide the other's results."""
+    return overlap(6, multiply, (multiply + finish) / 2) if layout.tiling.warpgroups.teams > 1 else multiply + finish
 
 
 def _crossing(pitch: int, row_bytes: int) -> float:
@@ -178,11 +200,16 @@ def _prologue_cycles(layout: Layout) -> tuple[float, int]:
     return (overlap(8, *times) + partner + _PROLOGUE_STEP) / steps, moved
 
 
-def _step_cycles(layout: Layout) -> float:
-    gemm, tiling, warpgroups = layout.gemm, layout.tiling, layout.tiling.warpgroups
+def _wgmmas(layout: Layout) -> tuple[int, int]:
+    """Those of a step, and their N."""
+    tiling, warpgroups = layout.tiling, layout.tiling.warpgroups
     m, n = (warpgroups.columns, warpgroups.rows) if warpgroups.swapped else (warpgroups.rows, warpgroups.columns)
-    wgmmas = warpgroups.count // warpgroups.teams * m // 64 * tiling.depth * layout.itemsize // 32
-    wgmmas *= (1 if gemm.is_weight else tiling.shifts) * layout.parts * (layout.parts + 1) // 2
+    count = warpgroups.count // warpgroups.teams * m // 64 * tiling.depth * layout.itemsize // 32
+    return count * (1 if layout.gemm.is_weight else tiling.shifts) * layout.parts * (layout.parts + 1) // 2, n
+
+
+def _step_cycles(layout: Layout) -> float:
+    gemm, tiling, warpgroups, (wgmmas, n) = layout.gemm, layout.tiling, layout.tiling.warpgroups, _wgmmas(layout)
 
     def box_rows(slab: Slab) -> float:
         rows = slab.panels * slab.rows * ceil_div(layout.raw_scale * slab.row_bytes, 128)

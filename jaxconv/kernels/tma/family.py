@@ -13,7 +13,7 @@ from jaxconv.kernels.second_launch import completed, split_counts, split_words
 from jaxconv.kernels.source import kernel_source
 from jaxconv.kernels.tma import transposed
 from jaxconv.kernels.tma.config import convolve_config, weight_config
-from jaxconv.kernels.tma.cost import cost_us, estimate
+from jaxconv.kernels.tma.cost import cost_us, estimate, least_us
 from jaxconv.kernels.tma.layout import Layout, is_flat, operand_dtype, parts, swaps_filter
 from jaxconv.kernels.tma.maps import check_addressable, tensor_maps
 from jaxconv.kernels.tma.tiling import Tiling
@@ -106,7 +106,9 @@ def _legal_widths(gemm: Gemm) -> list[int]:
 def _search(plain_layouts: Iterable[Layout], ceiling_us: float) -> Iterator[tuple[float, Layout]]:
     """The ways to share operands that gain little are tried only on shapes that they could make the best."""
     tried: list[tuple[float, Layout, list[Tiling]]] = []
-    for plain in plain_layouts:
+    for bound_us, plain in sorted(((least_us(each), each) for each in plain_layouts), key=itemgetter(0)):
+        if bound_us >= ceiling_us:
+            break
         ways, has_taps = _ways(plain), plain.gemm.problem.taps > 1
         first, hopes = [way for way in ways if way.cluster == 1 and (has_taps or not way.resident)], []
         for layout in _variants(plain, first):

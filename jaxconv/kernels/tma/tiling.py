@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 from jaxconv.kernels.geometry import ceil_div, round_up
 
@@ -26,19 +27,19 @@ class Warpgroups:
     rows: int
     columns: int
 
-    @property
+    @cached_property
     def count(self) -> int:
         return self.teams * self.down * self.across
 
-    @property
+    @cached_property
     def tile_rows(self) -> int:
         return self.down * self.rows
 
-    @property
+    @cached_property
     def tile_columns(self) -> int:
         return self.across * self.columns
 
-    @property
+    @cached_property
     def sums(self) -> int:
         """Those of one thread."""
         return self.rows * self.columns // 128
@@ -114,8 +115,13 @@ def tight_extents(total: int, multiple: int, most: int, count: int = 2) -> list[
     return sorted(extents | {extent for extent in (64, 128, 192, 256) if extent <= min(total, most)})
 
 
-def arrangements(rows: int, columns: int) -> Iterator[Warpgroups]:
+@lru_cache(maxsize=256)
+def arrangements(rows: int, columns: int) -> tuple[Warpgroups, ...]:
     """Two warpgroups on a GEMM of this size, side by side or as teams. Tiles much larger than the GEMM are left out."""
+    return tuple(_arrangements(rows, columns))
+
+
+def _arrangements(rows: int, columns: int) -> Iterator[Warpgroups]:
     for teams in (1, 2):
         side = 2 // teams
         for n in tight_extents(columns, 32 if columns > 48 else 16, 256):
