@@ -7,8 +7,10 @@ import argparse
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -22,6 +24,11 @@ def constants(family: str) -> dict[str, float]:
     return {name: value for name, value in vars(sys.modules[_module(family)]).items() if re.match("_[A-Z]", name)}
 
 
+def trying(family: str, values: dict[str, Any]) -> AbstractContextManager[Any]:
+    """A context in which the family's cost model has these `constants`."""
+    return mock.patch.multiple(_module(family), **values)
+
+
 def fitted(samples: Sequence[Sample], start: dict[str, float], generations: int = 30) -> dict[str, float]:
     """An evolution strategy on the constants' logarithms. The model takes a whole generation as arrays."""
     cost_us = planner.FAMILIES[samples[0].family].cost_us
@@ -29,7 +36,7 @@ def fitted(samples: Sequence[Sample], start: dict[str, float], generations: int 
 
     def losses(steps: np.ndarray) -> np.ndarray:
         trials, ones = dict(zip(start, (np.exp(steps) * [*start.values()]).T, strict=True)), np.ones(len(steps))
-        with mock.patch.multiple(cost_us.__module__, **trials):
+        with trying(samples[0].family, trials):
             each = [_loss(np.log([cost_us(layout) * ones for layout in layouts]), times) for layouts, times in fields]
         return np.mean(each, 0) + 5e-4 * (steps**2).sum(1)
 

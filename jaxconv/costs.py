@@ -23,6 +23,8 @@ class Decision(StrEnum):
     PROLOGUE = "a prologue"
     SWEEP = "a sweep"
     PIECES = "a pass for each piece"
+    ACCUMULATOR = "one pass for all pieces"
+    PADDING = "the padding as the pass's own"
     UPSAMPLING = "a transposed layer"
     STRIPS = "strips for the padding"
 

@@ -22,6 +22,11 @@ class Gpu:
         return architecture(self.capability)
 
     @property
+    def l2_bytes(self) -> int:
+        """As much for each SM as an H100 has."""
+        return self.sms * 380_000
+
+    @property
     def has_fast_tensor_cores(self) -> bool:
         """Whether they beat FMAs even on float64, and on the six products of parts that exact float32 takes."""
         return self.capability in (80, 90, 100)

@@ -25,7 +25,7 @@ from jaxconv.kernels.thin import family as thin
 from jaxconv.kernels.tma import halo, im2col
 from jaxconv.kernels.toeplitz import family as toeplitz
 from jaxconv.plan import Plan, Rewrite, UnservedError, require
-from jaxconv.problem import FLOATS, MAX_EXTENT, Axis, Pass, Problem
+from jaxconv.problem import FLOATS, MAX_EXTENT, MOST_PIECES, Axis, Pass, Problem
 from jaxconv.rewrites.route import Route, routes
 
 FAMILIES: dict[str, Family[Any]] = {
@@ -101,7 +101,7 @@ def picked(problem: Problem, gpu: Gpu) -> Pick:
     """Prices the layouts and builds none, as a step has hundreds of passes to plan."""
     check_served(problem, gpu)
     answer = remembered(("pick", problem, gpu), lambda: (found := _searched(problem, gpu)) and asdict(found))
-    require(answer, _TOO_LARGE)
+    require(answer, "no kernel reads pieces of these widths" if problem.pieces else _TOO_LARGE)
     pick = records.parsed(answer, Pick)
     return replace(pick, tiling=records.parsed(pick.tiling, FAMILIES[pick.family].tiling_type))
 
@@ -180,14 +180,20 @@ def check_worthwhile(problem: Problem, gpu: Gpu) -> None:
 
 
 def _families(problem: Problem) -> Iterable[Family[Any]]:
-    return [each for each in FAMILIES.values() if each.takes(problem)]
+    return [each for each in FAMILIES.values() if not each.refusal(problem)]
 
 
 def _with_windows_merged(problem: Problem) -> Problem:
     """Windows that tile the last axis are pixels of more channels. The tensors' bytes are the same."""
     *outer, last = problem.axes
     tiles = last.taps == last.stride and last.dilation == 1 and last.low == 0 and last.size == last.out * last.taps
-    if problem.groups > 1 or not tiles or problem.prologue("x") or problem.channels * last.taps > MAX_EXTENT:
+    if (
+        problem.groups > 1
+        or not tiles
+        or problem.prologue("x")
+        or problem.pieces
+        or problem.channels * last.taps > MAX_EXTENT
+    ):
         return problem
     pixels = problem.merged_pixels * (last.taps if problem.kind is Pass.BACKWARD_DATA else 1)
     return replace(
@@ -211,6 +217,13 @@ def check_served(problem: Problem, gpu: Gpu) -> None:
     for each in problem.prologues:
         is_operand = each.tensor in problem.kind.operands and each.record.sinks[0].dtype == problem.dtype
         require(is_operand, f"a prologue must give an operand of the pass, in {problem.dtype}")
+    if problem.pieces:
+        is_simple = problem.groups == 1 and not problem.prologues and problem.kind is not Pass.BACKWARD_WEIGHT
+        require(
+            is_simple and len(problem.pieces) <= MOST_PIECES,
+            f"only a dense pass with no prologue takes pieces, up to {MOST_PIECES}",
+        )
+        require(sum(problem.pieces) == problem.shape(problem.kind.operands[0])[-1], "the pieces must be all channels")
     if len(problem.axes) > 3:
         raise UnservedError(f"the kernels take up to 3 spatial axes, not {len(problem.axes)}")
     sizes = (problem.instances, *problem.shape("x"), *problem.shape("w"), *problem.shape("y"))

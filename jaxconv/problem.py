@@ -17,6 +17,7 @@ from jaxconv.epilogue import Epilogue, Operand, Prologue, Varies, plain
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 RECORD_TYPES = ("bool", "int8", *FLOATS)
 ITEMSIZE = {"bool": 1, "int8": 1, "bfloat16": 2, "float16": 2, "int32": 4, "float32": 4, "float64": 8}
+MOST_PIECES = 8  # Each takes one of a kernel's tensor maps.
 MAX_EXTENT = 2**30  # Positions along one axis are 32-bit in the kernels.
 
 
@@ -81,6 +82,8 @@ class Problem:
     result have become the channels of one, and `siblings`, if so many instances in a row are the examples of one batch.
     Siblings share their filter, and all else of the epilogue that does not vary with the example.
 
+    With `pieces`, the first operand is several arrays of so many channels each, which the pass reads in turn.
+
     A rewrite has put zeros into the tensors that `fillers` names, which are no terms of the user's sums. Those are
     +0, and the tensor's own zeros are -0.
     """
@@ -101,6 +104,7 @@ class Problem:
     siblings: int = 1
     prologues: tuple[Prologue, ...] = ()
     fillers: str = ""
+    pieces: tuple[int, ...] = ()
 
     @cached_property
     def finish(self) -> Epilogue:
@@ -115,6 +119,18 @@ class Problem:
         """The operands after the pass's own two, each with the tensor that it goes with: the epilogue's come first."""
         records = [(self.kind.result, self.finish), *((each.tensor, each.record) for each in self.prologues)]
         return tuple((tensor, operand) for tensor, record in records for operand in record.operands)
+
+    @cached_property
+    def operands(self) -> tuple[tuple[tuple[int, ...], str], ...]:
+        """The shape of one instance of each, and its type: the pass's two, the further ones, and the later pieces."""
+        (*pixels, channels), second = map(self.shape, self.kind.operands)
+        first, *later = (((*pixels, each), self.dtype) for each in self.pieces or [channels])
+        further = ((operand.shape(self.shape(tensor)), operand.dtype) for tensor, operand in self.further)
+        return first, (second, self.dtype), *further, *later
+
+    @property
+    def further_count(self) -> int:
+        return len(self.operands) - 2
 
     @property
     def is_exact_float32(self) -> bool:
@@ -191,5 +207,6 @@ class Problem:
         words = [self.dtype, f"{self.batch}x{per_axis('size')}", channels, f"taps {per_axis('taps')}"]
         words += [f"{f} {per_axis(f)}" for f in ("stride", "dilation") if any(getattr(a, f) != 1 for a in self.axes)]
         words += [f"{f} {getattr(self, f)}" for f in ("groups", "instances") if getattr(self, f) != 1]
+        words += [f"pieces {','.join(map(str, self.pieces))}"] * bool(self.pieces)
         words += [f"{each.tensor}({each.record.summary})" for each in self.prologues]
         return " ".join([*words, self.epilogue.summary] if self.epilogue else words)

@@ -40,6 +40,10 @@ class Sweep:
         return tuple(("y", each) for each in self.finish.operands)
 
     @property
+    def further_count(self) -> int:
+        return len(self.further)
+
+    @property
     def least_bytes(self) -> int:
         pixel_bytes = self.channels * sum(ITEMSIZE[each] for each in (self.dtype, *self.finish.full_dtypes))
         pixel_bytes += sum(ITEMSIZE[each.dtype] for each in self.finish.varying(Varies.PIXEL))

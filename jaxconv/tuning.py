@@ -92,7 +92,8 @@ def _key(problem: Problem) -> Problem:
 
 
 def _unfused(problem: Problem) -> Problem:
-    return replace(_key(problem), epilogue=None, prologues=(), out_dtype=problem.dtype, rounded_later=False)
+    bare = replace(_key(problem), epilogue=None, prologues=(), pieces=())
+    return replace(bare, out_dtype=problem.dtype, rounded_later=False)
 
 
 def _read(value: Any) -> Tuning:

@@ -211,7 +211,7 @@ def random_epilogue(seed, dtype, *, operands=None, sinks=None, per_example=None)
     return builder.build()
 
 
-def fused(case, kind, epilogue, dtype, prologues=()):
+def fused(case, kind, epilogue, dtype, prologues=(), pieces=()):
     """The pass of a channels-last layer with no lhs dilation, as a function of its operands and the records'."""
     axes = tuple(
         Axis(size, taps, stride, dilation, low, (outputs - 1) * stride + (taps - 1) * dilation + 1 - size - low)
@@ -221,7 +221,13 @@ def fused(case, kind, epilogue, dtype, prologues=()):
 
     def run(*operands):
         convolution = Convolution(
-            axes, case.group_counts[0], precision, options.current(), epilogue=epilogue, prologues=prologues
+            axes,
+            case.group_counts[0],
+            precision,
+            options.current(),
+            epilogue=epilogue,
+            prologues=prologues,
+            pieces=pieces,
         )
         return Fusion(kind, convolution, jnp.dtype(dtype)).bind(*operands)
 

@@ -3,7 +3,6 @@ import sys
 from dataclasses import replace
 from statistics import fmean
 from types import SimpleNamespace
-from unittest import mock
 
 import jax
 import pytest
@@ -100,16 +99,16 @@ def test_one_layer_end_to_end(tmp_path):
 
 def test_the_fit_recovers_choices_from_times():
     """The times are those of the model with other constants."""
-    cost_us, module = planner.FAMILIES["mma"].cost_us, "jaxconv.kernels.mma.cost"
+    cost_us = planner.FAMILIES["mma"].cost_us
     samples = [each for each in timings.read(timings.STORED) if each.family == "mma"][:24]
-    with mock.patch.multiple(module, _BLOCK=4000, _RESULT_BYTE=0.2):
+    with fit.trying("mma", {name: 1.3 * value for name, value in fit.constants("mma").items()}):
         samples = [replace(s, timings=[replace(t, us=cost_us(s.layout(t))) for t in s.timings]) for s in samples]
 
     def error():
         return fmean(abs(cost_us(each.layout(each.timings[0])) / each.timings[0].us - 1) for each in samples)
 
     before = error()
-    with mock.patch.multiple(module, **fit.fitted(samples, fit.constants("mma"))):
+    with fit.trying("mma", fit.fitted(samples, fit.constants("mma"))):
         assert error() < before / 4
 
 

@@ -14,7 +14,8 @@ import pytest
 from benchmarks import workloads
 from jaxconv import planner
 from jaxconv.epilogue import Action, Builder, Varies
-from jaxconv.gpu import H100, TARGETS, Gpu
+from jaxconv.gpu import BYTES_PER_US, H100, TARGETS, Gpu
+from jaxconv.kernels.cost import LAUNCH_US, kernel_us
 from jaxconv.kernels.mma import family as mma
 from jaxconv.kernels.source import ROOT, Config, kernel_source
 from jaxconv.ops import trial
@@ -112,12 +113,13 @@ def at_ten_times_the_batch(workload):
 
 
 @pytest.mark.parametrize("workload", covering.every(5, workloads.read("held_out")), ids=lambda workload: workload.name)
-def test_cost_and_workspace_grow_no_faster_than_the_batch(workload, monkeypatch, forgetful):
+def test_cost_and_workspace_grow_no_faster_than_the_batch(workload):
     """A sum may be too short to split at the smaller batch. Splits only fill the GPU, which bounds their workspace."""
-    monkeypatch.setattr("jaxconv.kernels.cost._L2_BYTES", 1)  # It would speed up only the smaller batch.
-    plans = [planner.candidates(each, H100)[0] for each in at_ten_times_the_batch(workload)]
-    for small, large in zip(plans[::2], plans[1::2], strict=True):
-        assert large.cost_us <= 10 * small.cost_us
+    problems = at_ten_times_the_batch(workload)
+    plans = [planner.candidates(each, H100)[0] for each in problems]
+    for problem, small, large in zip(problems[::2], plans[::2], plans[1::2], strict=True):
+        saved_by_l2_us = problem.least_bytes / BYTES_PER_US + LAUNCH_US - kernel_us(0, problem.least_bytes)
+        assert large.cost_us <= 10 * (small.cost_us + saved_by_l2_us)
         assert large.workspace_bytes <= (10 * small.workspace_bytes or 3 * H100.sms * 256 * 256 * 4)
 
 

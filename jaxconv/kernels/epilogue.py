@@ -94,7 +94,7 @@ def operand_buffer(index: int) -> int:
 def sink_buffer(job: Job, index: int, splits: int = 1) -> int:
     if splits > 1:
         return Buffer.WORKSPACE.value
-    return operand_buffer(len(job.further)) + index - 1 if index else Buffer.RESULT.value
+    return operand_buffer(job.further_count) + index - 1 if index else Buffer.RESULT.value
 
 
 def epilogue_config(job: Job, splits: int = 1, partials: int = 0, *, added_splits: int = 1) -> EpilogueConfig:

@@ -41,10 +41,17 @@ class Family(Generic[L]):
     offered: int = 2
     takes_prologues: bool = False
     takes_int8: bool = False
+    takes_pieces: bool = False
     fusion_fields: tuple[str, ...] = ()
 
-    def takes(self, problem: Problem) -> bool:
-        return (self.takes_prologues or not problem.prologues) and (self.takes_int8 or problem.dtype != "int8")
+    def refusal(self, problem: Problem) -> str:
+        """It is empty if the family takes this kind of problem."""
+        lacks = {
+            "prologue": problem.prologues and not self.takes_prologues,
+            "int8": problem.dtype == "int8" and not self.takes_int8,
+            "pieces": problem.pieces and not self.takes_pieces,
+        }
+        return next((f"it takes no {name}" for name, is_lacking in lacks.items() if is_lacking), "")
 
     def priced(self, problem: Problem, gpu: Gpu, ceiling_us: float = inf) -> Iterable[tuple[float, L]]:
         """The layouts among which the planner chooses, if it wants none that takes longer than the ceiling."""
@@ -57,7 +64,7 @@ class Family(Generic[L]):
         return self.tiling_type(**{field.name: getattr(source, field.name) for field in fields(self.tiling_type)})
 
     def plan(self, problem: Problem, gpu: Gpu, tiling: Hashable) -> Plan:
-        require(self.takes(problem), "it takes no prologue" if problem.prologues else "it takes no int8")
+        require(not (reason := self.refusal(problem)), reason)
         layout = self.lay_out(problem, gpu, tiling)
         plan, is_by_example = self.build(layout), problem.siblings > 1
         tile = self.describe(layout) + " by example" * is_by_example
@@ -67,7 +74,7 @@ class Family(Generic[L]):
 
     def nearest(self, problem: Problem, gpu: Gpu, tiling: Any) -> Any:
         """The legal tiling that keeps most of one for another fusion, its first fields above all."""
-        require(self.takes(problem), "it takes no prologue" if problem.prologues else "it takes no int8")
+        require(not (reason := self.refusal(problem)), reason)
         layouts = [*self.layouts(problem, gpu)]
         with suppress(UnservedError):
             layouts.append(self.lay_out(problem, gpu, tiling))

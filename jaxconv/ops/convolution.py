@@ -18,7 +18,7 @@ from jaxconv.epilogue import Epilogue, Prologue, Sink, plain
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.sweep.plans import sweep_plan
 from jaxconv.ops.division import Division
-from jaxconv.ops.epilogue import after_prologues, evaluate_by_example, wide
+from jaxconv.ops.epilogue import evaluate_by_example, prepared, wide
 from jaxconv.ops.fills import Fill
 from jaxconv.plan import Plan, UnservedError, require
 from jaxconv.problem import Axis, Pass, Problem
@@ -100,8 +100,8 @@ class Convolution:
     `mapped` has an entry for each vmap, outermost first, that names the tensors which carry its axis. A tensor has
     those axes ahead of its own. `precision` is lax's, already resolved. Nothing else reads the call's `spent`
     operands, so a result may take the memory of one. With `fills`, the padding of each axis has pixels of x in it.
-    One with `prologues` has no fills, and all its tensors carry each mapped axis. A result that is `rounded_later`
-    is a term of a 16-bit one.
+    One with `prologues` or `pieces` has no fills, and all its tensors carry each mapped axis. A result that is
+    `rounded_later` is a term of a 16-bit one.
     """
 
     axes: tuple[Axis, ...]
@@ -115,10 +115,16 @@ class Convolution:
     prologues: tuple[Prologue, ...] = ()
     division: Division = field(default_factory=Division)
     rounded_later: bool = False
+    pieces: tuple[int, ...] = ()
 
     @property
     def unfused(self) -> "Convolution":
-        return replace(self, epilogue=None, spent=(), prologues=())
+        return replace(self.on_prepared, epilogue=None)
+
+    @property
+    def on_prepared(self) -> "Convolution":
+        """The one that takes what `prepared` gives."""
+        return replace(self, spent=(), prologues=(), pieces=())
 
     @property
     def exact(self) -> bool:
@@ -140,8 +146,10 @@ class Convolution:
         return (self.epilogue or plain(out_dtype.name)).sinks
 
     def prepared(self, kind: Pass, *operands: jax.Array) -> list[jax.Array]:
-        """The operands of the same call without its prologues, which XLA then computes."""
-        prepare = partial(after_prologues, kind, self.prologues)
+        """The operands of the same call without its prologues and its pieces, which XLA then computes and joins."""
+        if not (self.prologues or self.pieces):
+            return [*operands]
+        prepare = partial(prepared, kind, self.prologues, len(self.pieces))
         for _ in self.mapped:
             prepare = jax.vmap(prepare)
         return prepare(*operands)
@@ -220,6 +228,7 @@ class Convolution:
             epilogue=self.epilogue,
             prologues=self.prologues,
             rounded_later=self.rounded_later,
+            pieces=self.pieces,
         )
 
     def _operand_dtype(self, first: np.dtype, second: np.dtype) -> np.dtype:

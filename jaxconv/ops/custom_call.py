@@ -45,10 +45,9 @@ def call_plan(
     if plan.swapped_shape:
         second = swap_filter(second.reshape(*leading, *plan.swapped_shape), inner.groups)
 
-    expected = [Contents(inner.dtype, inner.elements(tensor)) for tensor in inner.kind.operands]
+    expected = [Contents(dtype, prod(shape)) for shape, dtype in inner.operands]
     if second.dtype == "uint32":
         expected[1] = Contents("uint32", expected[1].elements // 2)
-    expected += [Contents(each.dtype, prod(each.shape(problem.shape(tensor)))) for tensor, each in inner.further]
     workspace = (*leading, plan.workspace_bytes)
     call = partial(call_launches, plan.launches, problem.kind, gpu, expected, workspace=workspace, cost_us=plan.cost_us)
     if route.keeps_epilogue:

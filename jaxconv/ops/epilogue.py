@@ -47,9 +47,11 @@ def evaluate_by_example(epilogue: Epilogue, sums: jax.Array, operands: Sequence[
     return [result if taken == sink else merged(sink.action, result, (0,)) for sink, taken, result in results]
 
 
-def after_prologues(kind: Pass, prologues: Sequence[Prologue], *operands: jax.Array) -> list[jax.Array]:
-    """The operands of one instance of a call, for the same pass without its prologues."""
+def prepared(kind: Pass, prologues: Sequence[Prologue], pieces: int, *operands: jax.Array) -> list[jax.Array]:
+    """The operands of one instance of a call, for the same pass without its prologues and on one array."""
     rest = [*operands]
+    if pieces:
+        rest = [lax.concatenate([rest[0], *rest[1 - pieces :]], rest[0].ndim - 1), *rest[1 : 1 - pieces]]
     for prologue in reversed(prologues):
         index, start = kind.operands.index(prologue.tensor), len(rest) - len(prologue.record.operands)
         (rest[index],) = evaluate(prologue.record, rest[index].astype(wide(rest[index].dtype)), rest[start:])

@@ -7,6 +7,7 @@ is the filter itself.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from math import gcd, prod
 
 import jax
@@ -47,24 +48,29 @@ class Folding:
         if devices > 1 and isinstance(whole.instances, int):
             self.local_problem = replace(self.problem, instances=max(1, self.problem.instances // devices))
 
-    def fold(self, first: jax.Array, second: jax.Array, *further: jax.Array) -> list[jax.Array]:
-        problem = self.problem
-        pairs = zip(problem.kind.operands, (first, second), strict=True)
-        folded = [self._folded(tensor, array.astype(problem.dtype)) for tensor, array in pairs]
-        return folded + [self._folded_operand(*how, each) for how, each in zip(problem.further, further, strict=True)]
+    def fold(self, first: jax.Array, second: jax.Array, *rest: jax.Array) -> list[jax.Array]:
+        problem, count = self.problem, len(self.problem.further)
+        image, shapes = problem.kind.operands[0], [shape for shape, _ in problem.operands]
+
+        def own(tensor: str, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+            return self._folded(tensor, array.astype(problem.dtype), shape)
+
+        further = (self._folded_operand(*how, each) for how, each in zip(problem.further, rest, strict=False))
+        pieces = map(partial(own, image), rest[count:], shapes[2 + count :])
+        return [own(image, first, shapes[0]), own(problem.kind.operands[1], second, shapes[1]), *further, *pieces]
 
     def unfold(self, results: Sequence[jax.Array]) -> list[jax.Array]:
         return [self._unfolded(*pair) for pair in zip(self.problem.finish.sinks, results, strict=True)]
 
-    def _folded(self, tensor: str, array: jax.Array) -> jax.Array:
+    def _folded(self, tensor: str, array: jax.Array, own: tuple[int, ...]) -> jax.Array:
         split, order = self._arrangement(tensor, array.shape)
-        moved, own = _moved(array, split, order), self.problem.shape(tensor)
+        moved = _moved(array, split, order)
         return self._for_each_shard(moved, own) if tensor == "w" else moved.reshape(*self.leading, *own)
 
     def _folded_operand(self, tensor: str, operand: Operand, array: jax.Array) -> jax.Array:
         own = operand.shape(self.problem.shape(tensor))
         if operand.varies is Varies.ALL:
-            return self._folded(tensor, array)
+            return self._folded(tensor, array, own)
         if not operand.varies.has_examples:
             return self._for_each_shard(array, own)
         split, order = self._example_arrangement(own[1:])

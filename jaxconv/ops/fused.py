@@ -1,7 +1,8 @@
-"""A pass with an epilogue or with prologues, as a fourth primitive.
+"""A pass with an epilogue, with prologues or on pieces, as a fourth primitive.
 
-Its operands are those of the pass, the epilogue and the prologues, and it has a result for each sink. It is not
-bilinear, so its JVP is that of the plain composition. Neither operand of the pass may be empty, unless the results are.
+Its operands are those of the pass, the epilogue and the prologues, and then the later pieces. It has a result for each
+sink. It is not bilinear, so its JVP is that of the plain composition.
+Neither operand of the pass may be empty, unless the results are.
 """
 
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching
 
 from jaxconv.epilogue import Epilogue, plain
@@ -63,19 +64,18 @@ class Fusion:
 
     def compose(self, *operands: jax.Array) -> list[jax.Array]:
         """What `bind` gives, from a plain pass and JAX's own operations."""
-        if self.convolution.prologues:
-            return self.with_prologues_apart(*operands)
-        sums = primitives.bind(
-            self.kind, self.convolution.unfused, wide(operands[0].dtype, self.out_dtype), *operands[:2]
-        )
-        return self.convolution.mapping(partial(self.meaning.finish, self))(sums, list(operands[2:]))
+        convolution, (first, second, *rest) = self.convolution, self.convolution.prepared(self.kind, *operands)
+        if not convolution.epilogue:
+            return [primitives.bind(self.kind, convolution.unfused, self.out_dtype, first, second)]
+        if convolution.prologues or convolution.pieces:
+            return replace(self, convolution=convolution.on_prepared).bind(first, second, *rest)
+        sums = primitives.bind(self.kind, convolution.unfused, wide(first.dtype, self.out_dtype), first, second)
+        return convolution.mapping(partial(self.meaning.finish, self))(sums, rest)
 
-    def with_prologues_apart(self, *operands: jax.Array) -> list[jax.Array]:
-        """What `bind` gives, with the prologues left to XLA."""
-        bare, prepared = replace(self.convolution, prologues=()), self.convolution.prepared(self.kind, *operands)
-        if bare.epilogue:
-            return replace(self, convolution=bare).bind(*prepared)
-        return [primitives.bind(self.kind, bare, self.out_dtype, *prepared)]
+
+def kind_of(equation: JaxprEqn) -> Pass | None:
+    """That of a pass, plain or not."""
+    return equation.params["kind"] if equation.primitive is FUSED else primitives.KINDS.get(equation.primitive)
 
 
 _bind_jitted = jax.jit(Fusion.bind, static_argnums=0)
@@ -110,12 +110,15 @@ def _jvp(operands: Any, tangents: Any, **parameters: Any) -> tuple[Any, Any]:
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], **parameters: Any) -> tuple[list[jax.Array], list[int]]:
     """The new axis joins the batch or the instances. Where that would copy an image, the records are left to XLA."""
     fusion = Fusion(**parameters)
-    if None in axes[: len(fusion.kind.operands.strip("w"))]:
+    later_pieces = axes[len(axes) - len(fusion.convolution.pieces[1:]) :]
+    if None in (*axes[: len(fusion.kind.operands.strip("w"))], *later_pieces):
         results = jax.vmap(fusion.compose, tuple(axes))(*operands)
         return results, [0] * len(results)
     is_shared = [False, True, *(axis is None for axis in fusion.convolution.operand_axes(BATCH))]
     is_shared += [True] * (len(operands) - len(is_shared))
-    may_join = all(sink.has_examples for sink in fusion.epilogue.sinks) and not fusion.convolution.prologues
+    may_join = all(sink.has_examples for sink in fusion.epilogue.sinks) and not (
+        fusion.convolution.prologues or later_pieces
+    )
     joins_batch = may_join and all(axis is None for axis, shared in zip(axes, is_shared, strict=True) if shared)
     moved = [
         each if joins_batch and shared else batching.bdim_at_front(each, axis, operands[0].shape[axes[0]])

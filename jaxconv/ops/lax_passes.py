@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.core import max_dim, min_dim
 
-from jaxconv.ops.epilogue import after_prologues, evaluate
+from jaxconv.ops.epilogue import evaluate, prepared
 from jaxconv.ops.folding import swap_filter
 from jaxconv.problem import Pass, Problem
 
 
 def run_lax(problem: Problem, *operands: jax.Array, precision: Any) -> list[jax.Array]:
     def one_instance(*given: jax.Array) -> list[jax.Array]:
-        first, second, *further = after_prologues(problem.kind, problem.prologues, *given)
+        first, second, *further = prepared(problem.kind, problem.prologues, len(problem.pieces), *given)
         if problem.epilogue is None:
             return [_PASSES[problem.kind](problem, precision, first, second)]
         sums = _PASSES[problem.kind](replace(problem, out_dtype=problem.sum_dtype), precision, first, second)

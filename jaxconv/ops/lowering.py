@@ -54,6 +54,10 @@ def on_cuda(kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: 
             return _with_fills(on_cuda, for_strips, kind, convolution, out_dtype, devices, operands)
         run: Runner = partial(_on_kernels, gpu, devices, kind)
         if divided.division.cuts > 1:
+            if convolution.pieces:
+                return on_cuda(
+                    kind, convolution.on_prepared, out_dtype, devices, *convolution.prepared(kind, *operands)
+                )
             planner.check_served(problem, gpu)
             run = in_shards(run, divided.unmapped_problem(kind, operands[:2], out_dtype), divided)
         return run(divided, out_dtype, *operands)

@@ -84,7 +84,7 @@ def _in_slabs(
 
     again = partial(_in_slabs, run, kind, index, count)
     if convolution.prologues and (has_halo or any(is_short.values())):  # The zeros must stay zeros.
-        return again(replace(convolution, prologues=(), spent=()), out_dtype, *convolution.prepared(kind, *operands))
+        return again(convolution.on_prepared, out_dtype, *convolution.prepared(kind, *operands))
     if convolution.epilogue and is_short[kind.result]:
         (sums,) = again(*convolution.unfinished(out_dtype, operands[0].dtype), *operands[:2])
         return convolution.finished(sums, operands[2:], out_dtype)

@@ -18,7 +18,7 @@ from jaxconv import planner
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.geometry import ceil_div
 from jaxconv.ops.convolution import INSTANCES, Convolution, Options
-from jaxconv.ops.epilogue import after_prologues, evaluate
+from jaxconv.ops.epilogue import evaluate, prepared
 from jaxconv.ops.fused import Fusion
 from jaxconv.plan import Plan, UnservedError
 from jaxconv.problem import Axis, Pass, Problem
@@ -28,9 +28,7 @@ _SUBSCRIPTS = {"x": "ingc", "w": "icgf", "y": "ingf"}
 
 
 def operand_shapes(problem: Problem) -> list[jax.ShapeDtypeStruct]:
-    operands = [(problem.shape(tensor), problem.dtype) for tensor in problem.kind.operands]
-    operands += [(operand.shape(problem.shape(tensor)), operand.dtype) for tensor, operand in problem.further]
-    return [jax.ShapeDtypeStruct((problem.instances, *shape), dtype) for shape, dtype in operands]
+    return [jax.ShapeDtypeStruct((problem.instances, *shape), dtype) for shape, dtype in problem.operands]
 
 
 def lowered(problem: Problem, plan: Plan | None, options: Options) -> Any:
@@ -49,13 +47,14 @@ def lowered(problem: Problem, plan: Plan | None, options: Options) -> Any:
         mapped=(INSTANCES,),
         epilogue=problem.epilogue,
         prologues=problem.prologues,
+        pieces=problem.pieces,
     )
     return jax.jit(Fusion(problem.kind, convolution, jnp.dtype(problem.out_dtype)).bind).lower(*operand_shapes(problem))
 
 
 def checker(problem: Problem) -> Callable[[Callable[..., list[jax.Array]]], bool]:
     """A function that tells whether a compiled program gives the right results for the problem."""
-    if problem.prologues:
+    if problem.prologues or problem.pieces:
         return _checker_by_parts(problem)
     random = np.random.default_rng(0)
 
@@ -79,11 +78,11 @@ def checker(problem: Problem) -> Callable[[Callable[..., list[jax.Array]]], bool
 
 
 def _checker_by_parts(problem: Problem) -> Callable[[Callable[..., list[jax.Array]]], bool]:
-    """A prologue's result is no outer product. So XLA computes it, for the planner's choice of the bare pass."""
-    bare, shapes = replace(problem, prologues=()), operand_shapes(problem)
+    """A prologue's result is no outer product. So XLA computes it, or joins pieces, and a bare pass takes that."""
+    bare, shapes = replace(problem, prologues=(), pieces=()), operand_shapes(problem)
     operands = jax.jit(lambda: [_counting(like, 5 + 2 * (index % 2), first=1) for index, like in enumerate(shapes)])()
-    prepared = jax.jit(jax.vmap(partial(after_prologues, problem.kind, problem.prologues)))(*operands)
-    wanted = lowered(bare, planner.cheapest(bare, device.target_gpu(None)), Options()).compile()(*prepared)
+    plain = jax.jit(jax.vmap(partial(prepared, problem.kind, problem.prologues, len(problem.pieces))))(*operands)
+    wanted = lowered(bare, planner.cheapest(bare, device.target_gpu(None)), Options()).compile()(*plain)
     return lambda program: bool(_agree(program(*operands), wanted, problem.epilogue is not None))
 
 

@@ -52,6 +52,10 @@ def always(*names):
     return options.changed(always=options.current().always | {Decision[name.upper()] for name in names})
 
 
+def never(*names):
+    return options.changed(never=options.current().never | {Decision[name.upper()] for name in names})
+
+
 def fixture_taking(*names, autouse=False):
     """A fixture named `any_price`, under which these decisions are always taken."""
 

@@ -12,7 +12,7 @@ from jax.extend.core import primitives
 
 import jaxconv
 from jaxconv.api import options
-from tests.fuser.layers import W, X, absorbed, check, conv, explained, fixture_taking, fusing
+from tests.fuser.layers import W, X, absorbed, check, conv, explained, fixture_taking, fusing, never
 from tests.harness import CHANNELS_LAST, Pick, running_on
 
 EYE = np.eye(8, dtype=np.float32)[None, None]
@@ -132,7 +132,10 @@ def test_pieces_that_cancel(both, dtype, scale):
     a, w = scale * abs(normal(2, 16, 16, 64)), abs(normal(1, 1, 64, 64))
     arguments = [each.astype(dtype) for each in (a, 0.99 * a, np.concatenate([w, -w], 2))]
     assert_as_accurate(both, of_a_pair, *arguments)
-    assert len(explained(of_a_pair, *arguments)) == 2
+    assert "pieces" in explained(of_a_pair, *arguments)[0].layer
+    with never("accumulator"):
+        assert_as_accurate(both, lambda *given: of_a_pair(*given), *arguments)
+        assert len(explained(of_a_pair, *arguments)) == 2
 
 
 ADDITIONS = {"add": lax.add, "of_cotangents": primitives.add_jaxvals_p.bind}

@@ -71,7 +71,7 @@ def all_passes(layer, x, w):
     return y, *pull_back(np.float32(np.arange(y.size).reshape(y.shape) % 5 - 2))
 
 
-any_price = fixture_taking("pieces", "strips")
+any_price = fixture_taking("pieces", "strips", "padding")
 
 
 @pytest.mark.usefixtures("any_price")
@@ -176,6 +176,25 @@ NOT_COPIES = {
 @pytest.mark.parametrize("name", NOT_COPIES)
 def test_what_only_looks_like_one_is_still_right(name):
     check(training(lambda x, w, b: conv(NOT_COPIES[name](x), w) + b), X, W, B)
+
+
+CROPS = {
+    "alone": ([(-1, -2, 0)] * 2, "VALID"),
+    "padded_again": ([(-1, -2, 0)] * 2, "SAME"),
+    "moved": ([(2, -2, 0)] * 2, "VALID"),
+}
+
+
+@pytest.mark.usefixtures("any_price")
+@pytest.mark.parametrize("name", CROPS)
+def test_a_crop_is_taken_over_unless_the_layers_own_zeros_would_be_pixels_again(name):
+    config, padding = CROPS[name]
+
+    def layer(x, w):
+        return conv(lax.pad(x, 0.0, [(0, 0, 0), *config, (0, 0, 0)]), w, 1, padding)
+
+    check(partial(all_passes, layer), np.round(X), np.round(8 * W), tolerance=0)
+    assert ("8x6x6" in explained(layer, X, W)[0].layer) == (name != "padded_again")
 
 
 NOT_ZERO = {

@@ -16,6 +16,7 @@ from tests.fuser.layers import (
     B,
     W,
     X,
+    always,
     assert_close,
     batch_norm,
     check,
@@ -24,9 +25,11 @@ from tests.fuser.layers import (
     fixture_taking,
     fusing,
     group_norm,
+    never,
     training,
 )
 from tests.fuser.test_inputs import LARGE, all_passes, resized
+from tests.harness import Pick, running_on
 
 any_price = fixture_taking("pieces")
 
@@ -57,8 +60,44 @@ def test_a_concatenation_is_kept_where_the_pieces_cost_more():
     def model(count, x, w, b):
         return conv(jnp.concatenate([x * i for i in range(count)], -1), jnp.tile(w, (count, 1)))
 
-    assert [len(explained(partial(model, count), *LARGE)) for count in (2, 3, 4)] == [2, 3, 1]
-    assert len(explained(partial(model, 2), X, W, B)) == 1
+    with never("accumulator"):
+        assert [len(explained(partial(model, count), *LARGE)) for count in (2, 3, 4)] == [2, 3, 1]
+        assert len(explained(partial(model, 2), X, W, B)) == 1
+
+
+def dense_block(x, w, b):
+    """Each layer reads all earlier ones."""
+    pieces = [x]
+    for count in (1, 2, 3):
+        filters = jnp.concatenate([jnp.roll(w, index, 0) for index in range(count)], 2)
+        pieces.append(jax.nn.relu(conv(jnp.concatenate(pieces, -1), filters) + b))
+    return pieces[-1]
+
+
+def test_a_pass_reads_its_pieces_in_turn():
+    rows = explained(dense_block, *LARGE)
+    assert [row.layer.partition(" pieces ")[2].partition(" ")[0] for row in rows] == ["", "128,128", "128,128,128"]
+    assert all(row.layer.endswith("+add +relu") for row in rows)
+    assert all(each.tensor_bytes < LARGE[0].size for each in rows.left)
+
+
+IN_TURN = {
+    "training": lambda wrap: wrap(training(dense_block)),
+    "grad_outside": lambda wrap: training(wrap(dense_block)),
+    "vmap_inside": lambda wrap: lambda *given: wrap(jax.vmap(dense_block))(*(jnp.stack([a, -a]) for a in given)),
+    "vmap_outside": lambda wrap: lambda x, w, b: jax.vmap(wrap(dense_block), (0, None, None))(jnp.stack([x, -x]), w, b),
+}
+
+
+@pytest.mark.parametrize("form", IN_TURN)
+def test_pieces_in_turn_on_the_kernels(backend, form):
+    with jax.default_matmul_precision("highest"), always("pieces", "accumulator"):
+        arguments = np.tile(X[:2], 2), np.tile(W, (2, 2)), np.tile(B, 2)
+        with jax.default_device(jax.devices("cpu")[0]):
+            wanted = jax.jit(IN_TURN[form](jax.jit))(*arguments)
+        with running_on(backend, Pick()):
+            assert any("pieces" in row.layer for row in jaxconv.explain(jaxconv.accelerate(dense_block), *arguments))
+            assert_close(jax.jit(IN_TURN[form](jaxconv.accelerate))(*arguments), wanted)
 
 
 def normed_skip(x, w, b, activation=jax.nn.relu):
@@ -109,7 +148,8 @@ centred_gradient.defjvp(
 @pytest.mark.parametrize(("activation", "passes"), [(damped, 6), (centred_gradient, 4)])
 def test_a_custom_derivative_is_kept_around_accelerate(activation, passes):
     model = partial(normed_skip, activation=activation)
-    assert len(explained(model, X, W, B)) == passes
+    with never("accumulator"):
+        assert len(explained(model, X, W, B)) == passes
     with fusing():
         assert_close(*(jax.jit(training(each))(X, W, B) for each in (jaxconv.accelerate(model), model)))
 

@@ -3,11 +3,10 @@
 import pytest
 
 from jaxconv import planner
-from jaxconv.gpu import H100
-from jaxconv.kernels.tma import config
+from jaxconv.gpu import H100, Gpu
 from jaxconv.problem import Axis, Pass, Problem
 from tests import covering
-from tests.harness import check_layer, layer
+from tests.harness import Pick, check_layer, layer
 from tests.kernels.test_prologues import check_prologues, with_every_operand
 
 TAPS_FIRST = "taps_first = true"
@@ -22,9 +21,13 @@ CASES = {
 }
 
 
+class WithoutL2(Gpu):
+    l2_bytes = 0
+
+
 @pytest.fixture
-def no_l2(monkeypatch, forgetful):
-    monkeypatch.setattr(config, "_L2_BYTES_AN_SM", 0)
+def no_l2(monkeypatch):
+    monkeypatch.setattr(Pick, "own", lambda pick, gpu, own=Pick.own: WithoutL2(**vars(own(pick, gpu))))
 
 
 @pytest.mark.usefixtures("no_l2")

@@ -24,8 +24,8 @@ from jaxconv.fusion.jaxprs.listing import Listing
 from jaxconv.fusion.jaxprs.pointwise import is_pointwise
 from jaxconv.fusion.jaxprs.primitives import name_of
 from jaxconv.ops.convolution import INSTANCES
+from jaxconv.ops.fused import kind_of
 from jaxconv.ops.mesh import devices_of
-from jaxconv.ops.primitives import KINDS
 from jaxconv.plan import UnservedError
 from jaxconv.problem import FLOATS, Pass
 
@@ -167,20 +167,22 @@ def framed_inputs(node: Node, frame: View) -> list[tuple[Node, View]]:
 
 
 def takes_epilogue(equation: JaxprEqn) -> bool:
-    return is_regular_pass(equation, (*FLOATS, "int8")) and KINDS[equation.primitive] is not Pass.BACKWARD_WEIGHT
+    return is_regular_pass(equation, (*FLOATS, "int8")) and kind_of(equation) is not Pass.BACKWARD_WEIGHT
 
 
 def is_regular_pass(equation: JaxprEqn, operand_types: Sequence[str] = FLOATS) -> bool:
     """Whether it is a pass that gives floats, on images [*instances, batch, *sizes, channels] that we can divide."""
-    if equation.primitive not in KINDS or not equation.params["convolution"].options.fuse:
+    if not (kind := kind_of(equation)):
         return False
     convolution, atoms = equation.params["convolution"], (*equation.invars, *equation.outvars)
+    if convolution.epilogue or convolution.prologues or not convolution.options.fuse:
+        return False
     is_served = all(is_viewable(atom) and type_of(atom).dtype.name in operand_types for atom in atoms)
     *operands, result = map(type_of, atoms)
     if is_served and result.dtype.name in FLOATS and convolution.axes and set(convolution.mapped) <= {INSTANCES}:
         with suppress(UnservedError):
             if (devices := devices_of(result)) > 1:
-                convolution.among(devices, convolution.problem(KINDS[equation.primitive], operands, result.dtype))
+                convolution.among(devices, convolution.problem(kind, operands[:2], result.dtype))
             return True
     return False
 

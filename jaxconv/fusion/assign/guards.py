@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from jaxconv.fusion.assign.graph import Entry, Node, Role
-from jaxconv.fusion.jaxprs.primitives import Trait, has_trait
+from jaxconv.fusion.jaxprs.primitives import sensitive_operands
 
 
 def guarded(entries: Sequence[Entry]) -> set[Node]:
@@ -29,7 +29,5 @@ def guarded(entries: Sequence[Entry]) -> set[Node]:
 
 def _sensitive_inputs(node: Node) -> list[Node]:
     assert node.equation
-    if node.name == "div":
-        return [each for each in node.sources if each is node.inputs[1].base]
-    is_sensitive = has_trait(node.equation, Trait.SENSITIVE) and node.equation.params.get("y", -1) < 0
-    return node.sources if is_sensitive else []
+    bases = [each.base for each in node.inputs if any(each.atom is own for own in sensitive_operands(node.equation))]
+    return [each for each in node.sources if each in bases]

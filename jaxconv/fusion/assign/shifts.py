@@ -3,8 +3,8 @@
 The gradient of a gate that averages its input is such a shift. The sums after it can then be taken of the base and of
 the slope, by the pass that came before the gate.
 
-The two parts may cancel, so they are computed in float32 or wider, and only a sum of cotangents is taken apart. A
-selection ends the search: where it drops a shift that is NaN, a slope of zero would not.
+The two parts may cancel, so they are computed in float32 or wider, and only a shift that has the error of a
+sum is taken apart. A selection ends the search: where it drops a shift that is NaN, a slope of zero would not.
 """
 
 from operator import attrgetter
@@ -18,6 +18,7 @@ from jaxconv.fusion.indexing.views import View
 from jaxconv.ops.epilogue import wide
 
 _SUMS = ("add", "add_any")
+_ARITHMETIC = (*_SUMS, "sub", "neg", "mul", "div", "psum", "psum_invariant", "pvary")
 
 
 class Parts(NamedTuple):
@@ -40,13 +41,30 @@ class Affine:
             self._known[node, frame] = None if node.is_owned or node.is_free else self._found(node, frame)
         return self._known[node, frame]
 
+    def has_sums_error(self, node: Node) -> bool:
+        """Whether all of its own turn that it follows from are sums, with only arithmetic after them.
+
+        It then has the error of a rounding already. One that was picked, as a minimum is, may be subtracted exactly.
+        """
+        todo, seen = [node], {node}
+        for each in todo:
+            is_sum = each.role is Role.PASS or (each.role is Role.OTHER and each.name in ("reduce_sum", "dot_general"))
+            if not (each.is_total or is_sum):
+                is_copy = each.role in (Role.RENAMING, Role.BROADCAST) or each.is_float_cast
+                if not (is_copy or each.name in _ARITHMETIC):
+                    return False
+                todo += (late := {own for own in each.inputs if own.turn == node.turn} - seen)
+                seen |= late
+        return True
+
     def _found(self, node: Node, frame: View) -> Parts | None:
         inputs = framed_inputs(node, frame)
         late = {index: each for index, each in enumerate(inputs) if each[0].turn == node.turn}
         early = [each for index, (each, _) in enumerate(inputs) if index not in late]
-        if node.name == "add_any" and len(early) == 1 and early[0].is_owned and early[0].size == node.size:
+        if node.name in _SUMS and len(early) == 1 and early[0].is_owned and early[0].size == node.size:
             ((shift, shift_frame),) = late.values()
-            if shift.is_free or shift.size < node.size:  # The power makes ones that the same pass owns.
+            if (shift.is_free or shift.size < node.size) and self.has_sums_error(shift):
+                # The power makes ones that the same pass owns.
                 ones = self._like(node, early, primitive=lax.integer_pow_p, params={"y": 0})
                 return Parts(self._widened(early[0], node), ones, shift, shift_frame)
         if not late or not _is_linear(node, [*late]) or any(each.size != node.size for each, _ in late.values()):

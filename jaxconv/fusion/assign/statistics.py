@@ -4,27 +4,42 @@ A norm subtracts a mean from the values that it is the mean of, and divides by w
 that are rounded in other places, a flat image would come out as those roundings times hundreds, and not as zero.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
 from jaxconv.fusion.assign.graph import Entry, Node, Role
 from jaxconv.fusion.jaxprs.atoms import is_viewable, type_of, variables
 from jaxconv.fusion.jaxprs.bodies import primitives_in
-from jaxconv.fusion.jaxprs.primitives import Kind, Trait, row_of, traits_in
-from jaxconv.ops.primitives import KINDS
+from jaxconv.fusion.jaxprs.primitives import Kind, Trait, row_of, sensitive_operands, traits_in
+from jaxconv.ops.fused import kind_of
 
 
-def fed_back(equations: Sequence[JaxprEqn]) -> dict[Var, int]:
-    """For each value, the size of the largest pointwise result that it reaches with no pass or product between."""
-    reach: dict[Var, int] = {}
+class Reach(NamedTuple):
+    """The size of the largest pointwise result that a value reaches with no pass or product between.
+
+    On the way to one of size `magnified` it is divided by, or is in another operation that can magnify its last bits.
+    """
+
+    size: int = 0
+    magnified: int = 0
+
+
+def fed_back(equations: Sequence[JaxprEqn]) -> dict[Var, Reach]:
+    reach: dict[Var, Reach] = defaultdict(Reach)
     for equation in reversed(equations):
-        if equation.primitive not in KINDS and equation.primitive.name != "dot_general":
-            sizes = [reach.get(each, 0) for each in equation.outvars]
+        if not kind_of(equation) and equation.primitive.name != "dot_general":
+            size, magnified = (
+                max(each) for each in zip(Reach(), *(reach[each] for each in equation.outvars), strict=True)
+            )
             if row_of(equation).kind is Kind.POINTWISE or _is_broadcast_or_call(equation):
-                sizes += [type_of(each).size for each in equation.outvars if is_viewable(each)]
-            reach.update({each: max([reach.get(each, 0), *sizes]) for each in variables(equation.invars)})
+                size = max([size, *(type_of(each).size for each in equation.outvars if is_viewable(each))])
+            sensitive = sensitive_operands(equation) if size else ()
+            for each in variables(equation.invars) if size else ():
+                own = size if any(each is other for other in sensitive) else magnified
+                reach[each] = Reach(max(reach[each].size, size), max(reach[each].magnified, own))
     return reach
 
 

@@ -10,8 +10,8 @@ An epilogue sums an owned value over the pixels of each channel, of the whole ba
 A part may be far larger than the whole, as where a small factor has moved out. So the parts are scaled down by a power
 of two, until they are no larger than their terms, and only the finished sum is scaled up again. They are all in float32
 or wider, so they add no error beyond that of rounding each term to that type. That is too much where the program
-subtracts exactly, as in `y - y.min()`. So a term that waits for its own pass comes apart only if it is a mean or a
-cotangent, which have such an error already.
+subtracts exactly, as in `y - y.min()`. So a term that waits for its own pass comes apart only if it waits
+through sums, which have such an error already.
 
 A sum that stays with XLA gets the same form. Then equal sums become one, and XLA takes the others in a single sweep.
 """
@@ -29,19 +29,17 @@ from jaxconv.epilogue import Action
 from jaxconv.fusion.assign import totals
 from jaxconv.fusion.assign.graph import Graph, Node, Role, framed_inputs
 from jaxconv.fusion.assign.shifts import Affine, Parts
-from jaxconv.fusion.assign.statistics import fed_back, rounds
+from jaxconv.fusion.assign.statistics import Reach, fed_back, rounds
 from jaxconv.fusion.assign.totals import Axes
 from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.views import IrregularError, View
 from jaxconv.fusion.jaxprs.atoms import is_viewable
-from jaxconv.internals import is_transposed
 from jaxconv.ops.epilogue import wide
 
 _FEWEST_TERMS = 4  # A sum of fewer pixels saves no bytes.
 _FURTHEST = 60  # How many equations back the terms of one sum are sought.
 _SUMS = {"add": lax.add, "add_any": lax.add, "sub": lax.sub}
 _PRODUCTS = {"mul": lax.mul, "div": lax.div}
-_ACROSS_DEVICES = ("psum", "psum_invariant", "pvary")
 _Total = Callable[[Node, View], Node | None]
 
 
@@ -52,15 +50,14 @@ def graph_of(equations: Sequence[JaxprEqn]) -> Graph:
     for equation in equations:
         outputs = graph.add(_without_extremum(equation, graph))
         if len(outputs) == 1 and (found := _as_sum(node := outputs[0], partial_sums)):
-            is_statistic = reach.get(node.atom, 0) >= found[0].size
-            sums = _Sums(graph, affine, equation, found[0], known, is_statistic=is_statistic)
+            sums = _Sums(graph, affine, equation, found[0], known, reach[node.atom])
             if total := sums.whole(found[1], node.aval, is_chain=node.inputs[0] in partial_sums):
                 graph.replace(node.atom, total)
                 total.is_total = True
             else:
                 partial_sums[node] = found
         if equation.primitive is lax.reduce_sum_p and is_viewable(equation.invars[0]):
-            outputs[0].is_statistic = reach.get(outputs[0].atom, 0) >= outputs[0].inputs[0].size
+            outputs[0].is_statistic = reach[outputs[0].atom].size >= outputs[0].inputs[0].size
     return graph
 
 
@@ -98,7 +95,8 @@ def _as_sum(node: Node, partial_sums: dict[Node, tuple[Node, View]]) -> tuple[No
 class _Sums:
     """Adds the equations for a sum of `value` to the graph. Its methods give None where no epilogue can help.
 
-    A sum that `is_statistic` is taken of its terms as they are rounded, for the reason that statistics.py gives.
+    A sum that `is_statistic` is taken of its terms as they are rounded, for the reason that statistics.py gives. Only
+    shifts.py drops a rounding even then, unless the sum `is_magnified` on its way back.
     """
 
     def __init__(
@@ -108,12 +106,12 @@ class _Sums:
         place: JaxprEqn,
         value: Node,
         known: dict[Hashable, Node | None],
-        *,
-        is_statistic: bool,
+        reach: Reach,
     ) -> None:
         assert value.space
         self.graph, self.affine, self.value, self.known = graph, affine, value, known
-        self.is_statistic, self.is_gradient = is_statistic, is_transposed(place.source_info.name_stack)
+        self.is_statistic, self.is_magnified = (each >= value.size for each in reach)
+        self.care = self.is_statistic + self.is_magnified
         self.tried: set[Hashable] = set()
         self.place = value.space.place.replace(source_info=place.source_info)
         instances, result = value.space.instances, value.space.aval
@@ -140,11 +138,11 @@ class _Sums:
     def _by_xla(self, node: Node, frame: View, axes: Axes) -> Node:
         found = self._known(node, frame, axes) or self._scaled(node, frame, axes, partial(self._by_xla, axes=axes))
         found = found or self._sum(node, frame, Action.SUM, axes)
-        self.known[node, frame.factors, axes, self.is_statistic] = found
+        self.known[node, frame.factors, axes, self.care] = found
         return found
 
     def _total(self, node: Node, frame: View, axes: Axes, steps: int) -> Node | None:
-        key, found = (node, frame.factors, axes, self.is_statistic), self._known(node, frame, axes)
+        key, found = (node, frame.factors, axes, self.care), self._known(node, frame, axes)
         if not (found or key in self.tried) and steps < _FURTHEST and axes.terms >= _FEWEST_TERMS:
             self.tried.add(key)
             found = self._expanded(node, frame, axes, steps + 1)
@@ -154,9 +152,9 @@ class _Sums:
         return found
 
     def _known(self, node: Node, frame: View, axes: Axes) -> Node | None:
-        """A statistic serves for any sum."""
+        """One that was taken with more care serves too."""
         key = node, frame.factors, axes
-        return self.known.get((*key, True)) or self.known.get((*key, self.is_statistic))
+        return next(filter(None, (self.known.get((*key, each)) for each in range(2, self.care - 1, -1))), None)
 
     def _expanded(self, node: Node, frame: View, axes: Axes, steps: int) -> Node | None:
         if constant := self._constant(node, frame, axes):
@@ -167,8 +165,7 @@ class _Sums:
         if self._is_owned(node, frame):
             is_at_hand = axes is self.batch and self._known(node, frame, self.example)
             return None if is_at_hand else self._sink(node, Action.SUM, axes)
-        may_round = self.is_gradient or not self.is_statistic
-        parts = self.affine.parts(node, frame) if may_round else None
+        parts = None if self.is_magnified else self.affine.parts(node, frame)
         # Terms that have one shift stay together, which takes fewer sums.
         if parts and parts.base not in node.inputs and self._constant(parts.shift, parts.shift_frame, self.example):
             return self._shifted(parts, frame, axes, total)
@@ -216,7 +213,7 @@ class _Sums:
 
     def _may_come_apart(self, node: Node, inputs: Sequence[tuple[Node, View]]) -> bool:
         shifts = (each for each, _ in inputs if each.turn == node.turn and (each.is_free or each.size < node.size))
-        return node.name == "add_any" or all(map(_is_mean, shifts))
+        return all(map(self.affine.has_sums_error, shifts))
 
     def _with_constant(
         self, node: Node, inputs: Sequence[tuple[Node, View]], axes: Axes
@@ -259,17 +256,6 @@ class _Sums:
 
     def _call(self, function: Callable[..., Any], settings: Hashable, *inputs: Any) -> Node:
         return self.graph.add(totals.pending(self.place, function, settings, [each.atom for each in inputs]))[0]
-
-
-def _is_mean(node: Node) -> bool:
-    """Whether it is a sum over pixels, but for its shape, its type and a constant factor."""
-    while not node.is_total:
-        is_scaled = node.name in _PRODUCTS and not node.inputs[1].turn
-        is_copy = node.role in (Role.RENAMING, Role.BROADCAST) or node.is_float_cast or node.name in _ACROSS_DEVICES
-        if not (is_scaled or is_copy):
-            return False
-        node = node.inputs[0]
-    return True
 
 
 def _is_square(node: Node) -> bool:

@@ -16,7 +16,7 @@ from jaxconv.kernels.casts.launch import MOST_CASTS
 from jaxconv.ops import group
 from jaxconv.ops.casts import CASTS, one_by_one
 from jaxconv.ops.convolution import Options
-from jaxconv.ops.primitives import KINDS
+from jaxconv.ops.fused import kind_of
 
 _FEWEST = 4  # A call of ours costs the host as much as a few kernels of XLA's.
 _MOST_ELEMENTS = 2**23  # Of one call, which makes its results before they are all needed.
@@ -57,7 +57,7 @@ def _only_ours_read(value: Var, readers: Readers) -> bool:
             return bool(reader)
         if reader.primitive.name != "transpose" and renaming(reader):
             return _only_ours_read(reader.outvars[0], readers)
-        return reader.primitive in (group.GROUP, *KINDS)
+        return reader.primitive is group.GROUP or bool(kind_of(reader))
 
     return all(map(is_ours, readers[value]))
 

@@ -23,8 +23,7 @@ from jaxconv.fusion.schedule.expressions import Leaf
 from jaxconv.fusion.schedule.steps import Placed, Schedule
 from jaxconv.ops import group
 from jaxconv.ops.epilogue import merged, scaled
-from jaxconv.ops.fused import Fusion
-from jaxconv.ops.primitives import KINDS
+from jaxconv.ops.fused import Fusion, kind_of
 from jaxconv.ops.sweep import Sweeping
 from jaxconv.ops.widths import evaluated
 
@@ -186,10 +185,11 @@ def _as_written(
         assert node.equation
         if node.equation.primitive is lax.tanh_p:
             return _in_a_call(node.equation)
-        if node.equation.primitive not in KINDS:
+        if not kind_of(node.equation):
             return node.equation
-        operands = zip(node.equation.invars, atoms, inputs, strict=False)
-        return node.equation.replace(invars=[old if isinstance(each, Leaf) else new for old, new, each in operands])
+        pairs, later = [*zip(atoms, inputs, strict=True)], len(node.inputs) - 2
+        operands = zip(node.equation.invars, pairs[:2] + pairs[len(pairs) - later :], strict=True)
+        return node.equation.replace(invars=[old if isinstance(each, Leaf) else new for old, (new, each) in operands])
 
     body = Equations(inlines=False, merges=False)
     for node in sorted({node for node in replaced if node.atom not in given}, key=lambda node: node.index):

@@ -8,7 +8,7 @@ from jax.extend.core import JaxprEqn
 from jaxconv.fusion.jaxprs.atoms import type_of
 from jaxconv.ops.convolution import Options
 from jaxconv.ops.division import Division
-from jaxconv.ops.primitives import KINDS
+from jaxconv.ops.fused import kind_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,9 @@ class Space:
     def of_result(equation: JaxprEqn, turn: int) -> "Space":
         """The space of a pass's result."""
         own, aval = equation.params["convolution"], type_of(equation.outvars[0])
-        division = own.division.of_image(KINDS[equation.primitive].result)
+        kind = kind_of(equation)
+        assert kind
+        division = own.division.of_image(kind.result)
         return Space(aval, len(own.mapped), division, own.options, equation, turn)
 
     @property

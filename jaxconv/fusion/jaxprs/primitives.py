@@ -5,7 +5,7 @@ newer JAX cannot change a meaning unnoticed. A new pointwise primitive takes one
 `jaxconv/operations.py` unless those operations can express it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum, Flag, auto
 from math import inf
 from typing import Any, NamedTuple
@@ -228,3 +228,10 @@ def traits_in(equation: JaxprEqn) -> list[Trait]:
 
 def has_trait(equation: JaxprEqn, trait: Trait) -> bool:
     return any(trait in each for each in traits_in(equation))
+
+
+def sensitive_operands(equation: JaxprEqn) -> Sequence[Any]:
+    """Those whose last bits it can magnify without bound."""
+    if equation.primitive.name == "div":
+        return equation.invars[1:]
+    return equation.invars if has_trait(equation, Trait.SENSITIVE) and equation.params.get("y", -1) < 0 else ()

@@ -11,7 +11,7 @@ from jaxconv.fusion.indexing.spaces import Space
 from jaxconv.fusion.schedule.expressions import Expression, Leaf
 from jaxconv.fusion.schedule.sweeps import SweepExpression
 from jaxconv.ops.convolution import Convolution
-from jaxconv.ops.primitives import KINDS
+from jaxconv.ops.fused import kind_of
 from jaxconv.ops.sweep import Sweeping
 from jaxconv.problem import Pass, Problem
 from jaxconv.sweep import Sweep
@@ -31,8 +31,9 @@ class Call:
 
     @property
     def kind(self) -> Pass:
-        assert self.entry
-        return KINDS[self.entry.equation.primitive]
+        kind = self.entry and kind_of(self.entry.equation)
+        assert kind
+        return kind
 
     @property
     def space(self) -> Space:
@@ -60,7 +61,8 @@ class Call:
     @property
     def inputs(self) -> list[Leaf | Node]:
         """In the order of the custom call's operands. A prologue's image stands in for the pass's own."""
-        inputs: list[Leaf | Node] = [*(self.entry.inputs if self.entry else ()), *self.leaves]
+        own = self.entry.inputs if self.entry else ()
+        inputs: list[Leaf | Node] = [*own[:2], *self.leaves, *own[2:]]
         for index in sorted(self.prologues):
             inputs[index], *leaves = self.prologues[index].inputs
             inputs += leaves
@@ -73,7 +75,7 @@ class Call:
     @property
     def spent(self) -> tuple[int, ...]:
         """The indices of the operands whose memory a result may take."""
-        first = len(self.entry.inputs) if self.entry else 0
+        first = 2 if self.entry else 0
         return tuple(first + index for index in self.expression.spent) if self.expression else ()
 
     @property
@@ -86,7 +88,9 @@ class Call:
     @property
     def problem(self) -> Problem:
         assert self.entry
-        return self.convolution.problem(self.kind, [each.aval for each in self.entry.inputs], self.result.aval.dtype)
+        return self.convolution.problem(
+            self.kind, [each.aval for each in self.entry.inputs[:2]], self.result.aval.dtype
+        )
 
     @property
     def sweeping(self) -> Sweeping:

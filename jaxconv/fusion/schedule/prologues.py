@@ -79,6 +79,7 @@ def _uses_by_passes(
 def _check_operand(call: Call, index: int, prologue: SweepExpression) -> None:
     assert call.entry
     convolution, operand = call.entry.equation.params["convolution"], call.entry.inputs[index]
+    require(not convolution.pieces, "pieces take no prologue")
     require(call.kind.operands[index] != "w", "it is no image")
     require(not convolution.fills, "the strips of a padding mode take no prologue")
     slabs = zip(convolution.division.pixels, convolution.axes, strict=False)

@@ -12,7 +12,7 @@ from jaxconv.fusion.assign.guards import guarded
 from jaxconv.fusion.assign.statistics import computed_once
 from jaxconv.fusion.jaxprs.primitives import Trait, has_trait, is_pure, is_widening, row_of
 from jaxconv.fusion.schedule.cut import BARRED, cheapest_cut
-from jaxconv.ops.primitives import KINDS
+from jaxconv.ops.fused import kind_of
 
 _COMPUTED = (Role.POINTWISE, Role.RENAMING, Role.BROADCAST)
 
@@ -118,7 +118,7 @@ class Storage:
             if node in self.movable:
                 self.stored.add(node)
                 self.whole_readers[node].append(reader)
-                if reader and reader.equation.primitive not in KINDS:
+                if reader and not kind_of(reader.equation):
                     self.exposed.add(node)
 
 

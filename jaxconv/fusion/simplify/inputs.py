@@ -9,16 +9,19 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxconv.costs import Costs
 from jaxconv.fusion.assign.graph import is_regular_pass
-from jaxconv.fusion.indexing.copies import Copies, Copy, Link
+from jaxconv.fusion.indexing.copies import Copy
+from jaxconv.fusion.indexing.maps import Link, Map, Maps
 from jaxconv.fusion.indexing.views import IrregularError
 from jaxconv.fusion.jaxprs.atoms import is_viewable, shape_of, type_of, variables
 from jaxconv.fusion.jaxprs.equations import Equations, Program, readers_of, retyped
 from jaxconv.fusion.jaxprs.notes import noted
 from jaxconv.fusion.jaxprs.primitives import Kind, Trait, name_of, row_of
 from jaxconv.fusion.jaxprs.splicing import inlined
+from jaxconv.fusion.simplify.accumulation import with_one_accumulator
 from jaxconv.fusion.simplify.pieces import in_pieces, with_sums_in_pieces
 from jaxconv.fusion.simplify.upsampling import Upsampled
 from jaxconv.internals import placement
+from jaxconv.ops.fills import Fill
 from jaxconv.ops.primitives import KINDS
 from jaxconv.plan import UnservedError
 from jaxconv.problem import Pass
@@ -47,7 +50,7 @@ def with_inputs(program: Program, costs: Costs) -> Program:
         if not (found := _without_copies(program, costs, refusals) or in_pieces(program, costs, refusals)):
             break
         program = found
-    equations, results = with_sums_in_pieces(program)
+    equations, results = with_one_accumulator(with_sums_in_pieces(program), costs)
     notes = (refusals.get(each.outvars[0], "") if each.outvars else "" for each in equations)
     return Program([*map(noted, equations, notes)], results)
 
@@ -82,14 +85,16 @@ class _Finder:
     ) -> None:
         self.makers = {variable: equation for equation in equations for variable in equation.outvars}
         self.readers, self.costs, self.refusals = readers_of(equations, results), costs, refusals
-        self.copies = Copies(equations, self.makers, self.readers)
+        self.maps = Maps(equations, self.makers, self.readers)
 
     def rewrite(self, equation: JaxprEqn) -> _Rewrite | None:
-        if not is_regular_pass(equation):
+        if equation.primitive not in KINDS or not is_regular_pass(equation):
             return None
         is_result = KINDS[equation.primitive] is Pass.BACKWARD_DATA
         x = (equation.outvars if is_result else equation.invars)[0]
-        chain = [*self._chain(Link(x, Copy.of(shape_of(x), equation.params["convolution"])), is_result=is_result)]
+        chain = [
+            *self._chain(Link(x, Map.of(shape_of(x), len(equation.params["convolution"].axes))), is_result=is_result)
+        ]
         for found in self._upsampled(equation, chain):
             try:
                 found.layer.check_pays(equation, self.costs)
@@ -105,16 +110,14 @@ class _Finder:
         self.refusals |= {each: self.refusals.get(each, reason) for each in values}
 
     def _chain(self, link: Link, *, is_result: bool) -> Iterator[Link]:
-        """Ever smaller values for the pass's x, for as long as they are copies, or sums that nothing else reads."""
+        """The values that the pass's x is a copy of, or the sums of it that nothing else reads."""
         with suppress(IrregularError):
             while is_viewable(link.value):
                 yield link
                 if not (equation := self._next(link.value, is_result=is_result)):
                     return
-                copy = link.copy
-                link = (
-                    self.copies.after(copy, equation, link.value) if is_result else self.copies.before(copy, equation)
-                )
+                known = link.map
+                link = self.maps.after(known, equation, link.value) if is_result else self.maps.before(known, equation)
 
     def _next(self, value: Var, *, is_result: bool) -> JaxprEqn | None:
         equation, *others = (self.readers[value] or [None]) if is_result else [self.makers.get(value)]
@@ -127,9 +130,13 @@ class _Finder:
     def _upsampled(self, equation: JaxprEqn, chain: Sequence[Link]) -> Iterator[_Rewrite]:
         """The smallest x first. Filled padding is taken whole or not at all, as any part of it costs XLA a copy."""
         kind, convolution = KINDS[equation.primitive], equation.params["convolution"]
-        for index, (value, copy, is_renaming, _) in reversed([*enumerate(chain)][1:]):
-            later = [each.copy for each in chain[index:] if each.copy.factors == copy.factors]
-            if is_renaming or chain[0].copy.fills != copy.fills != later[-1].fills:
+        copies, own_fills = dict[int, Copy](), convolution.fills or (Fill(),) * len(convolution.axes)
+        for index, link in reversed([*enumerate(chain)][1:]):
+            with suppress(IrregularError):
+                copies |= {} if link.is_renaming else {index: Copy.of(link.map, convolution)}
+        for index, copy in copies.items():
+            furthest, value = next(each for each in copies.values() if each.factors == copy.factors), chain[index].value
+            if own_fills != copy.fills != furthest.fills:
                 continue
             first, result, skipped = value, equation.outvars[0], []
             if kind is Pass.BACKWARD_DATA:

@@ -55,7 +55,12 @@ def with_plain_layers(program: Program, *, is_differentiated: bool) -> Program:
 
 def _as_pass(equation: JaxprEqn) -> JaxprEqn:
     primitive = PRIMITIVES[equation.params["kind"]]
-    return equation.replace(primitive=primitive, invars=equation.invars[:2], outvars=equation.outvars[:1])
+    return equation.replace(
+        params=equation.params | {"convolution": equation.params["convolution"].unfused},
+        primitive=primitive,
+        invars=equation.invars[:2],
+        outvars=equation.outvars[:1],
+    )
 
 
 def plain_layer(settings: tuple[Fusion, Sequence[Any]], *operands: jax.Array) -> list[jax.Array]:

@@ -1,13 +1,15 @@
 """Writes a region once for each of its pieces, so that its channels are never concatenated or split in memory.
 
 A pass gets a slice of its filter for each piece. If the pieces are its operand, its results are added, which an
-epilogue does. They may cancel, so they stay in float32 until then. If the pieces are its result, each can have an
-epilogue of its own.
+epilogue does unless accumulation.py joins them. They may cancel, so they stay in float32 until then. If the pieces are
+its result, each can have an epilogue of its own.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 import jax
@@ -15,7 +17,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from jaxconv import planner
 from jaxconv.costs import Costs, Decision
+from jaxconv.epilogue import Builder, Varies
 from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.views import View
 from jaxconv.fusion.jaxprs.any_shape import Resized, can_resize
@@ -24,14 +28,11 @@ from jaxconv.fusion.jaxprs.equations import Equations, Program
 from jaxconv.fusion.jaxprs.primitives import name_of
 from jaxconv.fusion.jaxprs.splicing import inlined, typed_like
 from jaxconv.fusion.simplify.regions import Region, Regions
-from jaxconv.layer import Layer, layer_epilogue
 from jaxconv.ops.convolution import Convolution
 from jaxconv.ops.epilogue import wide
 from jaxconv.ops.primitives import KINDS, bind
 from jaxconv.plan import UnservedError, require
-from jaxconv.problem import Pass
-
-_MOST_PIECES = 8
+from jaxconv.problem import MOST_PIECES, Pass, Problem
 
 Pieces = tuple[tuple[int, int], ...]
 
@@ -81,24 +82,50 @@ def _is_resizable(region: Region) -> bool:
 def _check_pays(region: Region, costs: Costs) -> None:
     """A joint costs XLA a copy. In a norm it costs at most a write, beside the work that waits for the norm's sums."""
     pieces, makers = region.pieces, region.program.makers
-    require(
-        len(pieces) <= _MOST_PIECES, f"it has {len(pieces)} pieces, and at most {_MOST_PIECES} get their own passes"
-    )
+    require(len(pieces) <= MOST_PIECES, f"it has {len(pieces)} pieces, and at most {MOST_PIECES} get their own passes")
     moves = {each: (each in region.frames) if region.has_statistics else 2 for each in region.joints}
     moved = sum(moves[each] * bytes_of(part.value) for each, parts in region.joints.items() for part in parts)
     whole_us, pieces_us = costs.copy_us(moved), costs.launches_us((len(pieces) - 1) * len(region.sums))
+    widths = tuple(end - start for start, end in pieces)
     for result, tensor in region.passes.items():
         equation, dtype = makers[result], type_of(result).dtype
         kind = KINDS[equation.primitive]
         whole = equation.params["convolution"].problem(kind, [*map(type_of, equation.invars)], dtype)
-        adds = kind is not Pass.BACKWARD_WEIGHT and tensor != kind.result
         whole_us += costs.call_us(whole)
-        for start, end in pieces:
-            width: dict[str, Any] = {"channels" if tensor == "x" else "features": end - start}
-            stored = dtype.name if end == pieces[-1][1] else whole.sum_dtype
-            added = layer_epilogue(Layer(residual=whole.sum_dtype if start else None), stored) if adds else None
-            pieces_us += costs.call_us(replace(whole, epilogue=added, **width))
+        if kind is Pass.BACKWARD_WEIGHT or tensor == kind.result:
+            pieces_us += sum(costs.call_us(_with_width(whole, tensor, each)) for each in widths)
+        else:
+            least_us = added_up_us(whole, widths, costs)
+            with suppress(UnservedError):
+                least_us = min(least_us, joined_us(whole, equation.params["convolution"], widths, costs))
+            pieces_us += least_us
     costs.check_pays(Decision.PIECES, pieces_us, whole_us)
+
+
+def added_up_us(problem: Problem, widths: Sequence[int], costs: Costs) -> float:
+    """The time of a pass for each piece of the first operand, each of which adds the result of the one before."""
+
+    def piece_us(index: int, width: int) -> float:
+        builder = Builder()
+        total = builder.sum + builder.operand(problem.sum_dtype, Varies.ALL) if index else builder.sum
+        builder.store(total, problem.out_dtype if index == len(widths) - 1 else problem.sum_dtype)
+        return costs.call_us(replace(_with_width(problem, problem.kind.operands[0], width), epilogue=builder.build()))
+
+    return sum(starmap(piece_us, enumerate(widths)))
+
+
+def joined_us(problem: Problem, convolution: Convolution, widths: tuple[int, ...], costs: Costs) -> float:
+    """The time of one pass that reads them in turn. Raises UnservedError if none can."""
+    is_whole = not convolution.fills and convolution.division.cuts == 1
+    require(is_whole and Decision.ACCUMULATOR not in costs.never, "strips and shards take no pieces")
+    joined = replace(_with_width(problem, problem.kind.operands[0], sum(widths)), pieces=widths)
+    if not convolution.options.strict:
+        planner.check_worthwhile(joined, costs.gpu)
+    return costs.call_us(joined)
+
+
+def _with_width(problem: Problem, tensor: str, width: int) -> Problem:
+    return replace(problem, channels=width) if tensor == "x" else replace(problem, features=width)
 
 
 class _Writer:

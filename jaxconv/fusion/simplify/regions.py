@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxconv.fusion.assign.graph import is_regular_pass
-from jaxconv.fusion.assign.statistics import fed_back
+from jaxconv.fusion.assign.statistics import Reach, fed_back
 from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.views import Factor, IrregularError, View
 from jaxconv.fusion.jaxprs.atoms import is_viewable, shape_of, type_of, variables
@@ -54,7 +54,7 @@ class Regions:
         wholes: list[Any] = [each.outvars[0] for each in self.equations if name_of(each) in _JOINING]
         wholes += [each.invars[0] for each in self.equations if name_of(each) in _SPLITTING]
         sizes, seen = {type_of(each).size for each in wholes if is_viewable(each)}, set[Var]()
-        for equation in filter(is_regular_pass, self.equations):
+        for equation in (each for each in self.equations if each.primitive in KINDS and is_regular_pass(each)):
             for image in (value for tensor, value in tensors_of(equation).items() if tensor != "w"):
                 if image not in seen and type_of(image).size in sizes and not self.is_free(image):
                     region = Region(self, equation, image)
@@ -62,7 +62,7 @@ class Regions:
                     yield from [region] * bool(region.joints)
 
     @cached_property
-    def reach(self) -> dict[Var, int]:
+    def reach(self) -> dict[Var, Reach]:
         return fed_back(self.equations)
 
     def is_free(self, value: Any, depth: int = 0) -> bool:
@@ -120,7 +120,7 @@ class Region:
 
     @property
     def has_statistics(self) -> bool:
-        return any(self.program.reach.get(each, 0) >= prod(self.shape) for each in self.sums)
+        return any(self.program.reach[each].size >= prod(self.shape) for each in self.sums)
 
     def statistics(self) -> Iterator["Region"]:
         """For each concatenation, the part of the region that only takes sums of it. The whole is made all the same."""

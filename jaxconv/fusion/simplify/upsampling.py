@@ -56,11 +56,7 @@ class Upsampled:
     @property
     def padded(self) -> Convolution:
         """The layer with the padding as its own."""
-        axes = (
-            replace(axis, size=axis.size - low - high, low=axis.low + low, high=axis.high + high)
-            for axis, (low, high) in zip(self.convolution.axes, self.copy.padding, strict=True)
-        )
-        return replace(self.convolution, axes=tuple(axes), fills=self.copy.fills * any(self.copy.fills))
+        return replace(self.convolution, axes=self.copy.axes, fills=self.copy.fills * any(self.copy.fills))
 
     @property
     def small_fills(self) -> tuple[Fill, ...]:
@@ -91,14 +87,20 @@ class Upsampled:
     def check_pays(self, equation: JaxprEqn, costs: Costs) -> None:
         """It prices the forward pass, so all passes of a layer get the same answer and none needs the large x."""
         own = self.convolution.problem(self.kind, [*map(type_of, equation.invars)], self.out.dtype)
+        old = replace(own, kind=Pass.FORWARD, out_dtype=own.dtype)
+        copy_us = costs.copy_us(old.instances * old.elements("x") * ITEMSIZE[old.dtype])
         if not self.is_upsampled:
             if self.padded.fills:
                 check_strips_pay(replace(own, axes=self.padded.axes), self.padded, costs)
+            # The fastest kernels take padding only up to some width.
+            elif any(max(abs(axis.low), abs(axis.high)) > axis.reach for axis in self.padded.axes):
+                ours_us = costs.call_us(replace(old, axes=self.padded.axes))
+                costs.check_pays(Decision.PADDING, ours_us, costs.call_us(old) + 2 * copy_us)
             return
         for axis, factor in zip(self.convolution.axes, self.copy.factors, strict=True):
             require(axis.stride == 1, "the layer after the upsampling has a stride")
             require(not 1 < factor < min(axis.dilation, axis.reach), "the layer's dilation exceeds the upsampling")
-        old = replace(own, kind=Pass.FORWARD, axes=self.padded.axes, out_dtype=own.dtype)
+        old = replace(old, axes=self.padded.axes)
         try:
             axes = self.transposed.axes
         except IrregularError:
@@ -107,7 +109,6 @@ class Upsampled:
         # XLA reads the wide filter, and writes the sums transposed. The weight gradient goes the other way.
         taps_bytes = old.elements("w") * ITEMSIZE[old.sum_dtype] + new.elements("w") * ITEMSIZE[old.dtype]
         taps_us = costs.copy_us(old.instances * taps_bytes)
-        copy_us = costs.copy_us(old.instances * old.elements("x") * ITEMSIZE[old.dtype])
         costs.check_pays(Decision.UPSAMPLING, costs.call_us(new) + taps_us, costs.call_us(old) + copy_us)
 
     def run(self, first: jax.Array, second: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """The configs of the two Hopper kernels. Their headers describe the members."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from math import prod
 
 from jaxconv.kernels.epilogue import EpilogueConfig, epilogue_config
@@ -10,8 +11,6 @@ from jaxconv.kernels.prologue import OperandsConfig, operands_config
 from jaxconv.kernels.source import Config
 from jaxconv.kernels.tma.layout import Layout, PrologueSlabs, Slab, is_dense, is_flat, swaps_filter
 from jaxconv.problem import ITEMSIZE
-
-_L2_BYTES_AN_SM = 190e3  # Half of an H100's, as each of its two partitions keeps a copy of what its SMs read.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +85,8 @@ class ConvolveConfig(Config):
     taps_first: bool
     round_tiles: int
     rotation: int
+    pieces: int
+    piece_starts: tuple[int, ...]
 
 
 def weight_config(layout: Layout) -> WeightConfig:
@@ -101,12 +102,15 @@ def convolve_config(layout: Layout) -> ConvolveConfig:
     has_few_steps = fewest_taps // layout.tiling.shifts * layout.chunks < layout.splits
     # Tiles are dealt out `stride` apart, which by itself moves a block on by stride / filters phases a round.
     stride = layout.clusters if layout.keeps_filter else layout.slots
+    starts = (0, *accumulate(gemm.problem.pieces[:-1]))
     return ConvolveConfig(
         pipeline=_pipeline_config(layout, may_be_empty=skips_padding or has_gaps or has_few_steps),
         skips_padding=skips_padding,
         taps_first=_outgrows_l2(layout),
         round_tiles=ceil_div(stride, layout.filters * gemm.phases),
         rotation=(1 - stride // layout.filters) % gemm.phases,
+        pieces=len(starts),
+        piece_starts=starts,
     )
 
 
@@ -165,4 +169,5 @@ def _outgrows_l2(layout: Layout) -> bool:
     sharers = layout.column_tiles * layout.tiling.cluster_columns * gemm.phases
     rows = min(layout.gpu.sms * warpgroups.tile_rows / sharers, problem.instances * problem.groups * gemm.positions)
     is_read_again = layout.steps > layout.chunks > 1
-    return is_read_again and rows * gemm.source_channels * ITEMSIZE[problem.dtype] > layout.gpu.sms * _L2_BYTES_AN_SM
+    # Each of L2's two partitions keeps a copy of what its SMs read.
+    return is_read_again and rows * gemm.source_channels * ITEMSIZE[problem.dtype] > layout.gpu.l2_bytes / 2

@@ -6,6 +6,9 @@
 //
 // Steps take all chunks of channels of a tap in a row or, with C::taps_first, all taps of a chunk.
 //
+// The source may be C::pieces arrays, which start at the channels C::piece_starts. No chunk spans two of them. The
+// maps of all but the first end the list.
+//
 // With a halo, a step takes several taps of the last axis. Its source slab is longer by their reach, and each tap reads
 // it from a later row. For that, positions along the last axis include the padding, and those outputs are dropped.
 //
@@ -20,7 +23,8 @@ namespace jaxconv {
 template <class C>
 concept ConvolveConfig = PipelineConfig<C> && requires {
   are<bool>(C::skips_padding, C::taps_first);
-  are_counts(C::round_tiles, C::rotation);
+  are_counts(C::round_tiles, C::rotation, C::pieces);
+  are<const int*>(C::piece_starts);
 };
 
 template <class C>
@@ -137,10 +141,15 @@ struct ConvolveTile {
       constexpr int lower = C::lower[a], distance = C::walks[a].tap_distance;
       offsets[last - a] = window.axes[a].start - lower + first_tap(a) * distance;
     });
+    int channel = chunk * C::depth, later_map = 0;
+    unroll<C::pieces - 1>([&](auto p) {
+      constexpr int start = C::piece_starts[p + 1];
+      if (chunk * C::depth >= start) channel = chunk * C::depth - start, later_map = C::map_count - C::pieces + p + 1;
+    });
     for_images<C, row_map, source>(0, [&](u32 start, int map) {
       for_own_boxes<C, source>(stage + start, peer, [&](u32 to, int, int first, int element) {
         load_pixels<C, Image::source, C::flat_source, source.multicast()>(
-            to, arguments.maps[map], barrier, {chunk * C::depth + element, group, row + first, instance}, offsets);
+            to, arguments.maps[map + later_map], barrier, {channel + element, group, row + first, instance}, offsets);
       });
     });
     if constexpr (C::resident_bytes == 0) {

@@ -220,7 +220,8 @@ def _step_cycles(layout: Layout) -> float:
         return _BOX_ROW + _CROSSING_ROW * _crossing(pitch, min(128, layout.raw_scale * slab.row_bytes))
 
     ragged = (gemm.source_channels % tiling.width > 0) / layout.chunks
-    loads = box_rows(layout.row_slab) * (row_cycles(layout.row_slab, gemm.source_channels) + _RAGGED_ROW * ragged)
+    pitch = min(gemm.problem.pieces, default=gemm.source_channels)
+    loads = box_rows(layout.row_slab) * (row_cycles(layout.row_slab, pitch) + _RAGGED_ROW * ragged)
     loads = loads * (1 + layout.loads[0].further_images)
     inner = gemm.source_channels if layout.column_slab.k_major else gemm.columns
     column_slabs = layout.column_slabs + layout.loads[1].further_images

@@ -77,6 +77,7 @@ def family(
         offered=4,
         takes_prologues=True,
         takes_int8=True,
+        takes_pieces=True,
         fusion_fields=("operand_stages", "flushes", "prologue_warpgroups"),
     )
 
@@ -100,6 +101,8 @@ def _legal_widths(gemm: Gemm) -> list[int]:
         # Past its group's end an im2col load reads the next group, whose NaN would survive the filter's zeros.
         widths = [width for width in widths if gemm.source_channels % width == 0]
         require(widths, "the channels of a group must come in multiples of 32 bytes")
+    widths = [width for width in widths if not any(piece % width for piece in gemm.problem.pieces[:-1])]
+    require(widths, "the channels of a piece must come in multiples of 32 bytes")
     return widths
 
 

@@ -244,7 +244,12 @@ class Layout:
 
     @property
     def map_count(self) -> int:
-        return 2 + len(self.fetched) + (0 if self.scatters else len(self.staged)) + len(self.further_slabs)
+        return 2 + len(self.fetched) + (0 if self.scatters else len(self.staged)) + self._image_maps
+
+    @property
+    def _image_maps(self) -> int:
+        """Those of prologues' images, or of the later pieces. They end the list."""
+        return len(self.further_slabs) + len(self.gemm.problem.pieces[1:])
 
     @property
     def prologues(self) -> tuple[PrologueSlabs, ...]:
@@ -288,7 +293,8 @@ class Layout:
         self.fetchable = [i for i, each in operands if each.varies is Varies.ALL and self._suits_tma(each.dtype)]
         if self.fetchable and (self.parts > 1 or (self.scatters and not has_addressable_target(self.gemm))):
             self.fetchable = []
-        del self.staged[_MOST_STAGED:], self.fetchable[MAX_MAPS - 2 - len(self.staged) - len(self.further_slabs) :]
+        room = MAX_MAPS - 2 - self._image_maps
+        del self.staged[min(room, _MOST_STAGED) :], self.fetchable[room - len(self.staged) :]
 
     def _divide_shared_memory(self) -> None:
         warpgroups = self.tiling.warpgroups

@@ -63,10 +63,15 @@ def check_addressable(gemm: Gemm, gpu: Gpu) -> None:
 
 
 def tensor_maps(layout: Layout) -> tuple[TensorMap, ...]:
-    """Those of the two operands, the epilogue's fetched ones, the stores unless they scatter, and prologues' images."""
+    """Those of the two operands, the epilogue's fetched ones, the stores unless they scatter, and further images."""
     gemm, problem, epilogue = layout.gemm, layout.gemm.problem, layout.epilogue
     source_box, second_box = _slab_box(layout, 0), _slab_box(layout, 1)
-    source = _image(gemm, Buffer.FIRST, source_box, gemm.source_channels, is_flat(gemm), gemm.walks)
+    widths = problem.pieces or [gemm.source_channels]
+    buffers = [Buffer.FIRST, *map(operand_buffer, range(len(problem.further), problem.further_count))]
+    source, *pieces = (
+        _image(gemm, buffer, source_box, width, is_flat(gemm), gemm.walks)
+        for buffer, width in zip(buffers, widths, strict=True)
+    )
     if gemm.is_weight:
         second = _target(gemm, Buffer.SECOND, second_box)
         rows, box_rows = [problem.channels, problem.taps], min(layout.tiling.width, layout.subtile_rows)
@@ -85,7 +90,7 @@ def tensor_maps(layout: Layout) -> tuple[TensorMap, ...]:
         for i in ([] if layout.scatters else layout.staged)
     ]
     images = [replace(own, buffer=each) for i, own in enumerate((source, second)) for each in image_buffers(problem, i)]
-    return source, second, *fetched, *stored, *images
+    return source, second, *fetched, *stored, *images, *pieces
 
 
 def _corners(walk: Walk) -> tuple[int, int]:
