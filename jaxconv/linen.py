@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 
 from jaxconv.api import layers
-from jaxconv.ops.layer import Addends
+from jaxconv.api.formulas import Addends
 
 __all__ = ["Conv", "ConvBatchNorm", "ConvTranspose"]
 

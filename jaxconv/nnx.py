@@ -7,7 +7,7 @@ from flax import nnx
 from jax import lax
 
 from jaxconv.api import layers
-from jaxconv.ops.layer import Addends
+from jaxconv.api.formulas import Addends
 
 __all__ = ["Conv", "ConvBatchNorm", "ConvTranspose"]
 

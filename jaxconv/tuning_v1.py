@@ -4,22 +4,59 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from enum import StrEnum
+from math import pi, sqrt
 from typing import Any
 
 from jaxconv import planner
+from jaxconv.epilogue import Action, Builder, Epilogue, Varies
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.tma import family as tma
 from jaxconv.kernels.tma.layout import Layout
-from jaxconv.layer import Layer, layer_epilogue
 from jaxconv.plan import Plan, UnservedError
 from jaxconv.problem import FLOATS, ITEMSIZE, Axis, Pass, Problem
 
 _HOPPER = ("im2col", "halo")
 
 
+class Activation(StrEnum):
+    IDENTITY = "identity"
+    RELU = "relu"
+    LEAKY_RELU = "leaky_relu"
+    GELU = "gelu"
+    SILU = "silu"
+
+
 @dataclass(frozen=True)
-class Flags(Layer):
+class Flags:
+    """`bias` and `residual` are types. With `keeps_sum` the activation's argument is a further result."""
+
+    bias: str | None = None
+    residual: str | None = None
+    activation: Activation = Activation.IDENTITY
+    keeps_sum: bool = False
+    statistics: bool = False
     pixels: int = 1
+
+    def epilogue(self, out_dtype: str) -> Epilogue | None:
+        if replace(self, pixels=1) == Flags():
+            return None
+        builder = Builder()
+        z, apply = builder.sum, builder.apply
+        for dtype, varies in ((self.bias, Varies.CHANNEL), (self.residual, Varies.ALL)):
+            z = z + builder.operand(dtype, varies) if dtype else z
+        activated = {
+            "relu": lambda: apply("maximum", z, 0),
+            "leaky_relu": lambda: apply("select", apply("less", z, 0), z * 0.01, apply("abs", z)),
+            "gelu": lambda: z * apply("logistic", z * (z * z * (sqrt(8 / pi) * 0.044715) + sqrt(8 / pi))),
+            "silu": lambda: z * apply("logistic", z),
+        }
+        stored = builder.store(activated.get(self.activation, lambda: z)(), out_dtype)
+        if self.keeps_sum:
+            builder.store(z, out_dtype)
+        if self.statistics:
+            builder.reduce(Action.MOMENTS, stored)
+        return builder.build()
 
 
 @dataclass(frozen=True)
@@ -55,8 +92,7 @@ class File:
 
 def problems(old: OldChoice) -> Iterator[Problem]:
     """In version 1 a float32 weight gradient also stood for one shard's part of a 16-bit one."""
-    layer = Layer(**{name: value for name, value in vars(old.problem.epilogue).items() if name != "pixels"})
-    epilogue = layer_epilogue(layer, old.problem.out_dtype) if old.problem.out_dtype in FLOATS else None
+    epilogue = old.problem.epilogue.epilogue(old.problem.out_dtype) if old.problem.out_dtype in FLOATS else None
     problem = replace(Problem(**vars(old.problem)), epilogue=epilogue)
     yield problem
     if problem.kind is Pass.BACKWARD_WEIGHT and problem.out_dtype == "float32" and ITEMSIZE.get(problem.dtype) == 2:

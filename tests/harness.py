@@ -13,6 +13,8 @@ from jax.interpreters import mlir
 import jaxconv
 from jaxconv import planner
 from jaxconv.api import options
+from jaxconv.fusion.layers import alone
+from jaxconv.fusion.layers.primitive import LAYER
 from jaxconv.gpu import TARGETS
 from jaxconv.kernels.epilogue import sink_buffer
 from jaxconv.kernels.source import kernel_source
@@ -99,6 +101,10 @@ def _lower_picks_on_cpu():
     def swept(ctx, *values, sweeping):
         return sweep.lower(ctx, *values, sweeping=sweeping, on_cuda=sweeping.options.choose_sweep is not sweep_plan)
 
+    def fused(ctx, *values, layer, jaxpr):
+        return alone.lower(ctx, *values, layer=layer, jaxpr=jaxpr, on_cuda=layer.options.choose is not planner.cheapest)
+
+    mlir.register_lowering(LAYER, fused, "cpu")
     mlir.register_lowering(sweep.SWEEP, swept, "cpu")
     mlir.register_lowering(casts.CASTS, cast, "cpu")
     lowering.register_lowering(FUSED, runner, "cpu")

@@ -101,7 +101,7 @@ def test_the_bias_and_a_known_function_are_fused(name):
     variables = layer.init(KEY, x)
     (row,) = jaxconv.explain(layer.apply, variables, x)
     assert row.layer.startswith("bfloat16")
-    assert row.layer.endswith("+bias +relu")
+    assert row.layer.endswith("+add +relu")
     assert len(calls(lowered(layer.apply, variables, x))) == 1
 
 

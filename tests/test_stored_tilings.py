@@ -60,12 +60,17 @@ def test_version_1_migrates_with_no_choice_lost(sample, tmp_path):
     assert jaxconv.Tuning.load(tmp_path / "again.json") == migrated
 
 
+def has_bias_and_relu(problem):
+    operations = [node.operation for node in problem.finish.nodes if node.inputs]
+    return operations == ["add", "maximum"] and problem.finish.operands[0].varies == "channel"
+
+
 def test_a_migrated_choice_reaches_its_fused_layer(sample):
     migrated = jaxconv.Tuning.load(sample(1))
     choice = next(
         each
         for each in migrated._choices
-        if each.family == "simt" and each.problem.finish.label == "+bias +relu" and len(each.problem.axes) == 2
+        if each.family == "simt" and has_bias_and_relu(each.problem) and len(each.problem.axes) == 2
     )
     problem, axes = choice.problem, choice.problem.axes
     x, w = (jax.ShapeDtypeStruct(problem.shape(tensor), problem.dtype) for tensor in "xw")

@@ -15,11 +15,11 @@ import jaxconv
 from jaxconv import planner
 from jaxconv.api import autotune
 from jaxconv.gpu import H100
-from jaxconv.layer import Layer, layer_epilogue
 from jaxconv.plan import UnservedError
 from jaxconv.problem import Axis, Pass, Problem
 from jaxconv.runtime import timing
 from jaxconv.tuning import Choice, tuned
+from jaxconv.tuning_v1 import Flags
 from tests import harness
 from tests.epilogues import fused
 from tests.harness import Expectation, Pick, abstract_inputs, draw, layer, passes, running_on
@@ -132,7 +132,7 @@ def tuning_of(*choices):
 
 
 PLAIN = Problem(Pass.FORWARD, 1, 64, 1, 128, 128, (Axis(28, 3, low=1, high=1),) * 2, "bfloat16", "bfloat16")
-FUSED = replace(PLAIN, epilogue=layer_epilogue(Layer("float32", "bfloat16", statistics=True), "bfloat16"))
+FUSED = replace(PLAIN, epilogue=Flags("float32", "bfloat16", statistics=True).epilogue("bfloat16"))
 
 
 @pytest.mark.parametrize(("tuned_for", "used_for"), [(PLAIN, FUSED), (FUSED, PLAIN)])

@@ -16,6 +16,7 @@ from jaxconv.api.tracing import trace
 from jaxconv.fusion.fuser import Fuser
 from jaxconv.fusion.jaxprs.atoms import type_of
 from jaxconv.fusion.jaxprs.bodies import bodies
+from jaxconv.fusion.layers.alone import AsLowered
 from jaxconv.gpu import BYTES_PER_US, Gpu, floor_us
 from jaxconv.internals import lowered_jaxpr
 from jaxconv.ops import borders
@@ -39,7 +40,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     lists the large operations that stay with XLA.
     """
     with options.changed(target=device.target_gpu(options.current().target).architecture):
-        jaxpr, own = lowered_jaxpr(trace(fn, args, kwargs, naming_modules)), options.current()
+        jaxpr, own = AsLowered()(lowered_jaxpr(trace(fn, args, kwargs, naming_modules))), options.current()
         left = tuple(left_to_xla(_needed(jaxpr), own.fuse))
         # What is still on lax is read too, so that a gradient has its right name.
         jaxpr = Fuser(own if is_installed() else replace(own, tuning=None, choose=_left_on_lax))(jaxpr)

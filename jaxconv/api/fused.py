@@ -10,16 +10,18 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxconv.api import options
+from jaxconv.api.formulas import Addends, Ending, Outputs
 from jaxconv.api.fused_arguments import fills_of, float_array, parse_activation, trace_call
-from jaxconv.api.rewrite import convolve, is_mapped
+from jaxconv.api.rewrite import convolve
+from jaxconv.fusion.layers.primitive import as_layer
 from jaxconv.fusion.read.readings import RHS, Reading
-from jaxconv.layer import Layer
+from jaxconv.ops.convolution import Convolution, Options
 from jaxconv.ops.epilogue import wide
-from jaxconv.ops.layer import Addends, Outputs, bind_with_vjp, fusion_of, named, unfused
 from jaxconv.ops.limits import check_limits
 from jaxconv.ops.mesh import on_mesh
 from jaxconv.ops.policies import saveable
-from jaxconv.problem import FLOATS
+from jaxconv.ops.primitives import bind
+from jaxconv.problem import FLOATS, Pass
 
 Steps = int | Sequence[int]
 
@@ -44,7 +46,7 @@ def fused_conv(
 ) -> Any:
     """`activation(conv(x, w) + bias + residual)`, computed in the convolution's kernel and rounded once.
 
-    It is a `jax.custom_vjp`. A scalar or a single name stands for all spatial axes.
+    A scalar or a single name stands for all spatial axes.
 
     Args:
       x: `[batch, *sizes, channels]`, with 1 to 3 spatial axes.
@@ -70,7 +72,7 @@ def fused_conv(
     if not isinstance(return_stats, bool):
         raise TypeError(f"return_stats must be True or False, got {return_stats!r}")
     geometry = (stride, padding, dilation, input_dilation, groups)
-    result, _, statistics = fuse(
+    outputs = fuse(
         x,
         w,
         Addends(bias, residual),
@@ -82,7 +84,7 @@ def fused_conv(
         padding_mode=padding_mode,
         out_sharding=out_sharding,
     )
-    return (result, *jnp.unstack(statistics)) if return_stats else result
+    return tuple(outputs) if return_stats else outputs.result
 
 
 def fuse(
@@ -94,7 +96,6 @@ def fuse(
     out_dtype: Any,
     precision: Any,
     statistics: bool,
-    forward_mode: bool = False,
     padding_mode: Any = "zeros",
     out_sharding: Any = None,
 ) -> Outputs:
@@ -109,18 +110,17 @@ def fuse(
         _addend("bias", addends.bias, w.shape[-1:], "one value for each feature"),
         _addend("residual", addends.residual, call.out.shape, "the result's shape"),
     )
-    bias, residual = (None if addend is None else addend.dtype.name for addend in addends)
-    layer = Layer(bias=bias, residual=residual, activation=parse_activation(activation), statistics=statistics)
-    if layer == Layer():
-        return Outputs(convolve(x, w, call, forward_mode=forward_mode, fills=fills))
-
-    operands = jax.tree.leaves((x, w, addends))
+    ending, operands = (
+        Ending(parse_activation(activation), call.out.dtype, statistics),
+        jax.tree.leaves((x, w, addends)),
+    )
+    if not (ending.activation or statistics or operands[2:]):
+        return Outputs(convolve(x, w, call, forward_mode=True, fills=fills))
     if (reading := Reading.as_written(call, x, w, fills)).is_spread or 0 in (*x.shape, *w.shape, *call.out.shape):
-        sums = convolve(x, w, call.giving(wide(x.dtype, call.out.dtype)), forward_mode=forward_mode)
-        return named(layer, unfused(layer, call.out.dtype, sums, operands[2:]))
-    run = partial(_run, reading, layer, bare=forward_mode or is_mapped(*operands))
-    out_shardings = [call.out.sharding, *[call.out.sharding.update(spec=jax.P())] * statistics]
-    return named(layer, saveable(on_mesh(run, operands, out_shardings)))
+        sums = convolve(x, w, call.giving(wide(x.dtype, call.out.dtype)), forward_mode=True)
+        return Outputs(*ending.of(sums, operands[2:]))
+    out_shardings = [call.out.sharding, *[call.out.sharding.update(spec=jax.P())] * (2 * statistics)]
+    return Outputs(*saveable(on_mesh(partial(_run, reading, ending, options.current()), operands, out_shardings)))
 
 
 def _addend(name: str, value: Any, shape: tuple[int, ...], meaning: str) -> jax.Array | None:
@@ -130,9 +130,13 @@ def _addend(name: str, value: Any, shape: tuple[int, ...], meaning: str) -> jax.
     return array if array.dtype.name in FLOATS else array.astype(jnp.float32)
 
 
-def _run(
-    reading: Reading, layer: Layer, x: jax.Array, w: jax.Array, *addends: jax.Array, bare: bool
-) -> list[jax.Array]:
-    fusion = fusion_of(layer, reading.kind, reading.convolution(options.current()), reading.call.out.dtype)
-    w = reading.arranged(RHS, w)
-    return fusion.bind(x, w, *addends) if bare else bind_with_vjp(fusion, x, w, *addends)
+def _run(reading: Reading, ending: Ending, own: Options, x: jax.Array, w: jax.Array, *addends: Any) -> list[jax.Array]:
+    settings = reading.kind, reading.convolution(own), ending
+    return as_layer(_layer, settings, own, x, reading.arranged(RHS, w), *addends)
+
+
+def _layer(settings: tuple[Pass, Convolution, Ending], x: jax.Array, w: jax.Array, *addends: Any) -> list[jax.Array]:
+    kind, convolution, ending = settings
+    is_coarser = (x.dtype, ending.dtype) == ("bfloat16", "float16")  # A term's accuracy follows from its operands.
+    unfinished = convolution.unfinished(wide(x.dtype) if is_coarser else ending.dtype, x.dtype)
+    return ending.of(bind(kind, *unfinished, x, w), addends)

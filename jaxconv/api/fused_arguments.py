@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jaxconv.api.arguments import PADDING_NAMES, trace_lax
-from jaxconv.layer import Activation
+from jaxconv.api.formulas import NAMES
 from jaxconv.ops.call import Call
 from jaxconv.ops.fills import Fill
 
@@ -30,11 +30,10 @@ def float_array(name: str, value: Any, shape: tuple[int, ...] | None = None, mea
     return jnp.asarray(value)
 
 
-def parse_activation(activation: Any) -> Activation:
-    names = [each.value for each in Activation if each is not Activation.IDENTITY]
-    if activation is not None and not (isinstance(activation, str) and activation in names):
-        raise ValueError(f"activation must be None or one of {', '.join(map(repr, names))}, got {activation!r}")
-    return Activation(activation or Activation.IDENTITY)
+def parse_activation(activation: Any) -> str | None:
+    if activation is not None and not (isinstance(activation, str) and activation in NAMES):
+        raise ValueError(f"activation must be None or one of {', '.join(map(repr, NAMES))}, got {activation!r}")
+    return activation
 
 
 def parse_padding_mode(padding_mode: Any, rank: int) -> list[tuple[str, str]]:

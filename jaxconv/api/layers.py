@@ -9,15 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxconv.api import options
 from jaxconv.api.arguments import trace_lax
+from jaxconv.api.formulas import ACTIVATIONS, Addends, Outputs, normalised
 from jaxconv.api.functions import conv_general_dilated
 from jaxconv.api.fused import fuse
 from jaxconv.api.fused_arguments import parse_activation, per_axis
 from jaxconv.fusion.jaxprs.atoms import has_views
+from jaxconv.fusion.layers.primitive import as_layer
 from jaxconv.ops.epilogue import wide
-from jaxconv.ops.layer import ACTIVATIONS, Addends, Outputs
 from jaxconv.ops.mesh import on_mesh
-from jaxconv.ops.normalise import normalise
 
 ActivationLike = str | Callable[[jax.Array], jax.Array] | None
 
@@ -124,7 +125,7 @@ def conv_batch_norm(
         return outputs.result, mean, variance
 
     x, kernel, bias = promote(x, kernel, addends.bias)
-    y, _, (mean, variance) = conv(layer, x, kernel, Addends(bias), None, statistics=True)
+    y, mean, variance = conv(layer, x, kernel, Addends(bias), None, statistics=True)
     if norm.axis_name is not None:
         whole_mean = lax.pmean(mean, norm.axis_name)
         mean, variance = whole_mean, lax.pmean(variance + (mean - whole_mean) ** 2, norm.axis_name)
@@ -135,7 +136,9 @@ def conv_batch_norm(
     )
     name = _fusable(layer.activation)
     operands = jax.tree.leaves((y, *vectors, addends.residual))
-    result = on_mesh(partial(normalise, activation_function(name)), operands, jax.typeof(y).sharding)
+    (result,) = on_mesh(
+        partial(as_layer, normalised, parse_activation(name), options.current()), operands, [jax.typeof(y).sharding]
+    )
     return result if name else activation_function(layer.activation)(result), mean, variance
 
 
@@ -167,7 +170,6 @@ def _fused(
         out_dtype,
         layer.precision,
         statistics,
-        forward_mode=True,
         padding_mode=padding_mode,
         out_sharding=out_sharding,
     )

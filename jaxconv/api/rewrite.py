@@ -21,14 +21,14 @@ def convolve(
     lhs: jax.Array, rhs: jax.Array, call: Call, *, forward_mode: bool, fills: tuple[Fill, ...] = ()
 ) -> jax.Array:
     check_limits(lhs, rhs, call)
-    bare = forward_mode or is_mapped(lhs, rhs) or not jnp.issubdtype(lhs.dtype, jnp.inexact)
+    bare = forward_mode or _is_mapped(lhs, rhs) or not jnp.issubdtype(lhs.dtype, jnp.inexact)
     run = partial(
         Reading.as_written(call, lhs, rhs, fills).convolve, options.current(), bind if bare else bind_with_vjp
     )
     return saveable(on_mesh(run, (lhs, rhs), call.out.sharding))
 
 
-def is_mapped(*operands: Any) -> bool:
+def _is_mapped(*operands: Any) -> bool:
     """Under vmap, JAX would turn a custom_vjp's gradient of a shared filter into one for each element and a sum.
 
     The bare primitives run the same kernels, and fold that sum into the pass. Either way the values are right.

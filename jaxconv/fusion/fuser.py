@@ -20,15 +20,15 @@ from jaxconv.fusion.jaxprs.bodies import Walk, primitives_in
 from jaxconv.fusion.jaxprs.equations import Equations, Program
 from jaxconv.fusion.jaxprs.scopes import options_at
 from jaxconv.fusion.jaxprs.splicing import in_shard_map
+from jaxconv.fusion.layers.opening import with_layers_open
+from jaxconv.fusion.layers.primitive import LAYER
 from jaxconv.fusion.read.convolutions import with_passes
 from jaxconv.fusion.read.int8_sums import with_float_sums
 from jaxconv.fusion.schedule.turns import scheduled
 from jaxconv.fusion.simplify.inputs import with_inputs
-from jaxconv.fusion.simplify.own_layers import with_plain_layers
 from jaxconv.fusion.simplify.pooling import gathering
 from jaxconv.internals import is_transposed
 from jaxconv.ops.convolution import Options
-from jaxconv.ops.fused import FUSED
 from jaxconv.ops.group import GROUP
 from jaxconv.ops.policies import AsForLax, is_mark
 from jaxconv.ops.primitives import KINDS
@@ -43,7 +43,7 @@ class Fuser(Walk):
     `constants` are the variables whose values XLA will know as it compiles.
     """
 
-    wanted = frozenset(each.name for each in (lax.conv_general_dilated_p, FUSED, *KINDS))
+    wanted = frozenset(each.name for each in (lax.conv_general_dilated_p, *KINDS))
 
     options: Options
     fuses: bool = False
@@ -61,13 +61,18 @@ class Fuser(Walk):
         flat, dump = Equations(inlines=self.inlines), dumper(jaxpr)
         for equation in jaxpr.eqns:
             flat.add(equation)
-        equations, results = flat.program(jaxpr.outvars)
+        program = flat.program(jaxpr.outvars)
+        stacks = (each.source_info.name_stack for each in program.equations)
+        is_differentiated = self.gradient or any(map(is_transposed, stacks))
+        if self.fuses and self.inlines:
+            program = with_layers_open(program, is_differentiated=is_differentiated)
+        equations, results = program
         program = dump("flat", Program([self._within(each).with_bodies(each) for each in equations], results))
         fused = {each.outvars[0]: own for each in program.equations if (own := self._fusing(each))}
         program = dump("read", with_passes(with_float_sums(program, fused), self.options, self.gradient))
         if (options := next(iter(fused.values()), None)) and options.gpu:
             costs = options.costs(options.gpu)
-            program = dump("simplify", self._simplified(program, costs))
+            program = dump("simplify", _simplified(_without_marks(program) if is_differentiated else program, costs))
             if any(map(takes_epilogue, program.equations)):
                 graph = dump("assign", graph_of(program.equations))
                 schedule = dump("schedule", scheduled(graph, program.results, costs))
@@ -78,13 +83,6 @@ class Fuser(Walk):
         # JAX expands the high primitives of a jaxpr only if that says so, and a checkpoint's name can be one.
         is_high = jaxpr.is_high or "call_hi_primitive" in primitives_in(jaxpr.replace(eqns=equations))
         return jaxpr.replace(eqns=equations, outvars=results, is_high=is_high)
-
-    def _simplified(self, program: Program, costs: Costs) -> Program:
-        stacks = (each.source_info.name_stack for each in program.equations)
-        if is_differentiated := self.gradient or any(map(is_transposed, stacks)):
-            program = _without_marks(program)
-        equations, results = with_inputs(with_plain_layers(program, is_differentiated=is_differentiated), costs)
-        return Program([*map(gathering, equations)] if any(map(takes_epilogue, equations)) else equations, results)
 
     def _within(self, equation: JaxprEqn) -> "Fuser":
         """The one for the equation's bodies."""
@@ -102,7 +100,7 @@ class Fuser(Walk):
         return options if options.fuse and options.gpu else None
 
     def with_bodies(self, equation: JaxprEqn) -> JaxprEqn:
-        if equation.primitive is GROUP or self.wanted.isdisjoint(primitives_in(equation.params)):
+        if equation.primitive in (GROUP, LAYER) or self.wanted.isdisjoint(primitives_in(equation.params)):
             return equation
         rewrite = partial(super().with_bodies, equation)
         return in_shard_map(equation, rewrite) if equation.primitive.name == "shard_map" else rewrite()
@@ -114,6 +112,11 @@ class Fuser(Walk):
         if has_policy and lax.conv_general_dilated_p.name in primitives_in(parameters):
             rewritten["policy"] = AsForLax(rewritten["policy"])
         return rewritten
+
+
+def _simplified(program: Program, costs: Costs) -> Program:
+    equations, results = with_inputs(program, costs)
+    return Program([*map(gathering, equations)] if any(map(takes_epilogue, equations)) else equations, results)
 
 
 def _without_marks(program: Program) -> Program:

@@ -45,7 +45,8 @@ def call_plan(
     if plan.swapped_shape:
         second = swap_filter(second.reshape(*leading, *plan.swapped_shape), inner.groups)
 
-    expected = [Contents(dtype, prod(shape)) for shape, dtype in inner.operands]
+    given = (*inner.operands[:2], *problem.operands[2:] * route.keeps_epilogue)
+    expected = [Contents(dtype, prod(own)) for own, dtype in given]
     if second.dtype == "uint32":
         expected[1] = Contents("uint32", expected[1].elements // 2)
     workspace = (*leading, plan.workspace_bytes)

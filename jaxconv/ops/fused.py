@@ -29,31 +29,12 @@ FUSED.multiple_results = True
 
 
 @dataclass(frozen=True)
-class Meaning:
-    """What JAX makes of an epilogue. A client that knows more than the record says overrides these methods."""
-
-    def finish(self, fusion: "Fusion", sums: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
-        """The results of one mapped element, in differentiable JAX."""
-        return evaluate(fusion.epilogue, sums, operands)
-
-    def jvp(self, fusion: "Fusion", operands: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-        """A tangent that is zero is None."""
-        changing = {index: tangent for index, tangent in enumerate(tangents) if tangent is not None}
-
-        def composed(values: dict[int, jax.Array]) -> list[jax.Array]:
-            return fusion.compose(*(values.get(index, operand) for index, operand in enumerate(operands)))
-
-        return jax.jvp(composed, ({index: operands[index] for index in changing},), (changing,))
-
-
-@dataclass(frozen=True)
 class Fusion:
     """The primitive's parameters. The epilogue is the convolution's."""
 
     kind: Pass
     convolution: Convolution
     out_dtype: np.dtype
-    meaning: Meaning = Meaning()
 
     @property
     def epilogue(self) -> Epilogue:
@@ -70,7 +51,7 @@ class Fusion:
         if convolution.prologues or convolution.pieces:
             return replace(self, convolution=convolution.on_prepared).bind(first, second, *rest)
         sums = primitives.bind(self.kind, convolution.unfused, wide(first.dtype, self.out_dtype), first, second)
-        return convolution.mapping(partial(self.meaning.finish, self))(sums, rest)
+        return convolution.mapping(partial(evaluate, self.epilogue))(sums, rest)
 
 
 def kind_of(equation: JaxprEqn) -> Pass | None:
@@ -102,8 +83,12 @@ def _abstract(*operands: ShapedArray, **parameters: Any) -> list[ShapedArray]:
 
 @keeps_widths
 def _jvp(operands: Any, tangents: Any, **parameters: Any) -> tuple[Any, Any]:
-    fusion = Fusion(**parameters)
-    return fusion.meaning.jvp(fusion, operands, [None if isinstance(each, ad.Zero) else each for each in tangents])
+    changing = {index: each for index, each in enumerate(tangents) if not isinstance(each, ad.Zero)}
+
+    def composed(values: dict[int, jax.Array]) -> list[jax.Array]:
+        return Fusion(**parameters).compose(*(values.get(index, each) for index, each in enumerate(operands)))
+
+    return jax.jvp(composed, ({index: operands[index] for index in changing},), (changing,))
 
 
 @keeps_widths

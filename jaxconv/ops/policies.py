@@ -42,18 +42,25 @@ class AsForLax:
     def __call__(self, primitive: Primitive, *args: Any, **parameters: Any) -> Any:
         if not _is_ours(primitive, parameters):
             return self.policy(primitive, *args, **parameters)
-        return self.policy(lax.conv_general_dilated_p, *args[:2], **_lax_parameters(primitive, parameters))
+        return self.policy(lax.conv_general_dilated_p, *args[:2], **_lax_parameters(_pass_of(primitive, parameters)))
 
 
 def _is_ours(primitive: Primitive, parameters: dict[str, Any]) -> bool:
-    return primitive is FUSED or primitive in KINDS or (primitive.name == "name" and parameters["name"] == _NAME)
+    return bool(_pass_of(primitive, parameters)) or (primitive.name == "name" and parameters["name"] == _NAME)
 
 
-def _lax_parameters(primitive: Primitive, parameters: dict[str, Any]) -> dict[str, Any]:
+def _pass_of(primitive: Primitive, parameters: dict[str, Any]) -> dict[str, Any]:
+    """The parameters of one of our passes, or of that in one of our layers, with its `kind`. Others have none."""
+    if primitive.name == "jaxconv_layer":
+        return next(filter(None, (_pass_of(each.primitive, each.params) for each in parameters["jaxpr"].eqns)), {})
+    return {"kind": KINDS.get(primitive), **parameters} if primitive is FUSED or primitive in KINDS else {}
+
+
+def _lax_parameters(parameters: dict[str, Any]) -> dict[str, Any]:
     """Those of the pass's layer, channels-last. A name tells nothing of its layer."""
     if (convolution := parameters.get("convolution")) is None:
         return {}
-    axes, is_transposed = convolution.axes, parameters.get("kind", KINDS.get(primitive)) is Pass.BACKWARD_DATA
+    axes, is_transposed = convolution.axes, parameters["kind"] is Pass.BACKWARD_DATA
     strides, ones, rank = tuple(axis.stride for axis in axes), (1,) * len(axes), len(axes)
     image = (0, rank + 1, *range(1, rank + 1))
     return {

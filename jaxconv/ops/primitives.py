@@ -49,6 +49,9 @@ def _abstract(kind: Pass, *operands: ShapedArray, convolution: Convolution, out_
 
 
 def _transpose(kind: Pass, cotangent: Any, *operands: Any, convolution: Convolution, out_dtype: np.dtype) -> list[Any]:
+    dtypes = {(each.aval if ad.is_undefined_primal(each) else each).dtype for each in operands}
+    if convolution.rounded_later and not isinstance(cotangent, ad.Zero) and [each.itemsize for each in dtypes] == [2]:
+        cotangent = cotangent.astype(*dtypes)  # It is that of a 16-bit result, so it need never be stored wider.
     known = {kind.result: cotangent, **dict(zip(kind.operands, operands, strict=True))}
     return [
         _bind_giving(tensor, convolution, operand.aval.dtype, known)

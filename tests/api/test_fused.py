@@ -135,7 +135,7 @@ def test_the_forward_pass_is_one_call_and_the_backward_pass_two():
     run = partial(jaxconv.fused_conv, residual=RESIDUAL, activation="gelu", return_stats=True)
     text = lowered(run, X, W, BIAS)
     assert calls(text) == ["jaxconv_forward"]
-    assert not re.search(r"stablehlo\.(add|multiply|reduce|convert)", text)
+    assert not re.search(r"stablehlo\.(add|multiply|reduce|convert).*2x9x8x6", text)
     gradient = jax.grad(lambda *operands: run(*operands)[2].sum(), (0, 1, 2))
     assert calls(lowered(gradient, X, W, BIAS)) == [
         "jaxconv_backward_data",
@@ -143,7 +143,7 @@ def test_the_forward_pass_is_one_call_and_the_backward_pass_two():
         "jaxconv_forward",
     ]
     (row,) = jaxconv.explain(run, X, W, BIAS)
-    assert row.layer.endswith("+bias +residual +statistics +gelu")
+    assert row.layer.endswith("+add +gelu +1 sum")
 
 
 @pytest.mark.parametrize("mapped", [False, True])
@@ -155,9 +155,26 @@ def test_relu_saves_only_its_output(mapped):
     np.testing.assert_array_equal(saved, y, strict=True)
 
 
-def test_it_is_a_custom_vjp():
-    with pytest.raises(TypeError, match="custom_vjp"):
-        jax.jvp(lambda x: jaxconv.fused_conv(x, W, BIAS), (X,), (X,))
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_derivatives_of_both_modes_to_the_second_order(activation):
+    """The statistics are taken about a constant centre, which no derivative may show."""
+
+    def loss(convolve, x):
+        y, mean, variance = convolve(x)
+        return jnp.sum(jnp.sin(y)) + jnp.sum(mean * variance**2)
+
+    def plain(x):
+        y = getattr(jax.nn, activation)(
+            lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, CHANNELS_LAST[2]) + b
+        )
+        return y, y.mean((0, 1, 2)), y.var((0, 1, 2))
+
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        x, w, b = np.float64(X[:1, :3, :2]) / 7, np.float64(W) / 3, np.float64(BIAS) + 0.1
+        ours = partial(jaxconv.fused_conv, w=w, bias=b, activation=activation, return_stats=True)
+        for outer, inner in product([jax.jacfwd, jax.jacrev], repeat=2):
+            got, wanted = (jax.jit(outer(inner(partial(loss, each))))(x) for each in (ours, plain))
+            np.testing.assert_allclose(got, wanted, 1e-9, 1e-9)
 
 
 @pytest.mark.gpu

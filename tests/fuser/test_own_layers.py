@@ -92,11 +92,20 @@ def test_the_gradients_of_norms_and_activations_are_epilogues(name):
     assert ["sum" in row.layer for row in rows][:-1] == [True] * (len(rows) - 1) != []
 
 
-def test_leaky_relu_stores_no_mask():
+def test_leaky_relus_gradient_is_fused_and_stores_no_mask():
     layer = partial(jaxconv.fused_conv, activation="leaky_relu")
-    left = explained(training(lambda x, w, b: layer(layer(x, w, b), w, b)), *LARGE).left
-    assert left
-    assert not any("int" in str(each) or "bool" in str(each) or "shift" in str(each) for each in left)
+    step = training(lambda x, w, b: layer(layer(x, w, b), w, b))
+    assert not explained(step, *LARGE).left
+    with fusing():
+        groups = jax.jit(jaxconv.accelerate(step)).trace(*LARGE).jaxpr.eqns
+    assert not [each for equation in groups for each in equation.outvars if each.aval.dtype == bool]
+
+
+def test_in_inference_work_after_an_activation_is_fused():
+    def model(x, w, b):
+        return jnp.tanh(jaxconv.fused_conv(x, w, b, activation="silu") + x)
+
+    assert absorbed(model, *LARGE) == [["add", "silu", "tanh"]]
 
 
 def test_in_inference_a_norm_takes_its_sums_from_a_layer_with_a_bias():

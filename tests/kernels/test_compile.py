@@ -12,10 +12,10 @@ import pytest
 from benchmarks import jobs, workloads
 from jaxconv.epilogue import Border, Builder, Varies
 from jaxconv.gpu import H100, TARGETS
-from jaxconv.layer import Activation, Layer, layer_epilogue
 from jaxconv.planner import FAMILIES, cheapest
 from jaxconv.problem import Pass
 from jaxconv.runtime import compiler, nvrtc
+from jaxconv.tuning_v1 import Activation, Flags
 from tests import covering
 from tests.epilogues import drawn, fused, random_epilogue
 from tests.harness import offered
@@ -59,8 +59,8 @@ def test_awkward_layers_spill_little(workload, target):
 def test_epilogues_spill_little(name, target):
     """Beside the largest tiles an epilogue may spill a few registers, which costs less than a smaller tile."""
     problem = WORKLOADS[name].problem(Pass.FORWARD)
-    for layer in (Layer(statistics=True), Layer("float32", problem.dtype, Activation.GELU, keeps_sum=True)):
-        epilogue = layer_epilogue(layer, problem.out_dtype)
+    for layer in (Flags(statistics=True), Flags("float32", problem.dtype, Activation.GELU, keeps_sum=True)):
+        epilogue = layer.epilogue(problem.out_dtype)
         check_compiles(cheapest(replace(problem, epilogue=epilogue), TARGETS[target]), target, 128)
 
 

@@ -18,7 +18,7 @@ from jaxconv.fusion.indexing.views import View
 from jaxconv.ops.epilogue import wide
 
 _SUMS = ("add", "add_any")
-_ARITHMETIC = (*_SUMS, "sub", "neg", "mul", "div", "psum", "psum_invariant", "pvary")
+_ARITHMETIC = (*_SUMS, "sub", "neg", "mul", "div", "psum", "psum_invariant", "pvary", "stop_gradient")
 
 
 class Parts(NamedTuple):

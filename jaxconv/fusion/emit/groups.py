@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Var
 
 from jaxconv.epilogue import Action, Epilogue, Sink
 from jaxconv.fusion.assign import totals
@@ -16,7 +16,7 @@ from jaxconv.fusion.assign.graph import Node
 from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.views import View
 from jaxconv.fusion.jaxprs.atoms import type_of
-from jaxconv.fusion.jaxprs.equations import Equations, Program
+from jaxconv.fusion.jaxprs.equations import Equations, Program, closed
 from jaxconv.fusion.jaxprs.splicing import calling, here, inlined, spliced, traced, typed_like
 from jaxconv.fusion.schedule.calls import Call
 from jaxconv.fusion.schedule.expressions import Leaf
@@ -130,7 +130,7 @@ def _grouped(call: Call, spent: tuple[int, ...]) -> tuple[Group, group.Function]
         assert call.entry
         replaced += [*prologue.replaced, *_renamings(call.entry.inputs[index])]
     if call.entry:
-        bound: Fusion | Sweeping = Fusion(call.kind, replace(call.convolution, spent=spent), call.result.aval.dtype)
+        bound: Fusion | Sweeping = Fusion(call.kind, replace(call.convolution, spent=spent), call.out_dtype)
         shape, instances = call.result.aval.shape, len(call.convolution.mapped)
     else:
         bound, shape, instances = (
@@ -194,7 +194,6 @@ def _as_written(
     body = Equations(inlines=False, merges=False)
     for node in sorted({node for node in replaced if node.atom not in given}, key=lambda node: node.index):
         _add(body, equation(node))
-    information = jax.api_util.debug_info("jaxconv", _as_written, (), {}).with_unknown_names()
-    jaxpr = Jaxpr((), [*given], body.read(node.atom for node in outputs), body.list, debug_info=information)
-    results = evaluated(ClosedJaxpr(jaxpr, ()), *(typed_like(each, atom.aval) for atom, each in given.items()))
+    jaxpr = closed([*given], Program(body.list, body.read(node.atom for node in outputs)))
+    results = evaluated(jaxpr, *(typed_like(each, atom.aval) for atom, each in given.items()))
     return [here(lax.convert_element_type(each, each.dtype)) for each in results]

@@ -7,8 +7,9 @@ from operator import is_
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, Var, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, primitives
 
 from jaxconv.fusion.jaxprs.atoms import variables
 from jaxconv.fusion.jaxprs.primitives import is_pure
@@ -79,6 +80,11 @@ class Equations:
             joined = own.replace(name_stack=source.name_stack + own.name_stack, traceback=traceback)
             self.add(equation.replace(invars=read(equation.invars), outvars=read(equation.outvars), source_info=joined))
         return self.read(read(jaxpr.outvars))
+
+
+def closed(operands: Sequence[Var], program: Program) -> ClosedJaxpr:
+    information = jax.api_util.debug_info("jaxconv", closed, (), {}).with_unknown_names()
+    return ClosedJaxpr(Jaxpr((), operands, program.results, program.equations, debug_info=information), ())
 
 
 def reading(equation: JaxprEqn, atoms: list[Any]) -> JaxprEqn:

@@ -159,7 +159,9 @@ ROWS: dict[str, Row] = {
     ),
     "convert_element_type": _pointwise(_cast, Trait.SILENT, "new_dtype weak_type sharding", _same),
     "reduce_precision": _pointwise(
-        lambda builder, equation, a: rounded(builder, a, equation.invars[0]), parameters="exponent_bits mantissa_bits"
+        lambda builder, equation, a: rounded(builder, a, equation.invars[0]),
+        _COPY,
+        "exponent_bits mantissa_bits",
     ),
     "copy": _pointwise(_same, _COPY),
     "name": _pointwise(_same, _COPY, "name"),

@@ -62,10 +62,10 @@ def _on_this_mesh(function: Callable[..., Any]) -> Any:
 
 
 def _calling(call: tuple[Callable[..., Any], Hashable], *arrays: jax.Array) -> Any:
-    return _jitted(call[0])(call[1], *arrays)
+    return jitted(call[0])(call[1], *arrays)
 
 
-_jitted = cache(partial(jax.jit, static_argnums=0))
+jitted = cache(partial(jax.jit, static_argnums=0))
 
 
 def in_shard_map(equation: JaxprEqn, thunk: Callable[[], JaxprEqn]) -> JaxprEqn:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import jax
+import numpy as np
 
 from jaxconv.epilogue import Prologue
 from jaxconv.fusion.assign.graph import Entry, Node
@@ -83,14 +84,22 @@ class Call:
         assert self.entry
         prologues = (Prologue(self.kind.operands[i], self.prologues[i].epilogue) for i in sorted(self.prologues))
         epilogue = self.expression.epilogue if self.expression else None
-        return replace(self.entry.equation.params["convolution"], epilogue=epilogue, prologues=tuple(prologues))
+        own = replace(self.entry.equation.params["convolution"], epilogue=epilogue, prologues=tuple(prologues))
+        return own if self.out_dtype == self.result.aval.dtype else replace(own, rounded_later=False)
+
+    @property
+    def out_dtype(self) -> np.dtype:
+        """The type whose accuracy the sums must have. With an epilogue, that need not be the type of any result."""
+        assert self.entry
+        dtype, is_term = self.entry.inputs[0].aval.dtype, self.entry.equation.params["convolution"].rounded_later
+        return (
+            dtype if self.expression and is_term and dtype.name in ("bfloat16", "float16") else self.result.aval.dtype
+        )
 
     @property
     def problem(self) -> Problem:
         assert self.entry
-        return self.convolution.problem(
-            self.kind, [each.aval for each in self.entry.inputs[:2]], self.result.aval.dtype
-        )
+        return self.convolution.problem(self.kind, [each.aval for each in self.entry.inputs[:2]], self.out_dtype)
 
     @property
     def sweeping(self) -> Sweeping:

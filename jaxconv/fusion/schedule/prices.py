@@ -35,6 +35,8 @@ def check_epilogue_pays(call: Call, stores: Sequence[Node], costs: Costs, *, spa
     if convolution.fills:
         plain, fused = (borders.main_problem(each, convolution) for each in (plain, fused))
     fused_us, read, sums = costs.call_us(fused), bytes_of(result.atom), bool(expression.epilogue.reductions)
+    if Decision.EPILOGUE in costs.always - costs.never:
+        return
     for leaf, operand in zip(expression.leaves, expression.epilogue.operands, strict=True):
         read += bytes_of(leaf.node.atom)
         if operand.varies is Varies.ALL and not frames.is_full(leaf.frame):

@@ -157,7 +157,8 @@ class _Finder:
             if not maker or len(maker.invars) != 1 or len(maker.outvars) != 1 or any(placement(maker)):
                 return None
             (w,) = maker.invars
-            if (row := row_of(maker)).kind is Kind.MOVE or (Trait.SILENT | Trait.EXACT) in row.traits:
+            is_copy = (Trait.SILENT | Trait.EXACT) in (row := row_of(maker)).traits
+            if row.kind is Kind.MOVE or (is_copy and name_of(maker) != "reduce_precision"):  # In 32 bits that rounds.
                 moves.append(maker)
             elif name_of(maker) != "convert_element_type" or type_of(w).dtype != "float32":
                 return None

@@ -128,7 +128,7 @@ def least_us(plain: Layout) -> float:
     rows = plain.row_slab.panels * (tiling.depth if gemm.is_weight else warpgroups.tile_rows)
     loads = rows * _BOX_ROW * (_MULTICAST_SHARE if plain.column_tiles > 1 else 1) * (1 + plain.loads[0].further_images)
     shared = 0 if tiling.transposes else (wgmmas * (2048 + 32 * n) + rows * plain.row_slab.row_bytes) * _SHARED_BYTE
-    prologues, moved_bytes = _prologue_cycles(plain) if gemm.problem.prologues else (0, 0)
+    prologues, moved_bytes = _prologue_cycles(plain) if gemm.problem.prologues and plain.has_threads else (0, 0)
     step = overlap(8, wgmmas * n / 2, shared + moved_bytes * _PROLOGUE_BYTE, loads, prologues)
     multiply = plain.steps * (step + prologues * _PROLOGUE_SLOWDOWN + min(_STEP, _TRANSPOSED_STEP))
     tiles, finish = gemm.problem.instances * plain.tiles, 0.0

@@ -211,10 +211,10 @@ class Layout:
 
     def _add_prologues(self) -> None:
         problem, slabs = self.gemm.problem, (self.row_slab, self.column_slab)
-        self.loads, self.further_slabs, self._has_threads = (Load(), Load()), [], True
+        self.loads, self.further_slabs, self.has_threads = (Load(), Load()), [], True
         if problem.prologues:
             self.loads = load_of(problem, 0), load_of(problem, 1)
-            self._has_threads = all(self.round_rows(index) for index in (0, 1) if self.loads[index].record)
+            self.has_threads = all(self.round_rows(index) for index in (0, 1) if self.loads[index].record)
             self.further_slabs = [
                 slab for each, slab in zip(self.loads, slabs, strict=True) for _ in range(each.further_images)
             ]
@@ -322,7 +322,7 @@ class Layout:
             and self.is_accurate
             and (self.splits == 1 or may_split(self.gemm.problem))
             and not (self.run_steps and self.tiling.transposes)
-            and self._has_threads
+            and self.has_threads
             and spare >= 0
             and self.gemm.problem.instances * self.tiles < 2**31
         )

@@ -1,0 +1,96 @@
+"""Cuts a function's derivative in two: the results with the fewest bytes that must be saved, and all the rest."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import JaxprEqn, Var
+
+from jaxconv.fusion.jaxprs.atoms import bytes_of, is_viewable, type_of, variables
+from jaxconv.fusion.jaxprs.equations import Equations, Program, closed
+from jaxconv.fusion.jaxprs.pointwise import is_pointwise
+from jaxconv.fusion.jaxprs.primitives import Trait, row_of
+from jaxconv.fusion.schedule.cut import cheapest_cut
+from jaxconv.ops.widths import evaluated
+
+_STEPS = 1000  # The largest value's cost, in the whole numbers that the cut takes.
+
+
+class Halves(NamedTuple):
+    """`first` gives the results, and then the values to save. `second` gives the results' tangents.
+
+    It takes those at the indices `reads` among the operands, all that `first` gives, and the operands' tangents.
+    It `saves_less` if it computes a large value again that JAX would have saved.
+    """
+
+    first: Any
+    second: Any
+    reads: tuple[int, ...]
+    saves_less: bool
+
+
+@lru_cache(maxsize=256)
+def halves_of(body: Any, changing: tuple[int, ...]) -> Halves:
+    """For a closed jaxpr, of whose operands those at these indices have tangents."""
+
+    def derivative(operands: list[Any], tangents: list[Any]) -> Any:
+        def run(*own: Any) -> list[Any]:
+            given = dict(zip(changing, own, strict=True))
+            return evaluated(body, *(given.get(index, each) for index, each in enumerate(operands)))
+
+        return jax.jvp(run, [operands[index] for index in changing], tangents)
+
+    types = [body.in_avals[index].to_tangent_aval() for index in changing]
+    whole, flat = jax.make_jaxpr(derivative)(body.in_avals, types).jaxpr, Equations(inlines=True)
+    for equation in whole.eqns:
+        flat.add(equation)
+    (equations, outputs), count = flat.program(whole.outvars), len(body.in_avals)
+    operands, tangents = whole.invars[:count], whole.invars[count:]
+    results, changes = outputs[: len(body.out_avals)], outputs[len(body.out_avals) :]
+
+    linear, makers = set(tangents), dict[Var, JaxprEqn]()
+    for equation in equations:
+        if linear.isdisjoint(variables(equation.invars)):
+            makers.update(dict.fromkeys(equation.outvars, equation))
+        else:
+            linear.update(equation.outvars)
+    read = (each for equation in equations if equation.outvars[0] in linear for each in equation.invars)
+    residuals = [*dict.fromkeys(each for each in variables([*read, *changes]) if each not in linear)]
+    given = {*operands, *variables(results)}
+    saved = [each for each in _to_save(residuals, makers, given) if each not in given]
+    known = [*operands, *results, *saved, *tangents]
+    rest = _between(known, equations, changes)
+    needed = {*variables(changes), *(each for equation in rest for each in variables(equation.invars))}
+    reads = {each: index for index, each in enumerate(known) if isinstance(each, Var) and each in needed}
+    return Halves(
+        closed(operands, Program(_between(operands, equations, [*results, *saved]), [*results, *saved])),
+        closed([*reads], Program(rest, changes)),
+        tuple(reads.values()),
+        any(each not in reads and type_of(each).size == type_of(results[0]).size for each in residuals),
+    )
+
+
+def _between(known: Sequence[Any], equations: Sequence[JaxprEqn], results: Sequence[Any]) -> list[JaxprEqn]:
+    """The equations that lead from the known values to the results. None of a layer's has an effect."""
+    at_hand, kept = set(variables(known)), []
+    needed = set(variables(results)) - at_hand
+    for equation in reversed(equations):
+        if not needed.isdisjoint(equation.outvars):
+            needed.update(set(variables(equation.invars)) - at_hand)
+            kept.append(equation)
+    return kept[::-1]
+
+
+def _to_save(residuals: list[Var], makers: dict[Var, JaxprEqn], given: set[Var]) -> list[Var]:
+    """The values from which the residuals follow by pointwise work. Those that are `given` cost almost nothing."""
+    if not all(map(is_viewable, (*residuals, *given))):
+        return residuals
+    most = max(map(bytes_of, given))
+
+    def sources(value: Var) -> list[Var]:
+        maker = None if value in given else makers[value]
+        is_cheap = maker and (is_pointwise(maker) or (Trait.RENAMES | Trait.EXACT) in row_of(maker).traits)
+        return variables(maker.invars) if maker and is_cheap else []
+
+    return cheapest_cut(residuals, sources, lambda each: 1 + (each not in given) * _STEPS * bytes_of(each) // most)

@@ -1,0 +1,33 @@
+"""Opens our layers into their equations, so that they fuse with their neighbours as any others do."""
+
+from jax.extend.core import JaxprEqn
+
+from jaxconv.fusion.assign.graph import is_regular_pass
+from jaxconv.fusion.jaxprs.equations import Equations, Program
+from jaxconv.fusion.layers.halves import halves_of
+from jaxconv.fusion.layers.primitive import LAYER, is_spent
+from jaxconv.internals import placement
+from jaxconv.ops.primitives import KINDS
+
+
+def with_layers_open(program: Program, *, is_differentiated: bool) -> Program:
+    """While a derivative may yet be taken, a layer stays whole if its own saves fewer arrays than JAX's would."""
+
+    def opens(equation: JaxprEqn) -> bool:
+        if any(placement(equation)) if equation.primitive is LAYER else True:
+            return is_spent(equation) and not any(placement(equation))
+        layer, passes = equation.params["layer"], (e for e in equation.params["jaxpr"].eqns if e.primitive in KINDS)
+        if not (layer.options.fuse and layer.options.gpu and all(map(is_regular_pass, passes))):
+            return False
+        with equation.ctx.manager:
+            return is_differentiated or not halves_of(layer.body, tuple(range(len(equation.invars)))).saves_less
+
+    while opened := {each for each in program.equations if opens(each)}:
+        written = Equations(inlines=True)
+        for equation in program.equations:
+            if equation in opened:
+                written.open(equation, getattr(body := equation.params["jaxpr"], "jaxpr", body))
+            else:
+                written.add(equation)
+        program = written.program(program.results)
+    return program
