@@ -15,7 +15,10 @@ from jax import lax
 
 
 class Rule(NamedTuple):
-    """In `cuda`, {a}, {b} and {c} are the inputs, and {run} is the whole run of values of which {a} is the i-th."""
+    """In `cuda`, {a}, {b} and {c} are the inputs, and {run} is the whole run of values of which {a} is the i-th.
+
+    `instructions` is roughly how many it takes for a float32 value. It only sets prices, so that of a like one will do.
+    """
 
     cuda: str
     jax: Callable[..., jax.Array]

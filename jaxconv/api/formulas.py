@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxconv.fusion.layers.primitive import recomputing
+from jaxconv.fusion.layers.halves import recomputing
 from jaxconv.ops.epilogue import wide
+from jaxconv.ops.signbit import signbit
 
 Function = Callable[[jax.Array], jax.Array]
 
@@ -99,7 +100,7 @@ def _activated(activation: str | None, dtype: np.dtype) -> Function:
             return jnp.where(saved > 0, change, 0)
         at = saved.astype(wide(dtype))
         if activation == "leaky_relu":
-            slope = jnp.where((at < 0) | (1 / at < 0), _LEAKY_SLOPE, jnp.ones_like(at))
+            slope = jnp.where(signbit(saved), _LEAKY_SLOPE, jnp.ones_like(at))
         else:
             slope = jax.jvp(ACTIVATIONS[activation], (at,), (jnp.ones_like(at),))[1]
         return (change.astype(at.dtype) * slope).astype(dtype)

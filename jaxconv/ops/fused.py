@@ -21,6 +21,7 @@ from jaxconv.ops import primitives
 from jaxconv.ops.convolution import BATCH, INSTANCES, Convolution, shaped_like
 from jaxconv.ops.epilogue import evaluate, wide
 from jaxconv.ops.lowering import on_cuda, on_lax, register_lowering
+from jaxconv.ops.mesh import varying_alike
 from jaxconv.ops.widths import keeps_widths
 from jaxconv.problem import Pass
 
@@ -110,7 +111,7 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], **parameters: An
         for each, axis, shared in zip(operands, axes, is_shared, strict=True)
     ]
     mapped = (BATCH if joins_batch else INSTANCES, *fusion.convolution.mapped)
-    results = replace(fusion, convolution=replace(fusion.convolution, mapped=mapped)).bind(*moved)
+    results = replace(fusion, convolution=replace(fusion.convolution, mapped=mapped)).bind(*varying_alike(moved))
     return results, [0] * len(results)
 
 

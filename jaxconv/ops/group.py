@@ -69,11 +69,14 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, written
 
 
 @keeps_widths
-def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, jaxpr: Any, written: _Written) -> tuple[Any, Any]:
+def _batch(axis: Any, operands: Sequence[Any], axes: Sequence[int | None], *, jaxpr: Any, written: _Written) -> Any:
     if written.separate:
         return bind_separate(written.separate, written.function, *operands), axes
-    fused = jax.make_jaxpr(jax.vmap(partial(evaluated, jaxpr), tuple(axes)))(*operands)
-    return bind(fused, jax.vmap(written.function, tuple(axes)), *operands), [0] * len(jaxpr.out_avals)
+    if all(each is None for each in axes):
+        return bind(jaxpr, written.function, *operands), [None] * len(jaxpr.out_avals)
+    mapped = partial(jax.vmap, in_axes=tuple(axes), spmd_axis_name=axis.spmd_name)
+    fused = jax.make_jaxpr(mapped(partial(evaluated, jaxpr)))(*operands)
+    return bind(fused, mapped(written.function), *operands), [0] * len(jaxpr.out_avals)
 
 
 def _partial_eval(trace: Any, *operands: Any, **parameters: Any) -> Sequence[jax.Array]:
@@ -92,6 +95,6 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, **parameters: Any) -> An
 GROUP.def_impl(_run)
 GROUP.def_abstract_eval(lambda *_, jaxpr, written: jaxpr.out_avals)
 ad.primitive_jvps[GROUP] = _jvp
-batching.primitive_batchers[GROUP] = _batch
+batching.fancy_primitive_batchers[GROUP] = _batch
 partial_eval.custom_partial_eval_rules[GROUP] = _partial_eval
 mlir.register_lowering(GROUP, _lower)

@@ -18,14 +18,19 @@ def devices_of(aval: Any) -> int:
 def on_mesh(run: Callable[..., Any], operands: Sequence[Any], out_sharding: Any) -> Any:
     """Leaves a mesh's explicit axes to the partitioner. In shard_map, all operands get the same varying axes."""
     arrays = [jnp.asarray(operand) for operand in operands]
+    if explicit := jax.tree.leaves(out_sharding)[0].mesh.explicit_axes:
+        # Under vmap, JAX cannot reshard the gradient of an array that is on no mesh. A product puts it on this one.
+        arrays = [each * jnp.ones((), each.dtype) if jax.typeof(each).sharding.mesh.empty else each for each in arrays]
+        run = jax.sharding.auto_axes(run, axes=explicit, out_sharding=out_sharding)
+    return run(*varying_alike(arrays))
+
+
+def varying_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """A `vmap` with `spmd_axis_name` makes only the mapped ones vary, so the batching rules need this too."""
     varying = frozenset().union(*(jax.typeof(array).mat.varying for array in arrays))
 
     def varied(array: jax.Array) -> jax.Array:
         missing = varying - jax.typeof(array).mat.varying
         return lax.pcast(array, tuple(sorted(missing)), to="varying") if missing else array
 
-    if explicit := jax.tree.leaves(out_sharding)[0].mesh.explicit_axes:
-        # Under vmap, JAX cannot reshard the gradient of an array that is on no mesh. A product puts it on this one.
-        arrays = [each * jnp.ones((), each.dtype) if jax.typeof(each).sharding.mesh.empty else each for each in arrays]
-        run = jax.sharding.auto_axes(run, axes=explicit, out_sharding=out_sharding)
-    return run(*map(varied, arrays))
+    return [*map(varied, arrays)]

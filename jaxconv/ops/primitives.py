@@ -19,6 +19,7 @@ from jax.interpreters import ad, batching
 
 from jaxconv.ops.convolution import Convolution, shaped_like
 from jaxconv.ops.lowering import on_cuda, on_lax, register_lowering
+from jaxconv.ops.mesh import varying_alike
 from jaxconv.ops.widths import keeps_widths
 from jaxconv.problem import Pass
 
@@ -68,7 +69,7 @@ def _batch(
     carriers = [kind.result, *(tensor for tensor, axis in zip(kind.operands, axes, strict=True) if axis is not None)]
     convolution = replace(convolution, mapped=("".join(sorted(carriers)), *convolution.mapped))
     moved = [each if axis is None else jnp.moveaxis(each, axis, 0) for each, axis in zip(operands, axes, strict=True)]
-    return bind(kind, convolution, out_dtype, *moved), 0
+    return bind(kind, convolution, out_dtype, *varying_alike(moved)), 0
 
 
 def _define_rules(kind: Pass, primitive: Primitive) -> None:

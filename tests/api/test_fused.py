@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import checkify
 
 import jaxconv
 from tests import covering
@@ -39,6 +40,12 @@ def test_the_activations_are_jaxs(anywhere, activation):
         got, slope = jax.jit(jax.vmap(jax.value_and_grad(lambda z: fused(z.reshape(1, 1, 1)).reshape(()))))(z)
     np.testing.assert_allclose(got, wanted, 1e-6, 1e-6)
     np.testing.assert_allclose(slope[:-2], slopes[:-2], 1e-6, 1e-6)
+
+
+def test_leaky_relus_gradient_at_zero_passes_checkify():
+    gradient = jax.grad(lambda x: jaxconv.fused_conv(x, W, activation="leaky_relu").sum())
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert checkify.checkify(gradient, checkify.float_checks)(0 * X)[0].get() is None
 
 
 def test_leaky_relus_slope_survives_underflow(anywhere):

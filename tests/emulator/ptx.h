@@ -28,6 +28,18 @@ JAXCONV_FUNCTION(ceil)
 JAXCONV_FUNCTION(rint)
 JAXCONV_FUNCTION(sin)
 JAXCONV_FUNCTION(cos)
+// No operation uses these yet. They are the rest of those that lax and CUDA share.
+JAXCONV_FUNCTION(tan)
+JAXCONV_FUNCTION(asin)
+JAXCONV_FUNCTION(acos)
+JAXCONV_FUNCTION(atan)
+JAXCONV_FUNCTION(sinh)
+JAXCONV_FUNCTION(cosh)
+JAXCONV_FUNCTION(asinh)
+JAXCONV_FUNCTION(acosh)
+JAXCONV_FUNCTION(atanh)
+JAXCONV_FUNCTION(cbrt)
+JAXCONV_FUNCTION(lgamma)
 inline double pow(double x, double y) { return __builtin_pow(x, y); }
 }  // namespace jaxconv
 

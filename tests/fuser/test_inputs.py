@@ -191,10 +191,13 @@ def test_a_crop_is_taken_over_unless_the_layers_own_zeros_would_be_pixels_again(
     config, padding = CROPS[name]
 
     def layer(x, w):
-        return conv(lax.pad(x, 0.0, [(0, 0, 0), *config, (0, 0, 0)]), w, 1, padding)
+        return conv(lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0), *config, (0, 0, 0)]), w, 1, padding)
 
     check(partial(all_passes, layer), np.round(X), np.round(8 * W), tolerance=0)
     assert ("8x6x6" in explained(layer, X, W)[0].layer) == (name != "padded_again")
+    assert ["own padding" in each.reason for each in explained(layer, *LARGE[:2]).left] == [True] * (
+        name == "padded_again"
+    )
 
 
 NOT_ZERO = {

@@ -100,6 +100,16 @@ def test_pieces_in_turn_on_the_kernels(backend, form):
             assert_close(jax.jit(IN_TURN[form](jaxconv.accelerate))(*arguments), wanted)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_terms_that_broadcast_stay_apart(order):
+    def model(x, w, b):
+        first, second = [x, x[:1] * b][::order]
+        return jax.nn.relu(conv(first, w[:, :, :8]) + conv(second, w[:, :, 8:]))
+
+    with always("accumulator"):
+        check(training(model), X, np.concatenate([W, -W], 2), B)
+
+
 def normed_skip(x, w, b, activation=jax.nn.relu):
     """Of the norm's two groups, one lies across both pieces."""
     joined, filters = jnp.concatenate([conv(x, w), conv(x, w[..., :4])], -1), jnp.concatenate([w, w[:, :, :4]], 2)

@@ -30,6 +30,21 @@ def on_four_devices(name, mode):
     return compiled(*arguments), compiled.as_text()
 
 
+@pytest.mark.parametrize("given", [{}, {"activation": "relu"}, {"activation": "gelu", "return_stats": True}])
+def test_a_shared_filter_under_a_vmap_with_an_spmd_axis(given):
+    def layer(x, w):
+        return jax.tree.leaves(jaxconv.fused_conv(x, w, **given))[0]
+
+    def gradients(function):
+        return jax.jit(jax.grad(lambda *operands: (function(*operands) ** 2).sum(), (0, 1)))(np.stack([X, -X]), W)
+
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2, devices=jax.devices("cpu"))
+    shards = jax.shard_map(layer, mesh=mesh, in_specs=(P("a"), P()), out_specs=P("a"))
+    with jax.default_device(jax.devices("cpu")[0]):
+        got, wanted = gradients(jax.vmap(shards, (0, None), spmd_axis_name="b")), gradients(jax.vmap(layer, (0, None)))
+    jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-2), got, wanted)
+
+
 def per_shard(name, x, w, bias, y):
     """In shard_map each shard has its own statistics, as with jnp.mean."""
     x, y = (each.reshape(4, -1, *each.shape[1:]) for each in (x, y))

@@ -173,7 +173,7 @@ class _Sums:
             node.name in _SUMS
             and inputs
             and not (self.is_statistic and rounds(node))
-            and self._may_come_apart(node, inputs)
+            and self._may_come_apart(node, inputs, with_shifts=not self.is_magnified)
             and all(terms := [total(*each) for each in inputs])
         ):
             return self._call(totals.applied, _SUMS[node.name], *terms)
@@ -211,9 +211,9 @@ class _Sums:
                 return self._call(totals.shifted_moments, _SUMS[node.name], found, other)
         return None
 
-    def _may_come_apart(self, node: Node, inputs: Sequence[tuple[Node, View]]) -> bool:
+    def _may_come_apart(self, node: Node, inputs: Sequence[tuple[Node, View]], *, with_shifts: bool = True) -> bool:
         shifts = (each for each, _ in inputs if each.turn == node.turn and (each.is_free or each.size < node.size))
-        return all(map(self.affine.has_sums_error, shifts))
+        return all(with_shifts and self.affine.has_sums_error(each) for each in shifts)
 
     def _with_constant(
         self, node: Node, inputs: Sequence[tuple[Node, View]], axes: Axes

@@ -7,10 +7,10 @@ import numpy as np
 from jaxconv.fusion.indexing.maps import Map, through
 from jaxconv.fusion.indexing.views import IrregularError, View
 from jaxconv.ops.convolution import Convolution
-from jaxconv.ops.fills import ZERO, Fill
+from jaxconv.ops.fills import Fill
 from jaxconv.problem import Axis
 
-_TRIES = 4  # Wrapped padding holds the image several times, and any of those will do.
+_TRIES = 16  # Repeats and padding hold a pixel several times, and the most central is likeliest.
 
 
 class Copy(NamedTuple):
@@ -28,34 +28,27 @@ class Copy(NamedTuple):
     def of(found: Map, convolution: Convolution) -> "Copy":
         """Raises IrregularError if it is no such copy."""
         fills, sizes = convolution.fills or (Fill(),) * len(found.sources), found.frame.base_shape[found.first : -1]
-        return Copy(found.frame, *zip(*map(_along, convolution.axes, fills, found.sources, sizes), strict=True))
+        axes, fills = zip(*map(_along, convolution.axes, fills, found.sources, sizes, found.factors), strict=True)
+        return Copy(found.frame, axes, found.factors, fills)
 
 
-def _along(axis: Axis, fill: Fill, sources: np.ndarray | None, size: int) -> tuple[Axis, int, Fill]:
+def _along(axis: Axis, fill: Fill, sources: np.ndarray | None, size: int, factor: int) -> tuple[Axis, Fill]:
     if sources is None:
-        return axis, 1, fill
+        return axis, fill
     sides = range(-axis.low, 0), range(axis.size, axis.size + axis.high)
     before, after = (through(np.array([fill.source(at, axis.size) for at in side], int), sources) for side in sides)
     read = np.concatenate([before, sources, after])
-    factor, start = _placed(read, size)
+    start = _start(read, size, factor)
     end, low, high = start + size * factor, min(axis.low, 0), min(axis.high, 0)
     own = Axis(size * factor, axis.taps, axis.stride, axis.dilation, start + low, len(read) - end + high)
-    return own, factor, Fill.of(read[: max(start, 0)], read[end:])
+    return own, Fill.of(read[: max(start, 0)], read[end:])
 
 
-def _placed(read: np.ndarray, size: int) -> tuple[int, int]:
-    """How often each pixel is repeated, and where the first would be. The ends of the image may be cut off."""
-    starts = np.flatnonzero(np.diff(read, prepend=ZERO - 1))
-    lengths, pixels = np.diff(starts, append=len(read)), read[starts]
-    longest = np.zeros(size + 1, int)  # ZERO indexes the last.
-    np.maximum.at(longest, pixels, lengths)
-    if not (seen := np.flatnonzero(longest[:size])).size:
-        raise IrregularError
-    factor, middle = int(np.quantile(longest[seen], 0.5, method="lower")), seen[len(seen) // 2]
-    runs = zip(starts[pixels == middle], lengths[pixels == middle], strict=True)
-    offers = {int(start + spare - middle * factor) for start, length in runs for spare in (0, length - factor)}
+def _start(read: np.ndarray, size: int, factor: int) -> int:
+    """Where the image's first pixel would be. Its ends may be cut off, so it is found by its middle."""
+    offers = (np.flatnonzero(read == size // 2) - size // 2 * factor).tolist()
     for first in sorted(offers, key=lambda first: (abs(2 * first + size * factor - len(read)), first))[:_TRIES]:
         inside = np.arange(max(first, 0), min(first + size * factor, len(read)))
         if np.array_equal(read[inside], (inside - first) // factor):
-            return factor, first
+            return first
     raise IrregularError

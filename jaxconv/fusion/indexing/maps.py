@@ -27,18 +27,20 @@ class Map:
     """`frame` places the value in an image, whose first spatial axis is `first`.
 
     For each spatial axis, `sources` has the pixel of that image at each position of x, or ZERO. None moves nothing.
+    `factors` tell how often it is repeated on the way.
     """
 
     frame: View
     first: int
     sources: tuple[np.ndarray | None, ...]
+    factors: tuple[int, ...]
 
     @staticmethod
     def of(shape: tuple[int, ...], rank: int) -> "Map":
-        return Map(View.of(shape), len(shape) - rank - 1, (None,) * rank)
+        return Map(View.of(shape), len(shape) - rank - 1, (None,) * rank, (1,) * rank)
 
     def taken(self, axis: int, indices: np.ndarray, size: int) -> "Map":
-        """Goes on to a value with `size` elements along an axis, of which this one has those at the `indices`."""
+        """The map to `source`, if this one's value is `source.take(indices, axis)`, whose axis has this `size`."""
         if len(indices) > size and np.array_equal(indices, np.arange(len(indices)) // (len(indices) // size)):
             return self.repeated(axis, len(indices) // size)
         if np.array_equal(indices, np.arange(size)):
@@ -78,7 +80,8 @@ class Map:
         shape, sources, index = [*self.frame.base_shape], [*self.sources], factor.axis - self.first
         shape[factor.axis] = shape[factor.axis] // factor.size * size
         sources[index] = through(sources[index], indices)
-        return Map(replace(self.frame, axes=axes, base_shape=tuple(shape)), self.first, tuple(sources))
+        factors = tuple(each * times if at == index else each for at, each in enumerate(self.factors))
+        return Map(replace(self.frame, axes=axes, base_shape=tuple(shape)), self.first, tuple(sources), factors)
 
 
 def through(outer: np.ndarray | None, inner: np.ndarray) -> np.ndarray:
@@ -116,7 +119,10 @@ class Maps:
         return _selected(known, self._selections.before(equation))
 
     def after(self, known: Map, equation: JaxprEqn, value: Var) -> Link:
-        """From the equation's operand `value` to its result, if the equation is the transpose of a copy."""
+        """From the equation's operand `value` to its result, if the equation is the gradient of a copy.
+
+        The indices are the copy's own. A slice is the gradient of padding, and a sum that of a broadcast.
+        """
         name, given, result = name_of(equation), equation.params, equation.outvars[0]
         if step := renaming(equation):
             return Link(result, replace(known, frame=step.forth(known.frame)), is_renaming=True)

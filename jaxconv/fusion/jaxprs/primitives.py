@@ -102,6 +102,12 @@ def _is_finite(builder: Builder, equation: JaxprEqn, value: Input) -> Input:
     return builder.apply("less", _after_rounding("abs")(builder, equation, value), inf)
 
 
+def _signbit(builder: Builder, equation: JaxprEqn, value: Input) -> Input:
+    """Only a quotient tells -0 from 0."""
+    below = (builder.apply("less", each, 0) for each in (value, builder.apply("divide", 1, value)))
+    return builder.apply("logical_or", *below)
+
+
 def _same(*given: Any) -> Any:
     return given[-1]
 
@@ -149,6 +155,7 @@ ROWS: dict[str, Row] = {
     "le": _pointwise(_comparison("less_equal"), _TEST | Trait.JUMPS),
     "gt": _pointwise(_comparison("less", swaps=True), _TEST | Trait.JUMPS),
     "ge": _pointwise(_comparison("less_equal", swaps=True), _TEST | Trait.JUMPS),
+    "jaxconv_signbit": _pointwise(_signbit, Trait.EXACT),
     "is_finite": _pointwise(_is_finite),
     "and": _pointwise("logical_and", Trait.EXACT, on_numbers=np.bitwise_and),
     **{name: _pointwise(f"logical_{name}", Trait.EXACT) for name in ("or", "xor", "not")},

@@ -1,6 +1,6 @@
 """Cuts a function's derivative in two: the results with the fewest bytes that must be saved, and all the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -28,6 +28,21 @@ class Halves(NamedTuple):
     second: Any
     reads: tuple[int, ...]
     saves_less: bool
+
+
+def recomputing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that gives tangents. Only its arguments are saved, and not the masks and slopes that follow."""
+    if jax.config.jax_remat3:  # type: ignore[attr-defined]
+        return function  # That checkpoint cannot be transposed.
+    return jax.checkpoint(function, prevent_cse=False, policy=_saves_nothing)
+
+
+def is_recomputing(equation: JaxprEqn) -> bool:
+    return equation.params.get("policy") is _saves_nothing
+
+
+def _saves_nothing(*_: Any, **__: Any) -> bool:
+    return False
 
 
 @lru_cache(maxsize=256)
@@ -65,10 +80,18 @@ def halves_of(body: Any, changing: tuple[int, ...]) -> Halves:
     reads = {each: index for index, each in enumerate(known) if isinstance(each, Var) and each in needed}
     return Halves(
         closed(operands, Program(_between(operands, equations, [*results, *saved]), [*results, *saved])),
-        closed([*reads], Program(rest, changes)),
+        closed([*reads], _without_checkpoints(Program(rest, changes))),
         tuple(reads.values()),
         any(each not in reads and type_of(each).size == type_of(results[0]).size for each in residuals),
     )
+
+
+def _without_checkpoints(program: Program) -> Program:
+    """The whole half gets one. JAX would give an inner one wrong types under a vmap with `spmd_axis_name`."""
+    written = Equations(inlines=False)
+    for each in program.equations:
+        written.open(each, each.params["jaxpr"]) if is_recomputing(each) else written.add(each)
+    return written.program(program.results)
 
 
 def _between(known: Sequence[Any], equations: Sequence[JaxprEqn], results: Sequence[Any]) -> list[JaxprEqn]:

@@ -36,7 +36,11 @@ class _Term(NamedTuple):
     end: int
 
     def is_followed_by(self, other: "_Term") -> bool:
-        own, theirs = ((each.primitive, each.params, type_of(each.invars[0]).dtype) for each in (self[0], other[0]))
+        """Their results must have one shape, since an addition also broadcasts."""
+        own, theirs = (
+            (each.primitive, each.params, type_of(each.invars[0]).dtype, type_of(each.outvars[0]))
+            for each in (self.equation, other.equation)
+        )
         return own == theirs and (self.w, self.end) == (other.w, other.start)
 
 

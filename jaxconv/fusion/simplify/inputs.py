@@ -27,6 +27,7 @@ from jaxconv.plan import UnservedError
 from jaxconv.problem import Pass
 
 _ROUNDED = "adding taps after upsampling needs a filter in float32, or one that is cast from it to bfloat16"
+_IRREGULAR = "with the pass's own padding, this copy is more than repeats, a crop and padding"
 _ROUNDS = 5  # Enough for padding, pieces of both of a pass's images, and the upsampling of a piece.
 
 
@@ -132,8 +133,10 @@ class _Finder:
         kind, convolution = KINDS[equation.primitive], equation.params["convolution"]
         copies, own_fills = dict[int, Copy](), convolution.fills or (Fill(),) * len(convolution.axes)
         for index, link in reversed([*enumerate(chain)][1:]):
-            with suppress(IrregularError):
+            try:
                 copies |= {} if link.is_renaming else {index: Copy.of(link.map, convolution)}
+            except IrregularError:
+                self._refuse(chain[index - 1 : index + 1], _IRREGULAR, is_result=kind is Pass.BACKWARD_DATA)
         for index, copy in copies.items():
             furthest, value = next(each for each in copies.values() if each.factors == copy.factors), chain[index].value
             if own_fills != copy.fills != furthest.fills:
