@@ -14,8 +14,9 @@ from pathlib import Path
 from jaxconv import disk_cache
 from jaxconv.kernels.source import ROOT
 from jaxconv.runtime import nvrtc
+from jaxconv.runtime.helpers import Helpers
 
-_lock = threading.Lock()
+_lock, _helpers = threading.Lock(), Helpers(here=2)
 _cubins: dict[tuple[str, str], Future[bytes]] = {}
 _unclaimed: set[tuple[str, str]] = set()  # Those that were started ahead, and that nothing has asked for since.
 
@@ -63,7 +64,7 @@ def _compile(source: str, architecture: str) -> bytes:
     if folder := os.environ.get("JAXCONV_DUMP_DIR"):
         return _compile_dumped(source, architecture, Path(folder))
     key = repr((nvrtc.version(), nvrtc.OPTIONS, architecture, source))
-    return disk_cache.cached(key, lambda: nvrtc.compile_cubin(source, architecture)[0])
+    return disk_cache.cached(key, lambda: _helpers.compiled(source, architecture))
 
 
 def _compile_dumped(source: str, architecture: str, folder: Path) -> bytes:

@@ -1,9 +1,10 @@
-"""Turns kernel source into a cubin."""
+"""Turns kernel source into a cubin. It imports nothing of ours, because helpers.py also runs it as a script."""
 
 import ctypes
 import importlib
 from functools import cache
 from importlib.util import find_spec
+from multiprocessing.connection import Connection
 from pathlib import Path
 from types import ModuleType
 
@@ -69,3 +70,9 @@ def compile_cubin(source: str, architecture: str, *more_options: str) -> tuple[b
         return get("PTX" if architecture.startswith("compute_") else "CUBIN"), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+if __name__ == "__main__":
+    line = Connection(0)
+    while (request := line.recv())[0] == version():  # The asking process may have loaded another NVRTC.
+        line.send_bytes(compile_cubin(*request[1:])[0])

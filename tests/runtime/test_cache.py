@@ -18,6 +18,7 @@ from jaxconv.gpu import H100
 from jaxconv.kernels.family import Family
 from jaxconv.problem import Axis, Pass, Problem
 from jaxconv.runtime import compiler, device, nvrtc
+from jaxconv.runtime.helpers import Helpers
 from tests.fuser import layers
 from tests.harness import poison_launch
 
@@ -182,7 +183,7 @@ def test_a_bad_limit_is_named(text, monkeypatch):
 
 def test_identical_layers_compile_once(monkeypatch):
     sources = []
-    monkeypatch.setattr(nvrtc, "compile_cubin", lambda source, _: (sources.append(source) or b"cubin", ""))
+    monkeypatch.setattr(Helpers, "compiled", lambda _, source, __: sources.append(source) or b"cubin")
     monkeypatch.setattr(compiler, "_cubins", {})
     monkeypatch.setattr(device, "present_gpu", lambda: H100)
 
