@@ -244,6 +244,7 @@ class Builder:
     def __init__(self) -> None:
         self._operands: list[Operand] = []
         self._nodes: dict[Node, int] = {}
+        self._listed: list[Node] = []
         self._sinks: list[Sink] = []
         self.sum = self._node("sum")
 
@@ -283,14 +284,14 @@ class Builder:
         nodes = [node for node, index in self._nodes.items() if index in used]
         return Epilogue(
             operands=tuple(self._operands),
-            nodes=tuple(replace(node, inputs=tuple(place[each] for each in node.inputs)) for node in nodes),
+            nodes=tuple(
+                Node(node.operation, tuple(place[each] for each in node.inputs), node.argument) for node in nodes
+            ),
             sinks=tuple(replace(sink, node=place[sink.node]) for sink in self._sinks),
             label=label,
         )
 
-    @property
-    def _listed(self) -> list[Node]:
-        return [*self._nodes]
-
     def _node(self, operation: str, **fields: Any) -> Value:
-        return Value(self, self._nodes.setdefault(Node(Operation(operation), **fields), len(self._nodes)))
+        index = self._nodes.setdefault(node := Node(Operation(operation), **fields), len(self._nodes))
+        self._listed += [node] * (index == len(self._listed))
+        return Value(self, index)

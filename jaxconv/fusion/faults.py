@@ -2,12 +2,14 @@
 
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
-from jax.extend.core import check_jaxpr
+from jax.extend.core import Jaxpr, JaxprEqn, check_jaxpr
+
+from jaxconv.fusion.jaxprs.atoms import variables
 
 
 def first_sound(attempts: Sequence[Callable[[], Any]], jaxpr: Any, *, strict: bool) -> Any:
@@ -15,7 +17,7 @@ def first_sound(attempts: Sequence[Callable[[], Any]], jaxpr: Any, *, strict: bo
     faults = []
     for attempt in attempts:
         try:
-            check_jaxpr(rewritten := attempt())
+            _check(rewritten := attempt(), jaxpr)
         except Exception as fault:
             if strict or isinstance(fault, Warning):  # A filter has made an error of it.
                 raise
@@ -28,6 +30,27 @@ def first_sound(attempts: Sequence[Callable[[], Any]], jaxpr: Any, *, strict: bo
         outcome = "on lax" if rewritten is jaxpr else "unfused"
         warnings.warn(_report(faults[0], jaxpr.debug_info.func_src_info, outcome), RuntimeWarning, stacklevel=1)
     return rewritten
+
+
+def _check(rewritten: Any, jaxpr: Any) -> None:
+    """`check_jaxpr`, which is slow, gets only the equations whose like it has not seen, and JAX has not written."""
+    defined, seen, novel = {*rewritten.constvars, *rewritten.invars}, set(map(_signature, jaxpr.eqns)), []
+    for equation in rewritten.eqns:
+        if not defined.issuperset(variables(equation.invars)) or not defined.isdisjoint(equation.outvars):
+            check_jaxpr(rewritten)
+        defined.update(equation.outvars)
+        if (signature := _signature(equation)) not in seen and not equation.effects:
+            seen.add(signature)
+            novel.append(equation)
+    made = {each for equation in novel for each in equation.outvars}
+    check_jaxpr(
+        Jaxpr((), [*defined - made], rewritten.outvars, novel, debug_info=jaxpr.debug_info.with_unknown_names())
+    )
+
+
+def _signature(equation: JaxprEqn) -> Hashable:
+    """Copies of an equation share its parameters."""
+    return equation.primitive, id(equation.params), *[each.aval for each in (*equation.invars, *equation.outvars)]
 
 
 def _report(fault: Exception, place: str, outcome: str) -> str:

@@ -67,7 +67,7 @@ class Fuser(Walk):
         if self.fuses and self.inlines:
             program = with_layers_open(program, is_differentiated=is_differentiated)
         equations, results = program
-        program = dump("flat", Program([self._within(each).with_bodies(each) for each in equations], results))
+        program = dump("flat", Program([*map(self._with_own_bodies, equations)], results))
         fused = {each.outvars[0]: own for each in program.equations if (own := self._fusing(each))}
         program = dump("read", with_passes(with_float_sums(program, fused), self.options, self.gradient))
         if (options := next(iter(fused.values()), None)) and options.gpu:
@@ -84,12 +84,14 @@ class Fuser(Walk):
         is_high = jaxpr.is_high or "call_hi_primitive" in primitives_in(jaxpr.replace(eqns=equations))
         return jaxpr.replace(eqns=equations, outvars=results, is_high=is_high)
 
-    def _within(self, equation: JaxprEqn) -> "Fuser":
-        """The one for the equation's bodies."""
-        if not primitives_in(equation.params):
-            return self
+    def _with_own_bodies(self, equation: JaxprEqn) -> JaxprEqn:
+        """They have the options of the blocks around the equation."""
+        if not (equation.params and primitives_in(equation.params)):
+            return equation
         is_gradient = self.gradient or is_transposed(equation.source_info.name_stack)
-        return Fuser(options_at(equation, self.options), self.fuses, inlines=True, gradient=is_gradient)
+        return Fuser(options_at(equation, self.options), self.fuses, inlines=True, gradient=is_gradient).with_bodies(
+            equation
+        )
 
     def _fusing(self, equation: JaxprEqn) -> Options | None:
         """The options of a convolution that is to be fused."""

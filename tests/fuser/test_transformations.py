@@ -137,7 +137,7 @@ def test_effects_keep_their_order():
 
 
 @pytest.mark.parametrize(
-    ("primitive", "after"), [("log", lambda y: jnp.where(y > 0, jnp.log(y), 0)), ("mul", lambda y: y * 0 * jnp.inf)]
+    ("primitive", "after"), [("log", lambda y: jnp.where(y > 0, jnp.log(y), 0)), ("add", lambda y: y * 0 * jnp.inf)]
 )
 def test_checkify_sees_into_an_epilogue(primitive, after):
     def model(x, w):

@@ -6,12 +6,13 @@ that are rounded in other places, a flat image would come out as those roundings
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
 from jaxconv.fusion.assign.graph import Entry, Node, Role
-from jaxconv.fusion.jaxprs.atoms import is_viewable, type_of, variables
+from jaxconv.fusion.jaxprs.atoms import is_viewable, shape_of, variables
 from jaxconv.fusion.jaxprs.bodies import primitives_in
 from jaxconv.fusion.jaxprs.primitives import Kind, Trait, row_of, sensitive_operands, traits_in
 from jaxconv.ops.fused import kind_of
@@ -30,16 +31,17 @@ class Reach(NamedTuple):
 def fed_back(equations: Sequence[JaxprEqn]) -> dict[Var, Reach]:
     reach: dict[Var, Reach] = defaultdict(Reach)
     for equation in reversed(equations):
-        if not kind_of(equation) and equation.primitive.name != "dot_general":
-            size, magnified = (
-                max(each) for each in zip(Reach(), *(reach[each] for each in equation.outvars), strict=True)
-            )
-            if row_of(equation).kind is Kind.POINTWISE or _is_broadcast_or_call(equation):
-                size = max([size, *(type_of(each).size for each in equation.outvars if is_viewable(each))])
-            sensitive = sensitive_operands(equation) if size else ()
-            for each in variables(equation.invars) if size else ():
-                own = size if any(each is other for other in sensitive) else magnified
-                reach[each] = Reach(max(reach[each].size, size), max(reach[each].magnified, own))
+        if kind_of(equation) or equation.primitive.name == "dot_general":
+            continue
+        is_pointwise = row_of(equation).kind is Kind.POINTWISE or _is_broadcast_or_call(equation)
+        size = magnified = 0
+        for each in equation.outvars:
+            own = prod(shape_of(each)) if is_pointwise and is_viewable(each) else 0
+            size, magnified = max(size, own, reach[each].size), max(magnified, reach[each].magnified)
+        sensitive = variables(sensitive_operands(equation))
+        for each in variables(equation.invars):
+            old = reach[each]
+            reach[each] = Reach(max(old.size, size), max(old.magnified, size if each in sensitive else magnified))
     return reach
 
 

@@ -15,9 +15,9 @@ from jaxconv.fusion.assign import totals
 from jaxconv.fusion.assign.graph import Node
 from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.views import View
-from jaxconv.fusion.jaxprs.atoms import type_of
+from jaxconv.fusion.jaxprs.atoms import dtype_name, type_of
 from jaxconv.fusion.jaxprs.equations import Equations, Program, closed
-from jaxconv.fusion.jaxprs.splicing import calling, here, inlined, spliced, traced, typed_like
+from jaxconv.fusion.jaxprs.splicing import here, inlined, spliced, traced, typed_like
 from jaxconv.fusion.schedule.calls import Call
 from jaxconv.fusion.schedule.expressions import Leaf
 from jaxconv.fusion.schedule.steps import Placed, Schedule
@@ -26,6 +26,7 @@ from jaxconv.ops.epilogue import merged, scaled
 from jaxconv.ops.fused import Fusion, kind_of
 from jaxconv.ops.sweep import Sweeping
 from jaxconv.ops.widths import evaluated
+from jaxconv.problem import FLOATS
 
 _CAN_FAIL = ("log", "log1p", "power", "rsqrt", "sqrt")
 
@@ -63,7 +64,8 @@ def _add_call(written: Equations, step: Placed) -> None:
     if any(_can_fail(each.epilogue) for each in (call.expression, *call.prologues.values()) if each):
         written.add(spliced(place, jax.jit(partial(_checked_inside, as_written)), operands)[0])
     else:
-        written.add(calling(place, _checked, (), results)[-1])
+        for each in (each for each in results if dtype_name(each) in FLOATS):
+            written.add(place.replace(invars=[each, each], outvars=[Var(each.aval)], primitive=lax.add_p, params={}))
     if (types := tuple(map(type_of, step.outvars))) != tuple(map(type_of, results)):
         results = inlined(written, place, _all_typed, types, results)
     written.replace(step.outvars, results)
@@ -156,12 +158,6 @@ def _can_fail(epilogue: Epilogue) -> bool:
 
 def _checked_inside(function: group.Function, *arrays: jax.Array) -> None:
     function(*map(lax.stop_gradient, arrays))
-
-
-def _checked(_: Any, *arrays: jax.Array) -> None:
-    for array in map(lax.stop_gradient, arrays):
-        if array.dtype != bool:
-            lax.mul(array, array)
 
 
 def _in_a_call(tanh: JaxprEqn) -> JaxprEqn:

@@ -231,7 +231,8 @@ def is_pure(equation: JaxprEqn) -> bool:
 
 def traits_in(equation: JaxprEqn) -> list[Trait]:
     """The traits of each primitive in a call's body, or else of the equation's own."""
-    names = primitives_in(equation.params) or [equation.primitive.name]
+    is_call = ROWS.get(equation.primitive.name, _UNKNOWN).kind in (Kind.CALL, Kind.UNKNOWN)
+    names = (is_call and primitives_in(equation.params)) or [equation.primitive.name]
     return [ROWS.get(name, _UNKNOWN).traits for name in names]
 
 
