@@ -80,11 +80,11 @@ def normalised(activation: str | None, y: jax.Array, *rest: jax.Array) -> list[j
 
 @jax.custom_jvp
 def relu(z: jax.Array) -> jax.Array:
-    """XLA would store a comparison's mask from the forward pass on, where it computes a sign again."""
+    """Its derivative reads the result, which after a residual is less to read than the terms of its sum."""
     return _VALUES["relu"](z)
 
 
-relu.defjvps(lambda change, result, _: change * jnp.sign(result))
+relu.defjvps(lambda change, result, _: jnp.where(result > 0, change, 0))
 
 
 @cache

@@ -137,6 +137,6 @@ def _run(reading: Reading, ending: Ending, own: Options, x: jax.Array, w: jax.Ar
 
 def _layer(settings: tuple[Pass, Convolution, Ending], x: jax.Array, w: jax.Array, *addends: Any) -> list[jax.Array]:
     kind, convolution, ending = settings
-    is_coarser = (x.dtype, ending.dtype) == ("bfloat16", "float16")  # A term's accuracy follows from its operands.
-    unfinished = convolution.unfinished(wide(x.dtype) if is_coarser else ending.dtype, x.dtype)
-    return ending.of(bind(kind, *unfinished, x, w), addends)
+    if x.dtype != ending.dtype and x.dtype.itemsize == ending.dtype.itemsize == 2:
+        x, w = x.astype("float32"), w.astype("float32")  # Neither 16-bit type holds the other's cotangents.
+    return ending.of(bind(kind, *convolution.unfinished(ending.dtype, x.dtype), x, w), addends)

@@ -101,6 +101,22 @@ def test_leaky_relus_gradient_is_fused_and_stores_no_mask():
     assert not [each for equation in groups for each in equation.outvars if each.aval.dtype == bool]
 
 
+@pytest.mark.parametrize("residual", [None, X])
+def test_a_batch_norms_relu_masks_an_infinite_cotangent(residual):
+    layer = ConvBatchNorm(8, (3, 3), use_running_average=False, activation="relu")
+    with fusing():
+        variables = layer.init(jax.random.key(0), X)
+        y, pull_back = jax.vjp(lambda x: layer.apply(variables, x, residual=residual, mutable=True)[0], X)
+        assert_close(*(pull_back(jnp.where(y > 0, 1.0, masked)) for masked in (jnp.inf, 0.0)))
+
+
+def test_a_bfloat16_cotangent_keeps_its_range_on_float16_operands():
+    x, w = np.ones((1, 4, 1), np.float16), np.full((1, 1, 1), 2.0**-10, np.float16)
+    with fusing():
+        y, pull_back = jax.vjp(lambda x: jaxconv.fused_conv(x, w, activation="relu", out_dtype="bfloat16"), x)
+        np.testing.assert_array_equal(pull_back(jnp.full_like(y, 2.0**20))[0], 2.0**10)
+
+
 def test_in_inference_work_after_an_activation_is_fused():
     def model(x, w, b):
         return jnp.tanh(jaxconv.fused_conv(x, w, b, activation="silu") + x)
