@@ -105,6 +105,10 @@ def finished(settings: tuple[View, Axes, Any], total: jax.Array) -> jax.Array:
     return typed_like(scaled(total, 2.0**axes.halvings) if axes.halvings else total, aval)
 
 
+def doubled(times: int, total: jax.Array) -> jax.Array:
+    return scaled(total, 2.0**times)
+
+
 def applied(operation: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
     return operation(*arrays)
 

@@ -1,12 +1,13 @@
 """Puts the calls and XLA's equations in order, with a copy of a value that is not stored at each site that uses it."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jax import lax
-from jax.extend.core import Literal, Var, no_effects
+from jax.extend.core import JaxprEqn, Literal, Var, no_effects
 
+from jaxconv.fusion.assign import totals
 from jaxconv.fusion.assign.graph import Entry, Node, Role
 from jaxconv.fusion.jaxprs.atoms import variables
 from jaxconv.fusion.jaxprs.equations import reading
@@ -38,6 +39,7 @@ class Placer:
         self._copies: dict[tuple[Node, int, bool], Any] = {}
         self._first_sites: dict[Node, int] = {}
         self._hidden: dict[Node, Any] = {}
+        self._sums: dict[Hashable, Node] = {}  # Those that XLA takes.
 
     def add(self, entry: Entry) -> None:
         self._index, site, storage = entry.index, 2 * entry.turn + 1, self.storage
@@ -52,6 +54,8 @@ class Placer:
         equation = reading(entry.equation, [self._read(each, site) for each in entry.inputs])
         if node and node in storage.readers.get(entry.inputs[0].base if entry.inputs else node, ()):
             equation = noted(equation, self._note(node))
+        if node and node.summed:
+            equation = self._taken_once(node, equation)
         self._written.append((self._index, equation))
         self._atoms.update((each, each.atom) for each in entry.outputs)
 
@@ -92,6 +96,15 @@ class Placer:
             ready.update(dict.fromkeys(step.outvars, place))
             placed.append((place, step))
         return _sparing(Schedule(_needed([step for _, step in sorted(placed, key=lambda pair: pair[0])], atoms), atoms))
+
+    def _taken_once(self, total: Node, equation: JaxprEqn) -> JaxprEqn:
+        """A sum follows from one of the same terms that is scaled further down, as it does in a call."""
+        assert total.summed
+        first = self._sums.setdefault((total.inputs[0], total.summed.factors, total.action, total.per_example), total)
+        if first.halvings <= total.halvings:
+            return equation
+        doubled = totals.pending(equation, totals.doubled, first.halvings - total.halvings, [first.atom])
+        return doubled.replace(outvars=equation.outvars)
 
     def _read(self, node: Node, site: int, copy: Node | None = None) -> Any:
         """XLA would merge a later `copy` of a value with the first, and keep that in memory. So it reads a barrier."""
