@@ -28,6 +28,7 @@ from tests.fuser.layers import (
     explained,
     fusing,
     group_norm,
+    never,
     training,
 )
 from tests.harness import Pick, running_on
@@ -195,3 +196,16 @@ def test_a_result_takes_the_memory_of_a_residual_that_nothing_else_reads(backend
         assert ("output_operand_alias" in lowered.as_text()) != keeps
         with jax.default_device(jax.devices("cpu")[0]):
             jax.tree.map(np.testing.assert_array_equal, got, model(x, w, keeps))
+
+
+def test_xla_takes_a_sum_once_that_is_both_a_result_and_a_part_of_another():
+    """The offset's gradient is the cotangent's sum, and the mean's is that sum times a factor."""
+
+    def model(x, w, b):
+        y = conv(x, w)
+        return jnp.sin((y - y.mean((0, 1, 2))) * jnp.cos(w[0, 0, 0]) + b)
+
+    with never("sweep"), fusing():
+        check(training(model), X, W, B)
+        text = str(jax.make_jaxpr(jaxconv.accelerate(training(model)))(X, W, B))
+    assert text.count("name=pixel_sum") == 3  # The others are the loss and the factor's gradient.

@@ -49,7 +49,8 @@ JAXCONV_INLINE void split_sum(const Arguments& arguments) {
         Sums loaded[together];
         unroll<together>([&](auto i) {
           const int split = first + i * C::teams;
-          loaded[i] = ptx::load_in_order<Sums>(splits + split * vectors + index, exists && split < C::added_splits);
+          loaded[i] =
+              ptx::load_in_order<Sums, true>(splits + split * vectors + index, exists && split < C::added_splits);
         });
         unroll<together>([&](auto i) { add(sums, loaded[i]); });
       }

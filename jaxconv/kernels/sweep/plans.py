@@ -73,6 +73,7 @@ class Layout:
 class SweepConfig(Config):
     epilogue: EpilogueConfig
     In: CType
+    stores: bool
     vector: int
     row_vectors: int
     lanes: int
@@ -125,7 +126,8 @@ def _cost_us(layout: Layout) -> float:
 
 def _built(layout: Layout) -> Plan:
     sweep = layout.sweep
-    config = SweepConfig.of(layout, epilogue=epilogue_config(sweep, partials=layout.down), In=CType[sweep.dtype])
+    epilogue, stores = epilogue_config(sweep, partials=layout.down), bool(sweep.finish.stores)
+    config = SweepConfig.of(layout, epilogue=epilogue, In=CType[sweep.dtype], stores=stores)
     full = (operand_buffer(i) for i, each in enumerate(sweep.finish.operands) if each.varies is Varies.ALL)
     launch = launch_of("sweep/sweep", "sweep", config, layout.across * layout.down, _RESIDENT)
     plan = with_merge([replace(launch, in_place=(Buffer.FIRST.value, *full))], sweep, layout.gpu, 1, layout.down)

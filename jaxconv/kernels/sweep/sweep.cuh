@@ -4,8 +4,8 @@
 // rows, C::depth times in each of C::rounds. So a thread keeps to its channels, and holds their operands in registers.
 //
 // Blocks go from the last row to the first. The pass before has left the end of its result in L2, and the next one
-// wants the start of ours. A thread loads all its values of a round before it stores any, so a result may be an
-// operand.
+// wants the start of ours. So if we store any, L2 drops what we read first. A thread loads all its values of a round
+// before it stores any, so a result may be an operand.
 //
 // Shared memory: the threads' partial results, at the block's end.
 #pragma once
@@ -17,6 +17,7 @@ namespace jaxconv {
 template <class C>
 concept SweepConfig = EpilogueConfig<C> && requires {
   typename C::In;
+  are<bool>(C::stores);
   are_counts(C::vector, C::row_vectors, C::lanes, C::slots, C::depth, C::rounds, C::threads, C::shared_bytes);
 };
 
@@ -27,7 +28,7 @@ struct Packed {
 
   template <class T>
   JAXCONV_INLINE void load(const T* from, bool exists) {
-    const auto values = ptx::load_in_order<Vector<T, C::vector>>(from, exists);
+    const auto values = ptx::load_in_order<Vector<T, C::vector>, C::stores>(from, exists);
     memcpy(&bits, &values, sizeof values);
   }
   template <class T>

@@ -99,15 +99,22 @@ JAXCONV_INLINE T load_global(const void* address, bool exists = true) {
 }
 
 // The same for memory that the kernel may write. It keeps its place among the thread's stores.
-template <class T>
+// After a load that `is_last`, the caches drop the element before any other.
+template <class T, bool is_last = false>
 JAXCONV_INLINE T load_in_order(const void* address, bool exists = true) {
   Words<T> words;
-#define JAXCONV_ISSUE(type, data, place, flag, ...)                         \
-  asm volatile(JAXCONV_IF(flag, "ld.global." type " " data ", [" place "]") \
-               : __VA_ARGS__                                                \
+#define JAXCONV_LOAD(kind, type, data, place, flag, ...)            \
+  asm volatile(JAXCONV_IF(flag, kind type " " data ", [" place "]") \
+               : __VA_ARGS__                                        \
                : "l"(static_cast<const char*>(address) + byte), "r"(u32(exists)))
+#define JAXCONV_ISSUE(...)                      \
+  if constexpr (is_last) {                      \
+    JAXCONV_LOAD("ld.global.cs.", __VA_ARGS__); \
+  } else                                        \
+    JAXCONV_LOAD("ld.global.", __VA_ARGS__)
   JAXCONV_ACCESS("+", JAXCONV_ISSUE)
 #undef JAXCONV_ISSUE
+#undef JAXCONV_LOAD
   return words.value();
 }
 
