@@ -15,6 +15,7 @@ KERNEL, ANSWER = ".cubin", ".answer"
 
 _lock = threading.Lock()
 _room: dict[tuple[Path, int], int] = {}
+missed = threading.Event()  # Whether this process has asked for an entry that was not there.
 
 
 def folder() -> Path:
@@ -53,6 +54,7 @@ def cached(key: str, make: Callable[[], bytes], suffix: str = KERNEL) -> bytes:
                 os.utime(path)
             return entry[_DIGEST_BYTES:]
 
+    missed.set()
     content = make()
     draft = path.with_suffix(f"{suffix}-{uuid.uuid4().hex}")
     with suppress(OSError):

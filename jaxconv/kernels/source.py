@@ -85,13 +85,19 @@ def _flattened(header: str) -> str:
 
     def visit(path: str) -> None:
         if path not in texts:
-            text = (ROOT / path).read_text()
-            for included in _INCLUDE.findall(text):
+            includes, text = _read(path)
+            for included in includes:
                 visit(included)
-            texts[path] = f'#line 1 "{Path(path).name if Path(path).is_absolute() else path}"\n{_DROPPED.sub("", text)}'
+            texts[path] = text
 
     visit(header)
     return "".join(texts.values())
+
+
+@cache
+def _read(path: str) -> tuple[list[str], str]:
+    text, name = (ROOT / path).read_text(), Path(path).name if Path(path).is_absolute() else path
+    return _INCLUDE.findall(text), f'#line 1 "{name}"\n{_DROPPED.sub("", text)}'
 
 
 def _members(members: Mapping[str, object]) -> str:

@@ -161,11 +161,17 @@ def test_the_fuser_starts_the_kernels_that_lowering_asks_for(monkeypatch):
     monkeypatch.setattr(jax, "device_count", lambda: 1)
     monkeypatch.setattr(compiler, "ahead", lambda: nullcontext(lambda source, _: guessed.add(source)))
     monkeypatch.setattr(compiler, "submit", lambda source, _: asked.add(source))
+    disk_cache.missed.set()
     step = jaxconv.accelerate(layers.training(layers.block))
     jaxconv.explain(step, layers.X, layers.W, layers.B)
     assert not guessed
     jax.jit(step).trace(layers.X, layers.W, layers.B).lower(lowering_platforms=("cuda",))
     assert guessed == asked != set()
+
+    guessed.clear()
+    disk_cache.missed.clear()  # As in a later process, which finds every answer.
+    jax.jit(jaxconv.accelerate(layers.training(layers.block))).trace(layers.X, layers.W, layers.B)
+    assert not guessed
 
 
 def test_a_limit_of_zero_keeps_nothing(folder, cubin, monkeypatch):

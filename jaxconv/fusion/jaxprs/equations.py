@@ -140,8 +140,9 @@ def _is_plain_call(equation: JaxprEqn) -> bool:
 
 
 def _key(equation: JaxprEqn) -> Hashable:
-    """A constant counts by its bytes, which tell -0 from 0."""
-    inputs = tuple(
+    """A constant counts by its bytes, which tell -0 from 0. It is one tuple, as each busies the garbage collector."""
+    inputs = [
         (atom.aval, np.asarray(atom.val).tobytes()) if isinstance(atom, Literal) else atom for atom in equation.invars
-    )
-    return equation.primitive, inputs, tuple(equation.params.items()), equation.outvars[0].aval, placement(equation)
+    ]
+    given = equation.params
+    return equation.primitive, equation.outvars[0].aval, *placement(equation), *inputs, *given, *given.values()
