@@ -74,7 +74,7 @@ def _stacks(equation: JaxprEqn, place: Place) -> Iterator[Left]:
         for moves, stack, part in ((moves, *pair) for moves, *both in sides for pair in zip(*both, strict=False)):
             if is_viewable(stack) and type_of(stack).ndim > type_of(part).ndim and bytes_of(stack) >= _LARGE_BYTES:
                 tensor, size = type_of(stack).str_short(True), bytes_of(stack)
-                reason = "our calls do not read or write a slice of a stack in place"
+                reason = note_of(equation) or "our calls do not read or write a slice of a stack in place"
                 yield Left("scan's stack", tensor, moves * size, reason, place.source, place.times, size)
 
 

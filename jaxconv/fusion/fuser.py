@@ -22,6 +22,7 @@ from jaxconv.fusion.jaxprs.scopes import options_at
 from jaxconv.fusion.jaxprs.splicing import in_shard_map
 from jaxconv.fusion.layers.opening import with_layers_open
 from jaxconv.fusion.layers.primitive import LAYER
+from jaxconv.fusion.loops.pairs import with_loops_joined
 from jaxconv.fusion.read.convolutions import with_passes
 from jaxconv.fusion.read.int8_sums import with_float_sums
 from jaxconv.fusion.schedule.turns import scheduled
@@ -66,8 +67,8 @@ class Fuser(Walk):
         is_differentiated = self.gradient or any(map(is_transposed, stacks))
         if self.fuses and self.inlines:
             program = with_layers_open(program, is_differentiated=is_differentiated)
-        equations, results = program
-        program = dump("flat", Program([*map(self._with_own_bodies, equations)], results))
+        loops, together = [*filter(self._is_fused_loop, program.equations)], replace(self, constants=frozenset())
+        program = dump("flat", with_loops_joined(program, loops, together.rewritten, self._with_own_bodies))
         fused = {each.outvars[0]: own for each in program.equations if (own := self._fusing(each))}
         program = dump("read", with_passes(with_float_sums(program, fused), self.options, self.gradient))
         if (options := next(iter(fused.values()), None)) and options.gpu:
@@ -92,6 +93,12 @@ class Fuser(Walk):
         return Fuser(options_at(equation, self.options), self.fuses, inlines=True, gradient=is_gradient).with_bodies(
             equation
         )
+
+    def _is_fused_loop(self, equation: JaxprEqn) -> bool:
+        if not (self.fuses and self.inlines and equation.primitive is lax.scan_p):
+            return False
+        options = options_at(equation, self.options)
+        return bool(options.fuse and options.gpu and self.wanted & primitives_in(equation.params))
 
     def _fusing(self, equation: JaxprEqn) -> Options | None:
         """The options of a convolution that is to be fused."""

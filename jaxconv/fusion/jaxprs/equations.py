@@ -102,6 +102,17 @@ def leading_to(equations: Sequence[JaxprEqn], results: Iterable[Any]) -> list[Ja
     return kept[::-1]
 
 
+def between(known: Iterable[Any], equations: Sequence[JaxprEqn], results: Iterable[Any]) -> list[JaxprEqn]:
+    """The equations that lead from the known values to the results. None may have an effect."""
+    at_hand, kept = set(variables(known)), []
+    needed = set(variables(results)) - at_hand
+    for equation in reversed(equations):
+        if not needed.isdisjoint(equation.outvars):
+            needed.update(set(variables(equation.invars)) - at_hand)
+            kept.append(equation)
+    return kept[::-1]
+
+
 def retyped(chain: Iterable[JaxprEqn], operands: Sequence[Any], dtype: np.dtype) -> list[JaxprEqn]:
     """Copies that give this type, of equations that each read only the one before. The first reads the `operands`."""
     copies = []

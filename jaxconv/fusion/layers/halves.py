@@ -1,20 +1,18 @@
 """Cuts a function's derivative in two: the results with the fewest bytes that must be saved, and all the rest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxconv.fusion.jaxprs.atoms import bytes_of, is_viewable, type_of, variables
-from jaxconv.fusion.jaxprs.equations import Equations, Program, closed
+from jaxconv.fusion.jaxprs.atoms import type_of, variables
+from jaxconv.fusion.jaxprs.equations import Equations, Program, between, closed
 from jaxconv.fusion.jaxprs.pointwise import is_pointwise
 from jaxconv.fusion.jaxprs.primitives import Trait, row_of
-from jaxconv.fusion.schedule.cut import cheapest_cut
+from jaxconv.fusion.schedule.cut import fewest_bytes
 from jaxconv.ops.widths import evaluated
-
-_STEPS = 1000  # The largest value's cost, in the whole numbers that the cut takes.
 
 
 class Halves(NamedTuple):
@@ -64,22 +62,22 @@ def halves_of(body: Any, changing: tuple[int, ...]) -> Halves:
     operands, tangents = whole.invars[:count], whole.invars[count:]
     results, changes = outputs[: len(body.out_avals)], outputs[len(body.out_avals) :]
 
-    linear, makers = set(tangents), dict[Var, JaxprEqn]()
+    linear, plain = set(tangents), list[JaxprEqn]()
     for equation in equations:
         if linear.isdisjoint(variables(equation.invars)):
-            makers.update(dict.fromkeys(equation.outvars, equation))
+            plain.append(equation)
         else:
             linear.update(equation.outvars)
     read = (each for equation in equations if equation.outvars[0] in linear for each in equation.invars)
     residuals = [*dict.fromkeys(each for each in variables([*read, *changes]) if each not in linear)]
     given = {*operands, *variables(results)}
-    saved = [each for each in _to_save(residuals, makers, given) if each not in given]
+    saved = [each for each in fewest_bytes(residuals, plain, given, _is_cheap) if each not in given]
     known = [*operands, *results, *saved, *tangents]
-    rest = _between(known, equations, changes)
+    rest = between(known, equations, changes)
     needed = {*variables(changes), *(each for equation in rest for each in variables(equation.invars))}
     reads = {each: index for index, each in enumerate(known) if isinstance(each, Var) and each in needed}
     return Halves(
-        closed(operands, Program(_between(operands, equations, [*results, *saved]), [*results, *saved])),
+        closed(operands, Program(between(operands, equations, [*results, *saved]), [*results, *saved])),
         closed([*reads], _without_checkpoints(Program(rest, changes))),
         tuple(reads.values()),
         any(each not in reads and type_of(each).size == type_of(results[0]).size for each in residuals),
@@ -94,26 +92,5 @@ def _without_checkpoints(program: Program) -> Program:
     return written.program(program.results)
 
 
-def _between(known: Sequence[Any], equations: Sequence[JaxprEqn], results: Sequence[Any]) -> list[JaxprEqn]:
-    """The equations that lead from the known values to the results. None of a layer's has an effect."""
-    at_hand, kept = set(variables(known)), []
-    needed = set(variables(results)) - at_hand
-    for equation in reversed(equations):
-        if not needed.isdisjoint(equation.outvars):
-            needed.update(set(variables(equation.invars)) - at_hand)
-            kept.append(equation)
-    return kept[::-1]
-
-
-def _to_save(residuals: list[Var], makers: dict[Var, JaxprEqn], given: set[Var]) -> list[Var]:
-    """The values from which the residuals follow by pointwise work. Those that are `given` cost almost nothing."""
-    if not all(map(is_viewable, (*residuals, *given))):
-        return residuals
-    most = max(map(bytes_of, given))
-
-    def sources(value: Var) -> list[Var]:
-        maker = None if value in given else makers[value]
-        is_cheap = maker and (is_pointwise(maker) or (Trait.RENAMES | Trait.EXACT) in row_of(maker).traits)
-        return variables(maker.invars) if maker and is_cheap else []
-
-    return cheapest_cut(residuals, sources, lambda each: 1 + (each not in given) * _STEPS * bytes_of(each) // most)
+def _is_cheap(equation: JaxprEqn) -> bool:
+    return is_pointwise(equation) or (Trait.RENAMES | Trait.EXACT) in row_of(equation).traits

@@ -1,13 +1,17 @@
 """Finds the cheapest values from which some others can be computed."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from functools import lru_cache
 from typing import TypeVar
 
+from jax.extend.core import JaxprEqn, Var
 from scipy.sparse import csgraph, csr_array
+
+from jaxconv.fusion.jaxprs.atoms import bytes_of, is_viewable, variables
 
 T = TypeVar("T", bound=Hashable)
 BARRED = 2**24
+_STEPS = 1000  # The largest value's cost, in the whole numbers that the cut takes.
 
 
 def cheapest_cut(targets: Sequence[T], sources: Callable[[T], Iterable[T]], cost: Callable[[T], int]) -> list[T]:
@@ -29,6 +33,31 @@ def cheapest_cut(targets: Sequence[T], sources: Callable[[T], Iterable[T]], cost
         return values
     reached = _reached(2 + 2 * len(values), tuple(edges.items()))
     return [value for value, place in places.items() if place in reached and place + 1 not in reached]
+
+
+def fewest_bytes(
+    wanted: Sequence[Var], equations: Sequence[JaxprEqn], given: Container[Var], is_cheap: Callable[[JaxprEqn], bool]
+) -> list[Var]:
+    """The values from which those follow by cheap equations. The `given` cost almost nothing, and constants nothing."""
+    makers = {each: equation for equation in equations for each in equation.outvars if each not in given}
+    most = max(map(bytes_of, filter(is_viewable, (*wanted, *makers))), default=1)
+
+    def is_made(value: Var) -> bool:
+        return (
+            value in makers
+            and all(map(is_viewable, (value, *variables(makers[value].invars))))
+            and is_cheap(makers[value])
+        )
+
+    def sources(value: Var) -> list[Var]:
+        return variables(makers[value].invars) if is_made(value) else []
+
+    def cost(value: Var) -> int:
+        if is_made(value) and not sources(value):
+            return 0
+        return 1 if value in given or not is_viewable(value) else 2 + min(_STEPS, _STEPS * bytes_of(value) // most)
+
+    return [each for each in cheapest_cut(wanted, sources, cost) if cost(each)] if wanted else []
 
 
 @lru_cache(maxsize=1024)

@@ -11,6 +11,7 @@ from jaxconv.fusion.assign.graph import Entry, Graph, Node, Role
 from jaxconv.fusion.assign.guards import guarded
 from jaxconv.fusion.assign.statistics import computed_once
 from jaxconv.fusion.jaxprs.primitives import Trait, has_trait, is_pure, is_widening, row_of
+from jaxconv.fusion.loops.seam import SEAM
 from jaxconv.fusion.schedule.cut import BARRED, cheapest_cut
 from jaxconv.ops.fused import kind_of
 
@@ -118,7 +119,7 @@ class Storage:
             if node in self.movable:
                 self.stored.add(node)
                 self.whole_readers[node].append(reader)
-                if reader and not kind_of(reader.equation):
+                if reader and not (kind_of(reader.equation) or reader.equation.primitive is SEAM):
                     self.exposed.add(node)
 
 
