@@ -13,6 +13,7 @@ from jaxconv.sweep import Sweep
 
 _XLA_FACTOR = 1.2  # On an H100, XLA's kernels between our passes take 1.1 to 1.4 times as long as their bytes.
 _XLA_INSTRUCTIONS = 2  # For each of an epilogue's. XLA also rounds 16-bit values after every operation.
+_XLA_SUMS = 2  # Over pixels, in one kernel. XLA reckons 16.5 KiB of shared memory for each, and allows 48.
 _LANES = 128  # The values for which an SM runs one instruction in a cycle.
 
 
@@ -56,10 +57,14 @@ class Costs:
         """The time of a kernel that only reads and writes so many bytes, ours or XLA's."""
         return kernel_us(0, moved_bytes)
 
-    def xla_us(self, moved_bytes: float, instructions: float = 0, *, sums: bool = False) -> float:
-        """XLA's time for pointwise work, whose `instructions` count all values. It takes `sums` in two launches."""
+    def xla_us(self, read_bytes: float, written_bytes: float = 0, instructions: float = 0, sums: int = 0) -> float:
+        """XLA's time for pointwise work, whose `instructions` count all values.
+
+        Each kernel that takes some of the `sums` reads the operands for itself, and one more launch finishes them.
+        """
         cycles = _XLA_INSTRUCTIONS * instructions / (_LANES * self.gpu.sms)
-        return _XLA_FACTOR * kernel_us(cycles, moved_bytes) + self.launches_us(sums)
+        repeats_us = max(0, sums - 1) // _XLA_SUMS * kernel_us(0, read_bytes)
+        return _XLA_FACTOR * (kernel_us(cycles, read_bytes + written_bytes) + repeats_us) + self.launches_us(sums > 0)
 
     def work_us(self, instructions: float) -> float:
         """What instructions add to a kernel that cannot hide them. They count all values."""

@@ -18,7 +18,7 @@ from jaxconv.fusion.schedule.calls import Call
 from jaxconv.kernels.prologue import load_of
 from jaxconv.ops import borders
 from jaxconv.plan import UnservedError
-from jaxconv.problem import Pass, Problem
+from jaxconv.problem import ITEMSIZE, Pass, Problem
 from jaxconv.sweep import Sweep
 
 _PROLOGUE_MARGIN = 1.04  # A pass's price is less certain than a sweep's.
@@ -34,7 +34,7 @@ def check_epilogue_pays(call: Call, stores: Sequence[Node], costs: Costs, *, spa
         planner.check_worthwhile(plain, costs.gpu)
     if convolution.fills:
         plain, fused = (borders.main_problem(each, convolution) for each in (plain, fused))
-    fused_us, read, sums = costs.call_us(fused), bytes_of(result.atom), bool(expression.epilogue.reductions)
+    fused_us, read, sums = costs.call_us(fused), bytes_of(result.atom), len(expression.epilogue.reductions)
     if Decision.EPILOGUE in costs.always - costs.never:
         return
     for leaf, operand in zip(expression.leaves, expression.epilogue.operands, strict=True):
@@ -46,9 +46,9 @@ def check_epilogue_pays(call: Call, stores: Sequence[Node], costs: Costs, *, spa
         xla_us = costs.xla_us(read) - costs.xla_us(written)
     elif convolution.fills:
         # Beside its borders, a long epilogue takes up to half as long again as its price. A sweep keeps to its bytes.
-        xla_us = costs.copy_us(read + written) + costs.launches_us(sums)
+        xla_us = costs.copy_us(read + written) + costs.launches_us(sums > 0)
     else:
-        xla_us = costs.xla_us(read + written, expression.epilogue.instructions * result.size, sums=sums)
+        xla_us = costs.xla_us(read, written, expression.epilogue.instructions * result.size, sums)
     if Decision.EPILOGUE in costs.never or costs.is_within(plain, fused_us - xla_us):
         costs.check_pays(Decision.EPILOGUE, fused_us, costs.call_us(plain) + xla_us)
 
@@ -65,8 +65,9 @@ def check_sweep_pays(call: Call, costs: Costs) -> None:
 
 
 def _xla_us(sweep: Sweep, costs: Costs) -> float:
-    instructions = sweep.finish.instructions * sweep.instances * prod(sweep.result_shape)
-    return costs.xla_us(sweep.least_bytes, instructions, sums=bool(sweep.finish.reductions))
+    record, size = sweep.finish, sweep.instances * prod(sweep.result_shape)
+    written = size * sum(ITEMSIZE[str(sink.dtype)] for sink in record.stores)
+    return costs.xla_us(sweep.least_bytes - written, written, record.instructions * size, len(record.reductions))
 
 
 def check_prologue_pays(changed: Mapping[Call, Call], saved_us: float, costs: Costs) -> None:
