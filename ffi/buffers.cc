@@ -26,7 +26,7 @@ struct Buffers {
     ffi::DataType type;
     size_t elements;
   };
-  Buffer at[Arguments::max_buffers];
+  Buffer at[Parameter::max_buffers];
   size_t operands, count = 0;
 
   explicit Buffers(size_t operands) : operands(operands) {}
@@ -38,7 +38,7 @@ struct Buffers {
   std::string name(size_t i) const {
     return i < operands ? "operand " + std::to_string(i) : "result " + std::to_string(i - operands);
   }
-  // Its index in the arguments.
+  // Its index in the parameter.
   size_t place(size_t i) const { return i < 2 ? i : i < operands ? i + 2 : i < operands + 2 ? i - operands + 2 : i; }
 };
 
@@ -90,30 +90,30 @@ ffi::DataType type_named(std::string_view name) {
 
 // The workspace's leading axes are the instances, whose number a partitioner may have changed since lowering. A call
 // without a workspace has one.
-Arguments read_buffers(const Program& program, const std::vector<Contents>& contents, ffi::RemainingArgs operands,
+Parameter read_buffers(const Program& program, const std::vector<Contents>& contents, ffi::RemainingArgs operands,
                        ffi::RemainingRets results) {
   if (operands.size() < 2 || results.size() < 1 ||
-      operands.size() + std::max<size_t>(results.size(), 2) > Arguments::max_buffers) {
+      operands.size() + std::max<size_t>(results.size(), 2) > Parameter::max_buffers) {
     throw std::runtime_error("a call has two operands, a result and a workspace, and at most " +
-                             std::to_string(Arguments::max_buffers) + " buffers in all");
+                             std::to_string(Parameter::max_buffers) + " buffers in all");
   }
   Buffers buffers(operands.size());
   for (size_t i = 0; i < operands.size(); ++i) buffers.add(*operands.get<ffi::AnyBuffer>(i));
   for (size_t i = 0; i < results.size(); ++i) buffers.add(**results.get<ffi::AnyBuffer>(i));
 
-  Arguments arguments{};
-  arguments.instances = 1;
+  Parameter parameter{};
+  parameter.instances = 1;
   if (results.size() > 1) {
     const auto sizes = (*results.get<ffi::AnyBuffer>(1))->dimensions();
-    for (size_t i = 0; i + 1 < sizes.size(); ++i) arguments.instances *= sizes[i];
+    for (size_t i = 0; i + 1 < sizes.size(); ++i) parameter.instances *= sizes[i];
   }
-  check_contents(contents, buffers, arguments.instances);
+  check_contents(contents, buffers, parameter.instances);
   check_placement(program, buffers);
   for (size_t i = 0; i < buffers.count; ++i) {
     const auto& buffer = buffers.at[i];
-    arguments.set(buffers.place(i), reinterpret_cast<void*>(buffer.start), buffer.end - buffer.start);
+    parameter.set(buffers.place(i), reinterpret_cast<void*>(buffer.start), buffer.end - buffer.start);
   }
-  return arguments;
+  return parameter;
 }
 
 }  // namespace jaxconv

@@ -1,4 +1,4 @@
-// Turns the buffers that XLA gives a call into the kernels' arguments, and refuses any that they cannot take.
+// Turns the buffers that XLA gives a call into the kernels' parameter, and refuses any that they cannot take.
 #pragma once
 
 #include <string_view>
@@ -19,7 +19,7 @@ struct Contents {
 xla::ffi::DataType type_named(std::string_view name);
 
 // `contents` has the operands and then the results. It is empty for the plans of older releases.
-Arguments read_buffers(const Program& program, const std::vector<Contents>& contents, xla::ffi::RemainingArgs operands,
+Parameter read_buffers(const Program& program, const std::vector<Contents>& contents, xla::ffi::RemainingArgs operands,
                        xla::ffi::RemainingRets results);
 
 }  // namespace jaxconv

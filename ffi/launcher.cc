@@ -19,18 +19,18 @@ int current_capability(const Driver& driver) {
          attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
 }
 
-void encode(const Driver& driver, const TensorMapSpec& spec, const Arguments& arguments, TensorMap& out) {
+void encode(const Driver& driver, const TensorMapSpec& spec, const Parameter& parameter, TensorMap& out) {
   const auto dimensions = static_cast<cuuint32_t>(spec.extents.size());
   cuuint64_t extents[5];
   std::ranges::copy(spec.extents, extents);
-  extents[dimensions - 1] *= arguments.instances;
+  extents[dimensions - 1] *= parameter.instances;
   const auto swizzle = spec.swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                        : spec.swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                   : CU_TENSOR_MAP_SWIZZLE_32B;
   constexpr auto interleave = CU_TENSOR_MAP_INTERLEAVE_NONE;
   constexpr auto promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   constexpr auto fill = CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
-  void* base = arguments.buffer(spec.buffer);
+  void* base = parameter.buffer(spec.buffer);
   CUtensorMap map;
   driver.check(
       spec.lower.empty()
@@ -97,12 +97,12 @@ bool Program::works_in_place(int buffer) const {
   return std::ranges::any_of(launches_, [&](const Launch& each) { return std::ranges::count(each.in_place, buffer); });
 }
 
-void Program::run(CUstream stream, Arguments& arguments) const {
+void Program::run(CUstream stream, Parameter& parameter) const {
   const Driver& driver = opened_driver();
   const ContextScope scope(driver, stream);
   for (const Launch& launch : launches_) {
     const CUfunction function = launch.kernel->function(driver, scope.context());
-    for (size_t i = 0; i < launch.maps.size(); ++i) encode(driver, launch.maps[i], arguments, arguments.maps[i]);
+    for (size_t i = 0; i < launch.maps.size(); ++i) encode(driver, launch.maps[i], parameter, parameter.maps[i]);
 
     CUlaunchAttribute attributes[2] = {};
     CUlaunchConfig config{};
@@ -114,13 +114,13 @@ void Program::run(CUstream stream, Arguments& arguments) const {
     if (launch.starts_early && driver.version >= 12030) {  // Older drivers' graphs have no such edge.
       add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION).programmaticStreamSerializationAllowed = 1;
     }
-    config.gridDimX = std::min(launch.blocks * arguments.instances, launch.max_blocks);
+    config.gridDimX = std::min(launch.blocks * parameter.instances, launch.max_blocks);
     config.blockDimX = launch.threads;
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
     config.sharedMemBytes = launch.shared_bytes;
     config.hStream = stream;
     config.attrs = attributes;
-    void* parameters[] = {&arguments};
+    void* parameters[] = {&parameter};
     driver.check(driver.cuLaunchKernelEx(&config, function, parameters, nullptr), "launch a kernel");
   }
 }

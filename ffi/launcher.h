@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "common/arguments.cuh"
+#include "common/parameter.cuh"
 #include "driver.h"
 
 namespace jaxconv {
@@ -60,8 +60,8 @@ class Program {
   // Whether a result may be the very same memory as this buffer.
   bool works_in_place(int buffer) const;
 
-  // Enqueues the launches. `arguments` holds all but the tensor maps.
-  void run(CUstream stream, Arguments& arguments) const;
+  // Enqueues the launches. `parameter` holds all but the tensor maps.
+  void run(CUstream stream, Parameter& parameter) const;
 
  private:
   // It is opened only to load or run, so that a program can be compiled on a machine that has none.

@@ -108,8 +108,8 @@ struct Handlers {
 
   static ffi::Error execute(CUstream stream, State* state, ffi::RemainingArgs operands, ffi::RemainingRets results) {
     return guarded([&] {
-      Arguments arguments = read_buffers(state->program, state->contents, operands, results);
-      state->program.run(stream, arguments);
+      Parameter parameter = read_buffers(state->program, state->contents, operands, results);
+      state->program.run(stream, parameter);
     });
   }
 

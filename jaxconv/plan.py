@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 MAX_GRID = 2**31 - 1
-MAX_BUFFERS, MAX_MAPS = 32, 12  # kernels/common/arguments.cuh has room for so many.
+MAX_BUFFERS, MAX_MAPS = 32, 12  # kernels/common/parameter.cuh has room for so many.
 
 
 class Buffer(IntEnum):

@@ -15,6 +15,7 @@ from jaxconv import planner
 from jaxconv.api import options
 from jaxconv.fusion.layers import alone
 from jaxconv.fusion.layers.primitive import LAYER
+from jaxconv.fusion.loops import primitive as loop
 from jaxconv.gpu import TARGETS
 from jaxconv.kernels.epilogue import sink_buffer
 from jaxconv.kernels.source import kernel_source
@@ -104,6 +105,10 @@ def _lower_picks_on_cpu():
     def fused(ctx, *values, layer, jaxpr):
         return alone.lower(ctx, *values, layer=layer, jaxpr=jaxpr, on_cuda=layer.options.choose is not planner.cheapest)
 
+    def looped(ctx, *values, **given):
+        return loop.lower(ctx, *values, **given, on_cuda=given["options"].choose is not planner.cheapest)
+
+    mlir.register_lowering(loop.LOOP, looped, "cpu")
     mlir.register_lowering(LAYER, fused, "cpu")
     mlir.register_lowering(sweep.SWEEP, swept, "cpu")
     mlir.register_lowering(casts.CASTS, cast, "cpu")
@@ -212,11 +217,28 @@ def offered(function, inputs, **settings):
     return pick.offered
 
 
-def every_candidate(backend, function, inputs, sms=3, among=covering.two, **settings):
+def on_slices(function, *inputs):
+    """Runs it in place on the middle of three slices. The others hold NaN, and the last is written first."""
+
+    def stacked(each):
+        spoilt = jnp.full_like(each, jnp.nan if jnp.issubdtype(each.dtype, jnp.floating) else 1)
+        return jnp.stack([spoilt, each, spoilt])
+
+    stacks = jax.tree.map(stacked, inputs)
+    run = partial(jax.lax.scan, lambda _, own: (None, function(*own)), None, reverse=True)
+    traced, shapes = jax.make_jaxpr(run, return_shape=True)(stacks)
+    (scan,) = traced.eqns
+    assert loop.in_place(scan).taken or any(each.nbytes % 16 for each in jax.tree.leaves(inputs))
+    held = traced.jaxpr.replace(eqns=loop.held(scan, options.current()))
+    results = jax.core.eval_jaxpr(held, traced.consts, *jax.tree.leaves(stacks))
+    return jax.tree.unflatten(jax.tree.structure(shapes[1]), [each[1] for each in results])
+
+
+def every_candidate(backend, function, inputs, sms=3, among=covering.two, *, sliced=False, **settings):
     """One program that runs `function` on each problem's first candidate, then on its second, and so on.
 
     Returns it with the plans of each of those runs. In one program, all the kernels compile side by side.
-    Only the candidates that `among` keeps are run, unless the tests are exhaustive.
+    Only the candidates that `among` keeps are run, unless the tests are exhaustive. With `sliced` they run in a loop.
     """
     settings["among"] = None if covering.EXHAUSTIVE else among
     plans = offered(function, inputs, sms=sms, **settings)
@@ -224,7 +246,7 @@ def every_candidate(backend, function, inputs, sms=3, among=covering.two, **sett
 
     def on_candidate(index, arguments):
         with running_on(backend, Pick(index, sms, **settings)):
-            return function(*arguments)
+            return on_slices(function, *arguments) if sliced else function(*arguments)
 
     with running_on(backend, Pick()):
         program = jax.jit(lambda *arguments: [on_candidate(index, arguments) for index in range(count)])

@@ -16,14 +16,18 @@ from jaxconv.fusion.jaxprs.equations import is_ours
 from jaxconv.fusion.jaxprs.notes import note_of
 from jaxconv.fusion.jaxprs.pointwise import is_pointwise, operation_name
 from jaxconv.fusion.jaxprs.primitives import Kind, row_of, unknown_parameters
+from jaxconv.fusion.loops.primitive import LOOP, in_place
+from jaxconv.fusion.loops.scans import stacks_among
 from jaxconv.fusion.simplify.pooling import pooling_gradient
 from jaxconv.ops.fused import FUSED
 from jaxconv.ops.group import GROUP
+from jaxconv.ops.mesh import devices_of
 from jaxconv.ops.primitives import KINDS
 
 _CALLS = frozenset(each.name for each in (GROUP, FUSED, *KINDS, lax.conv_general_dilated_p))
 _OWN_NAMES = {pixel_sum.__name__: "reduce_sum", pooling_gradient.__name__: "pooling's gradient"}
 _LARGE_BYTES = 2**20
+_UNFUSED_LOOP = "the loop is outside accelerate, or its gradient is"
 
 
 @dataclass(frozen=True)
@@ -42,15 +46,18 @@ class Left:
     tensor_bytes: int = 0
 
 
-def left_to_xla(jaxpr: Any, fuses: bool, outer: Place = Place()) -> Iterator[Left]:  # noqa: B008
+def left_to_xla(jaxpr: Any, fuses: bool, outer: Place = Place(), *, is_held: bool = False) -> Iterator[Left]:  # noqa: B008
     memory, summed = _Memory(jaxpr), set[frozenset[Var]]()
     for equation in jaxpr.eqns:
         if not equation.outvars or equation.primitive.name in _CALLS or _is_transparent(equation):
             continue
+        if equation.primitive is LOOP:
+            yield from left_to_xla(equation.params["jaxpr"].jaxpr, fuses, outer.of(equation), is_held=True)
+            continue
         if not _CALLS.isdisjoint(primitives_in(equation.params)):
             place = outer.of(equation)
             yield from (each for body in bodies(equation.params) for each in left_to_xla(body, fuses, place))
-            yield from _stacks(equation, place._replace(times=outer.times))
+            yield from _stacks(equation, place._replace(times=outer.times), is_held=is_held)
             continue
         read = () if _is_part(equation) or is_pointwise(equation) else equation.invars
         largest = max(filter(is_viewable, (*equation.outvars, *read)), key=bytes_of, default=None)
@@ -67,14 +74,21 @@ def left_to_xla(jaxpr: Any, fuses: bool, outer: Place = Place()) -> Iterator[Lef
         yield Left(_name(equation), tensor, moved, reason, place.source, place.times, bytes_of(largest))
 
 
-def _stacks(equation: JaxprEqn, place: Place) -> Iterator[Left]:
-    """XLA copies each slice out of a scan's operand. It fills a result with zeros, and then copies each slice in."""
-    for body in bodies(equation.params) if equation.primitive.name == "scan" else ():
-        sides = ((2, equation.invars, body.invars), (3, equation.outvars, body.outvars))
-        for moves, stack, part in ((moves, *pair) for moves, *both in sides for pair in zip(*both, strict=False)):
-            if is_viewable(stack) and type_of(stack).ndim > type_of(part).ndim and bytes_of(stack) >= _LARGE_BYTES:
+def _stacks(equation: JaxprEqn, place: Place, *, is_held: bool) -> Iterator[Left]:
+    """XLA copies a slice, unless it is in place for a call, or XLA can move it within the work that it does anyway.
+
+    In a loop that is not ours to lower, XLA also fills each result with zeros.
+    """
+    if equation.primitive is not lax.scan_p:
+        return
+    (body,), is_sharded = bodies(equation.params), any(devices_of(type_of(each)) > 1 for each in equation.invars)
+    loop, memory = in_place(equation) if is_held and not is_sharded else None, _Memory(body)
+    refusal = note_of(equation) or ("XLA copies each slice, as the loop is sharded" if is_held else _UNFUSED_LOOP)
+    reason = "the slice is the carry's, or it is not given straight to a call or by one" if loop else refusal
+    for moves, atoms, parts in ((2, equation.invars, body.invars), (2 + (not loop), equation.outvars, body.outvars)):
+        for stack, part in stacks_among(atoms, parts):
+            if bytes_of(stack) >= _LARGE_BYTES and not (loop and (stack in loop.taken or memory.is_moved_along(part))):
                 tensor, size = type_of(stack).str_short(True), bytes_of(stack)
-                reason = note_of(equation) or "our calls do not read or write a slice of a stack in place"
                 yield Left("scan's stack", tensor, moves * size, reason, place.source, place.times, size)
 
 
@@ -93,6 +107,12 @@ class _Memory:
 
     def is_on_the_way(self, equation: JaxprEqn) -> bool:
         return _is_streamed(equation) and self._whole.isdisjoint(equation.outvars)
+
+    def is_moved_along(self, part: Any) -> bool:
+        """Whether XLA reads this slice of a stack, or writes it, within other work."""
+        while (maker := self.makers.get(part) if isinstance(part, Var) else None) and _is_transparent(maker):
+            part = maker.invars[0]
+        return _is_streamed(maker) or _is_sum(maker) if maker else isinstance(part, Var) and part not in self._whole
 
     def sources(self, equation: JaxprEqn) -> tuple[dict[Var, int], list[JaxprEqn]]:
         """The bytes that XLA reads of each array in memory, and the equations that it runs on the way."""

@@ -22,6 +22,7 @@ from jaxconv.fusion.jaxprs.scopes import options_at
 from jaxconv.fusion.jaxprs.splicing import in_shard_map
 from jaxconv.fusion.layers.opening import with_layers_open
 from jaxconv.fusion.layers.primitive import LAYER
+from jaxconv.fusion.loops.invariants import with_invariants_outside
 from jaxconv.fusion.loops.pairs import with_loops_joined
 from jaxconv.fusion.read.convolutions import with_passes
 from jaxconv.fusion.read.int8_sums import with_float_sums
@@ -67,8 +68,7 @@ class Fuser(Walk):
         is_differentiated = self.gradient or any(map(is_transposed, stacks))
         if self.fuses and self.inlines:
             program = with_layers_open(program, is_differentiated=is_differentiated)
-        loops, together = [*filter(self._is_fused_loop, program.equations)], replace(self, constants=frozenset())
-        program = dump("flat", with_loops_joined(program, loops, together.rewritten, self._with_own_bodies))
+        program = dump("flat", self._with_fused_loops(program))
         fused = {each.outvars[0]: own for each in program.equations if (own := self._fusing(each))}
         program = dump("read", with_passes(with_float_sums(program, fused), self.options, self.gradient))
         if (options := next(iter(fused.values()), None)) and options.gpu:
@@ -85,6 +85,13 @@ class Fuser(Walk):
         is_high = jaxpr.is_high or "call_hi_primitive" in primitives_in(jaxpr.replace(eqns=equations))
         return jaxpr.replace(eqns=equations, outvars=results, is_high=is_high)
 
+    def _with_fused_loops(self, program: Program) -> Program:
+        """It also rewrites the bodies of all other equations."""
+        program = with_invariants_outside(program, self._is_fused_loop, only=self.wanted)
+        loops, together = [*filter(self._is_fused_loop, program.equations)], replace(self, constants=frozenset())
+        options_of = partial(options_at, outer=self.options)
+        return with_loops_joined(program, loops, together.rewritten, self._with_own_bodies, options_of)
+
     def _with_own_bodies(self, equation: JaxprEqn) -> JaxprEqn:
         """They have the options of the blocks around the equation."""
         if not (equation.params and primitives_in(equation.params)):
@@ -98,7 +105,7 @@ class Fuser(Walk):
         if not (self.fuses and self.inlines and equation.primitive is lax.scan_p):
             return False
         options = options_at(equation, self.options)
-        return bool(options.fuse and options.gpu and self.wanted & primitives_in(equation.params))
+        return bool(options.fuse and options.gpu and options.enabled and self.wanted & primitives_in(equation.params))
 
     def _fusing(self, equation: JaxprEqn) -> Options | None:
         """The options of a convolution that is to be fused."""

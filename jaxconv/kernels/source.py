@@ -54,6 +54,12 @@ class Config:
         return found
 
 
+@dataclass(frozen=True)
+class Slicing:
+    index: int = 0
+    added: int = 0
+
+
 def launch_of(header: str, name: str, config: Config, blocks: int, min_blocks: int = 1, function: str = "") -> Launch:
     """The config must have `threads` and `shared_bytes`. By default the function is named like its header."""
     members: dict[str, Any] = config.members()
@@ -70,12 +76,30 @@ def kernel_source(
     must not, because XLA's next kernel may then load its results too soon.
     """
     is_followed = not is_last and (members.get("partials") or members.get("splits", 1) != 1)
-    body = "ptx::allow_next_launch(); " * bool(is_followed) + f"{function}<Config>(arguments);"
+    body = "ptx::allow_next_launch(); " * bool(is_followed) + f"{function}<Config>(Arguments{{parameter}});"
     return (
         f"{_flattened(header)}{CONFIG_LINE}namespace jaxconv {{\nstruct Config {{\n{_members(members)}}};\n"
         f'extern "C" __global__ void __launch_bounds__(Config::threads, {min_blocks:d})\n'
-        f"{name}(const __grid_constant__ Arguments arguments) {{ {body} }}\n}}\n"
+        f"{name}(const __grid_constant__ Parameter parameter) {{ {body} }}\n{_WHOLE}"
     )
+
+
+def on_slices(source: str, slicing: Slicing, sizes: Mapping[int, int], extents: Mapping[int, int]) -> str:
+    """The same kernel for a call on stacks. common/arguments.cuh describes the rest."""
+    assert source.endswith(_WHOLE)
+    return source.removesuffix(_WHOLE) + _slices(slicing, sizes, extents)
+
+
+def _slices(slicing: Slicing, sizes: Mapping[int, int], extents: Mapping[int, int]) -> str:
+    def table(name: str, entries: Mapping[int, int]) -> str:
+        cases = "".join(f"i == {key:d} ? {value:d} : " for key, value in entries.items())
+        return f"constexpr i64 {name}([[maybe_unused]] int i) {{ return {cases}0; }}\n"
+
+    tables = table("slice_bytes", sizes) + table("slice_extent", extents)
+    return f"constexpr Slicing slicing() {{ return {{{slicing.index:d}, {slicing.added:d}}}; }}\n{tables}}}\n"
+
+
+_WHOLE = _slices(Slicing(), {}, {})
 
 
 @cache

@@ -30,8 +30,14 @@ def one_by_one(*arrays: jax.Array, dtypes: Sequence[np.dtype], options: Options)
     return [each.astype(dtype) for each, dtype in zip(arrays, dtypes, strict=True)]
 
 
-def _together(*arrays: jax.Array, dtypes: Sequence[np.dtype], options: Options) -> list[jax.Array]:
-    if not all(isinstance(each.size, int) and 0 < each.size <= MAX_EXTENT for each in arrays):  # After a vmap.
+def is_served(options: Options) -> bool:
+    """Whether calls of ours can run at all."""
+    return handlers.HAS_EXTENSION and device.target_gpu(options.target).capability >= OLDEST_CAPABILITY
+
+
+def together(*arrays: jax.Array, dtypes: Sequence[np.dtype], options: Options) -> list[jax.Array]:
+    fits = all(isinstance(each.size, int) and 0 < each.size <= MAX_EXTENT for each in arrays)  # After a vmap.
+    if not (fits and is_served(options)):
         return one_by_one(*arrays, dtypes=dtypes, options=options)
     pairs = [*zip(arrays, dtypes, strict=True)]
     launch = casts_launch([(each.size, dtype.name) for each, dtype in pairs])
@@ -42,11 +48,8 @@ def _together(*arrays: jax.Array, dtypes: Sequence[np.dtype], options: Options) 
 
 def on_cuda(ctx: mlir.LoweringRuleContext, *values: Any, **parameters: Any) -> Any:
     """On several devices the arrays may be sharded in any way, which only XLA's own casts follow."""
-    is_served = (
-        handlers.HAS_EXTENSION and device.target_gpu(parameters["options"].target).capability >= OLDEST_CAPABILITY
-    )
-    is_ours = is_served and partitioned_devices(ctx.module_context.axis_context) == 1
-    return mlir.lower_fun(partial(_together if is_ours else one_by_one, **parameters))(ctx, *values)
+    is_ours = partitioned_devices(ctx.module_context.axis_context) == 1
+    return mlir.lower_fun(partial(together if is_ours else one_by_one, **parameters))(ctx, *values)
 
 
 def _abstract(*operands: ShapedArray, dtypes: Sequence[np.dtype], options: Options) -> list[ShapedArray]:

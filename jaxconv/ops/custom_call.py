@@ -88,23 +88,18 @@ def call_launches(
 
     `expected` is what the kernels take each operand to be. The handler refuses any other, as they would overrun it.
     """
-    handlers.register()
-    if gpu == device.present_gpu():
-        nvrtc.version()  # If NVRTC is missing, this says so plainly. XLA would wrap the error in its own.
-        # Lowering is serial, so it only starts the compilations. The handler's instantiate stage waits for them.
-        for launch in launches:
-            compiler.submit(launch.source, gpu.architecture)
     # XLA's scheduler counts a tuple's own bytes, and for their sake would put other large results ahead of this one.
     if len(results) > 1 or workspace != (0,):
         results = [results[0], (workspace, "uint8"), *results[1:]]
     buffers = [*expected, *(Contents(dtype, prod(shape[len(workspace) - 1 :])) for shape, dtype in results)]
-    values = _call.bind(
+    values = CALL.bind(
         *operands,
         kind=kind,
         cost_us=cost_us,
-        plan=attribute.encode(launches, gpu.capability, buffers),
+        gpu=gpu,
+        plan=attribute.Decoded(tuple(launches), gpu.capability, tuple(buffers)),
         results=tuple(results),
-        leading=len(workspace) - 1,
+        leading=workspace[:-1],
         aliases=aliases,
     )
     return [values[0], *values[2:]]
@@ -139,15 +134,22 @@ def _lower(
     *operands: ir.Value,
     kind: Pass,
     cost_us: float,
-    plan: str,
-    leading: int,
+    gpu: Gpu,
+    plan: attribute.Decoded,
+    leading: tuple[int, ...],
     aliases: Any,
     **_: Any,
 ) -> Any:
-    """Shardy needs the rule, and the partitioner behind it the number of leading axes. Either alone would gather."""
+    handlers.register()
+    if gpu == device.present_gpu():
+        nvrtc.version()  # If NVRTC is missing, this says so plainly. XLA would wrap the error in its own.
+        # Lowering is serial, so it only starts the compilations. The handler's instantiate stage waits for them.
+        for launch in plan.launches:
+            compiler.submit(launch.source, gpu.architecture)
+    # Shardy needs the rule, and the partitioner behind it the number of leading axes. Either alone would gather.
     attributes = {
-        "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(leading)}),
-        "sdy.sharding_rule": ir.Attribute.parse(_sharding_rule(leading, ctx.avals_in, ctx.avals_out)),
+        "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(len(leading))}),
+        "sdy.sharding_rule": ir.Attribute.parse(_sharding_rule(len(leading), ctx.avals_in, ctx.avals_out)),
     }
     # Whoever exports a program names the calls that it may hold, and knows of one for each pass.
     is_brief = cost_us < BRIEF_US and not ctx.module_context.lowering_parameters.for_export
@@ -155,7 +157,7 @@ def _lower(
     lowering = jax.ffi.ffi_lowering(
         target, extra_attributes=attributes if leading else None, operand_output_aliases=dict(aliases) or None
     )
-    return [*map(_whole, lowering(ctx, *map(_whole, operands), plan=plan))]
+    return [*map(_whole, lowering(ctx, *map(_whole, operands), plan=attribute.encode(*plan)))]
 
 
 def _sharding_rule(leading: int, operands: Sequence[Any], results: Sequence[Any]) -> str:
@@ -175,7 +177,7 @@ def _sharding_rule(leading: int, operands: Sequence[Any], results: Sequence[Any]
 
 
 # jax.ffi.ffi_call cannot set attributes of the operation itself.
-_call = Primitive("jaxconv_call")
-_call.multiple_results = True
-_call.def_abstract_eval(_abstract)
-mlir.register_lowering(_call, _lower)
+CALL = Primitive("jaxconv_call")
+CALL.multiple_results = True
+CALL.def_abstract_eval(_abstract)
+mlir.register_lowering(CALL, _lower)

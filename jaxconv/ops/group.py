@@ -53,13 +53,13 @@ def _run(*operands: jax.Array, jaxpr: Any, written: _Written) -> list[jax.Array]
 
 
 @keeps_widths
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, written: _Written) -> tuple[Any, Any]:
+def jvp_of(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
     """A tangent that JAX knows to be zero stays so. As an array it would cost passes, and make NaN of an infinity."""
     changing = {index: each for index, each in enumerate(tangents) if not isinstance(each, ad.Zero)}
     reached: list[bool] = []
 
     def run(values: dict[int, jax.Array]) -> Sequence[jax.Array]:
-        results = written.function(*(values.get(index, each) for index, each in enumerate(primals)))
+        results = function(*(values.get(index, each) for index, each in enumerate(primals)))
         reached.extend(isinstance(each, ad.JVPTracer) and not isinstance(each.tangent, ad.Zero) for each in results)
         return results
 
@@ -79,12 +79,18 @@ def _batch(axis: Any, operands: Sequence[Any], axes: Sequence[int | None], *, ja
     return bind(fused, mapped(written.function), *operands), [0] * len(jaxpr.out_avals)
 
 
-def _partial_eval(trace: Any, *operands: Any, **parameters: Any) -> Sequence[jax.Array]:
-    """Only the equations can be cut into a known part and a linear one, which can be transposed."""
+def partial_eval_of(
+    primitive: Primitive, function: Function, trace: Any, operands: Sequence[Any], parameters: dict[str, Any]
+) -> Sequence[jax.Array]:
+    """Only the function's equations can be cut into a known part and a linear one, which can be transposed."""
     if all(trace.to_jaxpr_tracer(each).is_known() for each in operands):
-        return trace.default_process_primitive(GROUP, operands, parameters)
+        return trace.default_process_primitive(primitive, operands, parameters)
     with set_current_trace(trace), keeping(operands):
-        return parameters["written"].function(*operands)
+        return function(*operands)
+
+
+def _partial_eval(trace: Any, *operands: Any, **parameters: Any) -> Sequence[jax.Array]:
+    return partial_eval_of(GROUP, parameters["written"].function, trace, operands, parameters)
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, **parameters: Any) -> Any:
@@ -94,7 +100,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, **parameters: Any) -> An
 
 GROUP.def_impl(_run)
 GROUP.def_abstract_eval(lambda *_, jaxpr, written: jaxpr.out_avals)
-ad.primitive_jvps[GROUP] = _jvp
+ad.primitive_jvps[GROUP] = lambda primals, tangents, *, jaxpr, written: jvp_of(written.function, primals, tangents)
 batching.fancy_primitive_batchers[GROUP] = _batch
 partial_eval.custom_partial_eval_rules[GROUP] = _partial_eval
 mlir.register_lowering(GROUP, _lower)

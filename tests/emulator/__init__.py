@@ -35,7 +35,7 @@ DRIVER_FLAGS = ("-O3", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-Wno-missin
 
 def _build(source, *arguments):
     """The path of a library compiled from `source`, which is kept until it or a header of the emulator changes."""
-    headers = "".join(path.read_text() for path in [*sorted(HERE.glob("*.h")), ROOT / "common/arguments.cuh"])
+    headers = "".join(path.read_text() for path in [*sorted(HERE.glob("*.h")), ROOT / "common/parameter.cuh"])
     library = BUILD / f"{sha256(repr((source, headers, arguments)).encode()).hexdigest()[:32]}.so"
     if not library.exists():
         BUILD.mkdir(parents=True, exist_ok=True)

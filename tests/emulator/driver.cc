@@ -63,8 +63,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
       config->blockDimX > 1024 || config->sharedMemBytes > shared_limits[function]) {
     return CUDA_ERROR_INVALID_VALUE;
   }
-  last_failure = emulator::launch(reinterpret_cast<void (*)(jaxconv::Arguments)>(function),
-                                  *static_cast<jaxconv::Arguments*>(parameters[0]), config->gridDimX, config->blockDimX,
+  last_failure = emulator::launch(reinterpret_cast<void (*)(jaxconv::Parameter)>(function),
+                                  *static_cast<jaxconv::Parameter*>(parameters[0]), config->gridDimX, config->blockDimX,
                                   cluster, config->sharedMemBytes);
   return last_failure.empty() ? CUDA_SUCCESS : CUDA_ERROR_LAUNCH_FAILED;
 }

@@ -43,12 +43,12 @@ void* shared(u32 address, u32 count, bool writes) {
 void fence_async_proxy() { ++self().proxy_fences; }
 
 void check_global(const void* pointer, u32 count, bool writes) {
-  using jaxconv::Arguments;
+  using jaxconv::Parameter;
   const auto address = reinterpret_cast<uintptr_t>(pointer);
   require(address % std::min(std::bit_floor(count), 16u) == 0, "a misaligned access to global memory");
-  for (int i = writes ? Arguments::result : 0; i < Arguments::max_buffers; ++i) {
-    const auto start = reinterpret_cast<uintptr_t>(cluster->arguments->buffer(i));
-    if (address >= start && address + count <= start + cluster->arguments->bytes(i)) return;
+  for (int i = writes ? Parameter::result : 0; i < Parameter::max_buffers; ++i) {
+    const auto start = reinterpret_cast<uintptr_t>(cluster->parameter->buffer(i));
+    if (address >= start && address + count <= start + cluster->parameter->bytes(i)) return;
   }
   fail("out of bounds in global memory");
 }

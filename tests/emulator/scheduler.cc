@@ -34,7 +34,7 @@ void wait_for_change(const u32& watched, const char* name) {
 
 void thread_main() {
   try {
-    cluster->kernel(*cluster->arguments);
+    cluster->kernel(*cluster->parameter);
     require(self().stores.empty(), "a thread exited before its TMA stores had read their shared memory");
     require(self().products == self().warp().finished_products, "a thread exited with wgmmas under way");
   } catch (const Failure& caught) {
@@ -121,13 +121,13 @@ void fail(const char* problem) {
                 std::to_string(thread->block->index) + ")"};
 }
 
-std::string launch(void (*kernel)(jaxconv::Arguments), const jaxconv::Arguments& arguments, u32 grid, u32 threads,
+std::string launch(void (*kernel)(jaxconv::Parameter), const jaxconv::Parameter& parameter, u32 grid, u32 threads,
                    u32 cluster_size, u32 shared_bytes) {
   std::minstd_rand random(grid + shared_bytes);
   failure.clear();
   try {
     for (u32 first = 0; first < grid; first += cluster_size) {
-      Cluster state{.arguments = &arguments, .kernel = kernel, .grid = grid};
+      Cluster state{.parameter = &parameter, .kernel = kernel, .grid = grid};
       for (u32 rank = 0; rank < cluster_size; ++rank) {
         Block& block = state.blocks.emplace_back(Block{.index = first + rank, .rank = rank, .running = threads});
         block.memory.assign(shared_bytes, 0xff);

@@ -13,7 +13,7 @@
 #include <string>
 #include <vector>
 
-#include "common/arguments.cuh"
+#include "common/parameter.cuh"
 #include "machine.h"
 
 namespace emulator {
@@ -102,8 +102,8 @@ struct Block {
 inline Warp& Thread::warp() const { return block->warps[index / 32]; }
 
 struct Cluster {
-  const jaxconv::Arguments* arguments;
-  void (*kernel)(jaxconv::Arguments);
+  const jaxconv::Parameter* parameter;
+  void (*kernel)(jaxconv::Parameter);
   u32 grid;
   std::deque<Block> blocks;
   Meeting meeting;
@@ -115,7 +115,7 @@ extern Cluster* cluster;
 inline Thread& self() { return *cluster->current; }
 
 // Runs a grid, and returns what went wrong, if anything.
-std::string launch(void (*kernel)(jaxconv::Arguments), const jaxconv::Arguments& arguments, u32 grid, u32 threads,
+std::string launch(void (*kernel)(jaxconv::Parameter), const jaxconv::Parameter& parameter, u32 grid, u32 threads,
                    u32 cluster_size, u32 shared_bytes);
 
 // Ends the launch.

@@ -71,10 +71,10 @@ struct Copy {
     require(address % 128 == 0 && start[0] * map.strides[0] % 16 == 0, "a misaligned TMA copy");
     long last[5];
     for (int d = 0; d < rank; ++d) last[d] = map.extents[d] - 1;
-    const auto& arguments = *cluster->arguments;
+    const auto& parameter = *cluster->parameter;
     bool inside = false;
-    for (int i = writes ? arguments.result : 0; i < arguments.max_buffers; ++i) {
-      inside |= map.base == arguments.buffer(i) && map.locate(last) + map.strides[0] <= map.base + arguments.bytes(i);
+    for (int i = writes ? parameter.result : 0; i < parameter.max_buffers; ++i) {
+      inside |= map.base == parameter.buffer(i) && map.locate(last) + map.strides[0] <= map.base + parameter.bytes(i);
     }
     require(inside, "an invalid tensor map: it reaches out of bounds of its buffer");
 

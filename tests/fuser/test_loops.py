@@ -1,5 +1,6 @@
 """The two loops of a differentiated scan stack what the same model would store in a straight line."""
 
+import re
 from collections import Counter
 from functools import partial
 
@@ -9,14 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import checkify
 from jax.sharding import AxisType
 
 import jaxconv
+from benchmarks import absent
 from jaxconv.costs import Decision
-from tests import covering
+from jaxconv.fusion.loops.primitive import LOOP
+from tests import covering, plugin
 from tests.fuser import hostile
 from tests.fuser.layers import B, W, X, absorbed, always, assert_close, block, check, conv, explained, fusing, training
 from tests.fuser.loops import AROUND, Looped, form_of
+from tests.fuser.test_random_graphs import check_against_float64
 from tests.harness import Pick, running_on
 
 NARROW = [jnp.asarray(X, "bfloat16"), jnp.asarray(W, "bfloat16"), B]
@@ -30,7 +35,7 @@ def stacks(function, *arguments):
     """The types of the images that its first loop stacks."""
     with fusing():
         jaxpr = jax.make_jaxpr(function)(*arguments).jaxpr
-    first = next(each for each in jaxpr.eqns if each.primitive is lax.scan_p)
+    first = next(each for each in jaxpr.eqns if each.primitive in (lax.scan_p, LOOP))
     return Counter(each.aval.dtype.name for each in first.outvars if each.aval.size == 3 * X.size)
 
 
@@ -122,13 +127,72 @@ def test_a_sharded_batch(kind):
         check(training(model), jax.device_put(X, jax.P("data")), W, B)
 
 
+def test_a_pass_on_what_does_not_change_runs_once():
+    def model(x, w, b):
+        return lax.scan(lambda h, _: (jnp.tanh(conv(h, w) + jax.nn.relu(conv(x, -w) + b)), None), x, length=3)[0]
+
+    assert [row.times for row in explained(model, X, W, B)] == [1, 3]
+    check(model, X, W, B)
+
+
+def test_a_result_that_a_vmap_does_not_reach_stays_unmapped():
+    def model(x, w, b):
+        return lax.scan(lambda x, w: (block(x, w, b), conv(X, w)), x, jnp.stack([w, -w]))
+
+    def mapped(wrap):
+        return jax.jit(jax.vmap(wrap(model), (0, None, None), (0, None)))(jnp.stack([X, -X]), W, B)
+
+    with fusing():
+        assert_close(mapped(jaxconv.accelerate), mapped(lambda function: function))
+
+
+def test_checkify_sees_into_a_loop():
+    model = jaxconv.accelerate(looping(lambda x, w, b: jnp.sqrt(conv(x, w))))
+    with fusing():
+        assert "nan" in jax.jit(checkify.checkify(model, checkify.nan_checks))(X, W, B)[0].get()
+
+
+def test_explain_lists_only_the_slices_that_are_copied():
+    image = jax.ShapeDtypeStruct((64, 32, 32, 8), "float32")
+    left = explained(training(looping(block)), image, W, B).left
+    assert [each.bytes for each in left if "stack" in each.operation] == [2 * 3 * 4 * image.size]  # The carry's.
+
+
+@plugin.needs_plugin
+def test_on_a_gpu_xla_neither_fills_nor_copies_a_stack_nor_casts_a_filter_again():
+    def model(x, w, b):
+        return lax.scan(lambda x, _: (block(x, w.astype(x.dtype), b), None), x, length=3)[0]
+
+    shapes = [((64, 32, 32, 64), "bfloat16"), ((3, 3, 64, 64), "float32"), ((64,), "float32")]
+    with jaxconv.options(target="sm_90a", strict=True):
+        step, forward = (
+            absent.compiled(jaxconv.accelerate(each), *(jax.ShapeDtypeStruct(*own) for own in shapes)).as_text()
+            for each in (training(model), model)
+        )
+    makers = Counter(re.findall(r"= \w+\[3,64,32,32,64\]\S* ([\w-]+)\(", step))
+    assert not {"broadcast", "copy"} & {*makers}
+    assert makers["dynamic-update-slice"] == 1  # The carry's.
+    assert not re.search(r"\[1,64,32,32,64\]\S* dynamic-slice", step)
+    assert re.search(r"= bf16\[3,3,64,64\]\S* fusion", forward.partition("\nENTRY")[2])
+
+
 def test_on_the_kernels(backend):
+    check_on_the_kernels(backend)
+
+
+def check_on_the_kernels(backend):
     step = training(looping(block, reverse=True))
     with jax.default_matmul_precision("highest"):
         with jax.default_device(jax.devices("cpu")[0]):
             wanted = jax.jit(step)(X, W, B)
         with running_on(backend, Pick()), always("sweep"):
             assert_close(jax.jit(jaxconv.accelerate(step))(X, W, B), wanted, 1e-4)
+
+
+@pytest.mark.parametrize("seed", covering.cases(range(8000, 8200), lambda index, _: index < 1))
+def test_random_loops_on_the_kernels(backend, seed):
+    forced = ["strips", *["sweep"] * (seed % 4 < 3), *["prologue", "pieces"] * (seed // 10 % 2)]
+    check_against_float64(backend, partial(Looped, seed), AROUND[form_of(seed)], forced)
 
 
 def compiled(program, form, wrap=lambda function: function):

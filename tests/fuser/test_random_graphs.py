@@ -1,5 +1,7 @@
 """Random programs give the same results with the fuser as without."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -67,17 +69,19 @@ def test_in_16_bits_on_hostile_data(seed):
 
 @pytest.mark.parametrize("seed", covering.cases(range(5000, 5310), lambda index, _: index < 1))
 def test_on_the_kernels(backend, seed):
-    """In float32, a graph with a kink can miss float64's result by far, so lax's own error sets the scale."""
     forced = ["strips", *["sweep"] * (seed % 4 < 3), *["prologue", "pieces"] * (seed % 2 == 0)]
-    program, form = Program(seed, "float32"), form_of(seed)
+    check_against_float64(backend, partial(Program, seed), FORMS[form_of(seed)], forced)
+
+
+def check_against_float64(backend, made, form, forced):
+    """In float32, a graph with a kink can miss float64's result by far, so lax's own error sets the scale."""
+    program = made("float32")
     with jax.default_matmul_precision("highest"), jax.default_device(jax.devices("cpu")[0]):
-        on_lax = results(program, form)
+        on_lax = jax.jit(form(program, lambda f: f))(*program.arguments())
         with running_on(backend, Pick()), always(*forced):
-            got = results(program, form, jaxconv.accelerate)
+            got = jax.jit(form(program, jaxconv.accelerate))(*program.arguments())
         with jax.enable_x64():
-            wanted = jax.tree.leaves(
-                jax.jit(FORMS[form](Program(seed), lambda f: f))(*map(np.float64, program.arguments()))
-            )
-    for ours, theirs, exact in zip(got, on_lax, map(np.asarray, wanted), strict=True):
+            wanted = jax.tree.map(np.asarray, jax.jit(form(made(), lambda f: f))(*map(np.float64, program.arguments())))
+    for ours, theirs, exact in zip(*map(jax.tree.leaves, (got, on_lax, wanted)), strict=True):
         errors = [np.linalg.norm(np.float64(each) - exact) for each in (ours, theirs)]
         assert errors[0] <= 10 * errors[1] + 1e-5 * max(1, np.linalg.norm(exact))

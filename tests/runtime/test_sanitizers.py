@@ -13,9 +13,11 @@ from jaxconv.planner import FAMILIES
 from jaxconv.problem import Pass
 from tests import covering
 from tests.epilogues import check_epilogue
+from tests.fuser.test_loops import check_on_the_kernels
 from tests.fusion import EVERYTHING, check_fusion
 from tests.harness import check_layer
 from tests.kernels.test_prologues import check_prologues, with_every_operand
+from tests.kernels.test_stacks import check_family
 from tests.layers import LAYERS, showcase
 
 MORE = ["strided", "instances", "tf32", "exact_f32", "odd_channels"]
@@ -24,7 +26,7 @@ MORE = ["strided", "instances", "tf32", "exact_f32", "odd_channels"]
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("subject", "tool"),
-    covering.every(7, product([*FAMILIES, *MORE], ["memcheck", "racecheck", "synccheck"])),
+    [*covering.every(7, product([*FAMILIES, *MORE], ["memcheck", "racecheck", "synccheck"])), ("stacks", "memcheck")],
 )
 def test_sanitizer(tool, subject):
     # XLA probes the driver with calls that may fail, so errors of the API are no findings.
@@ -49,12 +51,22 @@ def test_sanitizer(tool, subject):
     assert "SUMMARY: 0 " in done.stdout, done.stdout[:3000]
 
 
-if __name__ == "__main__":
-    covering.EXHAUSTIVE = "all" in sys.argv
-    case, settings = LAYERS[sys.argv[1]] if sys.argv[1] in MORE else (showcase(sys.argv[1]), {"family": sys.argv[1]})
-    if sys.argv[1] in FAMILIES:
+def run_plans(subject):
+    case, settings = LAYERS[subject] if subject in MORE else (showcase(subject), {"family": subject})
+    if subject in FAMILIES:
         check_fusion("gpu", case, EVERYTHING, **settings)
         check_epilogue("gpu", case, Pass.BACKWARD_DATA, masked_gradient("bfloat16"), **settings)
-        for kind in (Pass.FORWARD, Pass.BACKWARD_WEIGHT) * FAMILIES[sys.argv[1]].takes_prologues:
+        for kind in (Pass.FORWARD, Pass.BACKWARD_WEIGHT) * FAMILIES[subject].takes_prologues:
             check_prologues("gpu", case, kind, tuple(map(with_every_operand, kind.operands.strip("w"))), **settings)
-    print(len(check_layer("gpu", case, **settings)), "plans ran")
+    return check_layer("gpu", case, **settings)
+
+
+def run_on_stacks():
+    """A whole step has calls that start at the first slice and end at the last, in stacks that nothing filled."""
+    check_on_the_kernels("gpu")
+    return [each for family in FAMILIES for each in check_family("gpu", family)]
+
+
+if __name__ == "__main__":
+    covering.EXHAUSTIVE = "all" in sys.argv
+    print(len(run_on_stacks() if sys.argv[1] == "stacks" else run_plans(sys.argv[1])), "plans ran")

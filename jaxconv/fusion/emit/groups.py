@@ -17,7 +17,7 @@ from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.views import View
 from jaxconv.fusion.jaxprs.atoms import dtype_name, type_of
 from jaxconv.fusion.jaxprs.equations import Equations, Program, closed
-from jaxconv.fusion.jaxprs.splicing import here, inlined, spliced, traced, typed_like
+from jaxconv.fusion.jaxprs.splicing import for_checkify, here, inlined, traced, typed_like
 from jaxconv.fusion.schedule.calls import Call
 from jaxconv.fusion.schedule.expressions import Leaf
 from jaxconv.fusion.schedule.steps import Placed, Schedule
@@ -62,7 +62,7 @@ def _add_call(written: Equations, step: Placed) -> None:
     results: list[Any] = equation.outvars
     # checkify looks for NaN and for division by zero in equations that jit otherwise drops.
     if any(_can_fail(each.epilogue) for each in (call.expression, *call.prologues.values()) if each):
-        written.add(spliced(place, jax.jit(partial(_checked_inside, as_written)), operands)[0])
+        written.add(for_checkify(place, as_written, operands))
     else:
         for each in (each for each in results if dtype_name(each) in FLOATS):
             written.add(place.replace(invars=[each, each], outvars=[Var(each.aval)], primitive=lax.add_p, params={}))
@@ -154,10 +154,6 @@ def _can_fail(epilogue: Epilogue) -> bool:
     divisors = [epilogue.nodes[node.inputs[1]] for node in epilogue.nodes if node.operation == "divide"]
     divides = any(each.operation != "constant" or not each.number for each in divisors)
     return divides or any(node.operation in _CAN_FAIL for node in epilogue.nodes)
-
-
-def _checked_inside(function: group.Function, *arrays: jax.Array) -> None:
-    function(*map(lax.stop_gradient, arrays))
 
 
 def _in_a_call(tanh: JaxprEqn) -> JaxprEqn:

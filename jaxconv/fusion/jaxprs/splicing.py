@@ -40,8 +40,21 @@ def separately(place: JaxprEqn, fused: group.Function, written: group.Function, 
 
 def spliced(place: JaxprEqn, function: Callable[..., Any], atoms: Sequence[Any]) -> list[JaxprEqn]:
     """The equations of a function that is used only once, and so is not kept."""
+    return _renamed(spliced_jaxpr(place, function, atoms).jaxpr, atoms, place)
+
+
+def spliced_jaxpr(place: JaxprEqn, function: Callable[..., Any], atoms: Sequence[Any]) -> Any:
     with place.ctx.manager, jax.disable_jit(False):
-        return _renamed(jax.make_jaxpr(function)(*(atom.aval for atom in atoms)).jaxpr, atoms, place)
+        return jax.make_jaxpr(function)(*(atom.aval for atom in atoms))
+
+
+def for_checkify(place: JaxprEqn, function: group.Function, atoms: Sequence[Any]) -> JaxprEqn:
+    """A call with no results, in which checkify finds the equations that one of our primitives hides. jit drops it."""
+    return spliced(place, jax.jit(partial(_checked_inside, function)), atoms)[0]
+
+
+def _checked_inside(function: group.Function, *arrays: jax.Array) -> None:
+    function(*map(lax.stop_gradient, arrays))
 
 
 def _renamed(jaxpr: Any, atoms: Sequence[Any], place: JaxprEqn) -> list[JaxprEqn]:

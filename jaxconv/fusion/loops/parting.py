@@ -10,6 +10,7 @@ from jaxconv.fusion.jaxprs.equations import Equations, Program, between
 from jaxconv.fusion.jaxprs.pointwise import is_pointwise
 from jaxconv.fusion.jaxprs.primitives import Kind, Trait, is_widening, row_of
 from jaxconv.fusion.loops.joining import Joined
+from jaxconv.fusion.loops.packing import packed
 from jaxconv.fusion.loops.scans import Operands
 from jaxconv.fusion.loops.seam import SEAM
 from jaxconv.fusion.schedule.cut import fewest_bytes
@@ -38,20 +39,22 @@ class Parted:
         self._late = Program([*between(self._crossing, self._early, wanted), *late], fused.outvars)
 
         before = _bytes({*joined.first.stacked} - {*joined.kept} & {*variables(joined.second.operands.stacks)})
-        after = _bytes(self._new) * joined.first.equation.params["length"]
+        after = _bytes(self._new) * joined.first.length
         require(after <= before, f"ours would take {after / 1e6:.0f} MB, against {before / 1e6:.0f}")
+        self._new, self._early, self._late = packed(self._new, self._early, self._late, joined.first.equation)
 
     def write_first(self, written: Equations) -> None:
         first, carried = self.joined.first, len(self.joined.early.carry)
         body = Program(self._early, [*self._seam.invars, *self._new])
-        results = first.like(written, self.joined.early, self._operands, body)
+        results = first.bare.like(written, self.joined.early, self._operands, body)
         known = [*first.equation.outvars[:carried], *self.joined.kept]
         written.replace(known, results[: len(known)])
         self._slices.update(zip(self._new, results[len(known) :], strict=True))
 
     def write_second(self, written: Equations) -> None:
         second, late = self.joined.second, self.joined.late
-        constants, slices = ([e for e in self._crossing if e in known] for known in (self._constants, self._slices))
+        constants = [each for each in self._crossing if each in self._constants]
+        slices = [each for each in dict.fromkeys((*self._crossing, *self._new)) if each in self._slices]
         slices = [each for each in slices if each not in self._constants]
         own = late.arranged(self._seam.outvars)
         inner = Operands([*constants, *own.constants], own.carry, [*slices, *own.stacks])
@@ -60,7 +63,7 @@ class Parted:
             late.carry,
             [*map(self._slices.get, slices), *late.stacks],
         )
-        written.replace(second.equation.outvars, second.like(written, outer, inner, self._late))
+        written.replace(second.equation.outvars, second.bare.like(written, outer, inner, self._late))
 
 
 def _bytes(values: Iterable[Var]) -> int:

@@ -10,13 +10,22 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Var
 from jax.extend.source_info_util import new_name_stack
 
-from jaxconv.fusion.jaxprs.atoms import type_of
+from jaxconv.fusion.jaxprs.atoms import is_viewable, type_of
 from jaxconv.fusion.jaxprs.equations import Equations, Program, closed
 from jaxconv.internals import placement
 from jaxconv.ops.widths import evaluated, keeping
 from jaxconv.plan import require
 
 _PARAMETERS = frozenset(("jaxpr", "length", "reverse", "unroll", "num_consts", "num_carry", "ft_in", "ft_out"))
+
+
+def stacks_among(atoms: Sequence[Any], parts: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """Those of a loop's operands or results that are stacks with elements, each with its slice among the body's."""
+    return [pair for pair in zip(atoms, parts, strict=True) if is_viewable(pair[0]) and _is_stack(*pair)]
+
+
+def _is_stack(atom: Any, part: Any) -> bool:
+    return type_of(atom).ndim > type_of(part).ndim
 
 
 class Operands(NamedTuple):
@@ -51,10 +60,8 @@ class Scan(NamedTuple):
         require(not any(placement(equation)), "the loop has a placement")
         has_arrays = all(isinstance(each, ShapedArray) for each in (*body.in_avals, *body.out_avals))
         require(has_arrays and not (body.consts or body.jaxpr.is_high), "the loop holds more than arrays")
-        whole, carried = (
-            sum(type_of(outer).ndim == inner.ndim for outer, inner in zip(*side, strict=True))
-            for side in ((equation.invars, body.in_avals), (equation.outvars, body.out_avals))
-        )
+        sides = (equation.invars, body.jaxpr.invars), (equation.outvars, body.jaxpr.outvars)
+        whole, carried = (len(atoms) - sum(map(_is_stack, atoms, parts)) for atoms, parts in sides)
         atoms = equation.invars
         return Scan(equation, Operands(atoms[: whole - carried], atoms[whole - carried : whole], atoms[whole:]))
 
@@ -63,12 +70,22 @@ class Scan(NamedTuple):
         return self.equation.params["jaxpr"].jaxpr
 
     @property
+    def length(self) -> int:
+        return self.equation.params["length"]
+
+    @property
+    def bare(self) -> "Scan":
+        """Without the names of its scopes, for equations that have those already or are inside it."""
+        source = self.equation.source_info.replace(name_stack=new_name_stack())
+        return self._replace(equation=self.equation.replace(source_info=source))
+
+    @property
     def stacked(self) -> list[Var]:
         """The results that follow the carry."""
         return self.equation.outvars[len(self.operands.carry) :]
 
     def like(self, written: Equations, outer: Operands, inner: Operands, body: Program) -> list[Any]:
-        """Adds a loop of this length and direction, and returns its results. The body has the names of its scopes."""
+        """Adds a loop of this length and direction, and returns its results."""
         jaxpr, carried, atoms = closed(inner.all, body), len(inner.carry), written.read(outer.all)
 
         def run(*arrays: jax.Array) -> list[jax.Array]:
@@ -84,4 +101,4 @@ class Scan(NamedTuple):
 
         with self.equation.ctx.manager, jax.disable_jit(False), keeping([*jaxpr.in_avals, *jaxpr.out_avals]):
             loop = jax.make_jaxpr(run)(*map(type_of, atoms)).jaxpr
-        return written.inline(loop, atoms, self.equation.source_info.replace(name_stack=new_name_stack()))
+        return written.inline(loop, atoms, self.equation.source_info)

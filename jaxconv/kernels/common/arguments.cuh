@@ -1,37 +1,43 @@
-// The one parameter of every kernel, shared with the launcher in ffi/.
+// A call's buffers and tensor maps, as its kernels see them.
 //
-// Exported programs carry a copy of this file, so the layout may only grow at its end.
+// In a loop, a buffer may be a stack, of which the call takes one slice. The slice's index is in the GPU's memory, so
+// the launcher gives the whole stack, and each tensor map of it goes on through all slices along its last axis.
 #pragma once
+
+#include "common/parameter.cuh"
+#include "common/ptx/memory.cuh"
 
 namespace jaxconv {
 
-struct alignas(64) TensorMap {
-  unsigned long long opaque[16];
+// A call on stacks has `added` operands ahead of its further results. The buffer `index` is the first of them.
+struct Slicing {
+  int index, added;
 };
 
-struct Arguments {
-  static constexpr int early_buffers = 8, max_buffers = 32, max_maps = 12;
-  enum Buffer { first, second, result, workspace };  // The epilogue's operands follow, and then its further results.
+// The generated source defines these. The sizes are those of one instance in one slice, and 0 where there is no stack.
+constexpr Slicing slicing();
+constexpr i64 slice_bytes(int buffer);
+constexpr i64 slice_extent(int map);
 
-  // Plans of version 1 know the members up to the fourth map.
-  void* early_starts[early_buffers];
-  unsigned long long early_sizes[early_buffers];
-  int instances;
-  TensorMap maps[max_maps];
-  void* late_starts[max_buffers - early_buffers];
-  unsigned long long late_sizes[max_buffers - early_buffers];
+struct Arguments {
+  static constexpr int first = Parameter::first, second = Parameter::second, result = Parameter::result,
+                       workspace = Parameter::workspace;
+
+  const Parameter& given;
+  const int& instances = given.instances;
+  const TensorMap* maps = given.maps;
+  int earlier_instances = slicing().added ? ptx::load_global<int>(given.buffer(slicing().index)) * instances : 0;
+
+  static JAXCONV_INLINE int place(int i) { return i < slicing().index ? i : i + slicing().added; }
 
   template <class T = void>
-  constexpr T* buffer(int i) const {
-    return static_cast<T*>(i < early_buffers ? early_starts[i] : late_starts[i - early_buffers]);
+  JAXCONV_INLINE T* buffer(int i) const {
+    return static_cast<T*>(static_cast<void*>(given.buffer<char>(place(i)) + earlier_instances * slice_bytes(i)));
   }
-  constexpr unsigned long long bytes(int i) const {
-    return i < early_buffers ? early_sizes[i] : late_sizes[i - early_buffers];
-  }
-  constexpr void set(int i, void* start, unsigned long long size) {
-    (i < early_buffers ? early_starts[i] : late_starts[i - early_buffers]) = start;
-    (i < early_buffers ? early_sizes[i] : late_sizes[i - early_buffers]) = size;
-  }
+  JAXCONV_INLINE u64 bytes(int i) const { return slice_bytes(i) ? instances * slice_bytes(i) : given.bytes(place(i)); }
+
+  // A map's last coordinate, from that within the slice.
+  JAXCONV_INLINE int outermost(int map, int at) const { return at + earlier_instances * int(slice_extent(map)); }
 };
 
 }  // namespace jaxconv

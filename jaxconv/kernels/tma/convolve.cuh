@@ -119,7 +119,7 @@ struct ConvolveTile {
   }
 
   JAXCONV_INLINE void load_filter(u32 slab, u32 barrier, int tap, int channel) const {
-    const int owner = u32(instance) / C::siblings;
+    const int owner = arguments.outermost(column_map, u32(instance) / C::siblings);
     constexpr int panel_columns = filter.row_bytes / sizeof(typename C::In);
     for_own_boxes<C, filter>(slab, peer, [&](u32 to, int panel, int first, int element) {
       const int inner = element + (filter.k_major ? channel : column + panel * panel_columns);
@@ -149,7 +149,7 @@ struct ConvolveTile {
     for_images<C, row_map, source>(0, [&](u32 start, int map) {
       for_own_boxes<C, source>(stage + start, peer, [&](u32 to, int, int first, int element) {
         load_pixels<C, Image::source, C::flat_source, source.multicast()>(
-            to, arguments.maps[map + later_map], barrier, {channel + element, group, row + first, instance}, offsets);
+            to, arguments, map + later_map, barrier, {channel + element, group, row + first, instance}, offsets);
       });
     });
     if constexpr (C::resident_bytes == 0) {
@@ -188,8 +188,8 @@ struct ConvolveTile {
     const auto copy = [&](auto to_l2) {
       return [&](u32 to, int map, Spot spot) {
         const Pixel first{column + seat.first_column + spot.column, group, row + seat.first_row + spot.row, instance};
-        load_pixels<C, Image::target, C::flat_target, 0, decltype(to_l2)() == 1>(to, arguments.maps[map], ring.full(),
-                                                                                 first, offsets);
+        load_pixels<C, Image::target, C::flat_target, 0, decltype(to_l2)() == 1>(to, arguments, map, ring.full(), first,
+                                                                                 offsets);
       };
     };
     ring.fill(copy(Constant<0>()), copy(Constant<1>()));
@@ -220,7 +220,8 @@ struct ConvolveTile {
         constexpr int map = Results<C>::template map<s>;
         staging.template store_boxes<C::subtile_rows>(subtile, [&](u32 from, Spot spot) {
           const Spot at = first + start + spot;
-          ptx::tma_store(arguments.maps[map], from, {at.column, group, at.row, instance * C::splits + split});
+          const int owner = arguments.outermost(map, instance * C::splits + split);
+          ptx::tma_store(arguments.maps[map], from, {at.column, group, at.row, owner});
         });
       }
     });

@@ -1,6 +1,7 @@
 // An operand in shared memory: how TMA fills it and how wgmma reads it.
 #pragma once
 
+#include "common/arguments.cuh"
 #include "common/geometry.cuh"
 #include "common/ptx/tma.cuh"
 
@@ -66,9 +67,11 @@ struct Pixel {
 // A flat image is a plain matrix. Any other goes through an im2col map, where
 // `tap` holds the window's offsets from the lower corner, innermost axis first.
 template <class C, Image image, bool flat, u16 blocks, bool to_l2 = false>
-JAXCONV_INLINE void load_pixels(u32 to, const TensorMap& map, u32 barrier, Pixel first, const u16 (&tap)[C::rank]) {
+JAXCONV_INLINE void load_pixels(u32 to, const Arguments& arguments, int which, u32 barrier, Pixel first,
+                                const u16 (&tap)[C::rank]) {
+  const TensorMap& map = arguments.maps[which];
   if constexpr (flat) {
-    const int at[] = {first.channel, first.group, first.position, first.instance};
+    const int at[] = {first.channel, first.group, first.position, arguments.outermost(which, first.instance)};
     to_l2 ? ptx::tma_prefetch(map, at) : ptx::tma_load<blocks>(to, map, barrier, at);
   } else {
     int at[C::rank + 2];
@@ -80,7 +83,7 @@ JAXCONV_INLINE void load_pixels(u32 to, const TensorMap& map, u32 barrier, Pixel
       const int index = take_digit(position, walk.positions);
       at[C::rank - a] = image == Image::source ? lower + index * walk.step : index * walk.phases;
     });
-    at[C::rank + 1] = first.instance * C::batch + position;
+    at[C::rank + 1] = arguments.outermost(which, first.instance * C::batch + position);
     to_l2 ? ptx::tma_prefetch_im2col<C::rank>(map, at, tap)
           : ptx::tma_load_im2col<blocks, C::rank>(to, map, barrier, at, tap);
   }

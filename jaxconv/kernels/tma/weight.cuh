@@ -73,13 +73,13 @@ struct WeightTile {
       for_own_boxes<C, x>(stage + start, peer, [&](u32 to, int panel, int first, int element) {
         u16 offsets[C::rank];
         const Pixel pixel{locate(panel, offsets) + element, group, position + first, instance};
-        load_pixels<C, Image::source, C::flat_source, x.multicast()>(to, arguments.maps[map], barrier, pixel, offsets);
+        load_pixels<C, Image::source, C::flat_source, x.multicast()>(to, arguments, map, barrier, pixel, offsets);
       });
     });
     for_images<C, column_map, y>(raw_scale<C> * x_bytes, [&](u32 start, int map) {
       for_own_boxes<C, y>(stage + start, peer, [&](u32 to, int panel, int first, int element) {
         const Pixel pixel{column + panel * y_width + element, group, position + first, instance};
-        load_pixels<C, Image::target, C::flat_target, y.multicast()>(to, arguments.maps[map], barrier, pixel, {});
+        load_pixels<C, Image::target, C::flat_target, y.multicast()>(to, arguments, map, barrier, pixel, {});
       });
     });
   }
@@ -98,11 +98,11 @@ struct WeightTile {
     return found;
   }
 
-  // An im2col map runs on from an instance's last position into the next instance. Those rows are cleared.
+  // An im2col map runs on from an instance's last position into the next instance or slice. Those rows are cleared.
   JAXCONV_INLINE void prepare(const Consumer<C>& consumer, u32 stage) const {
     if constexpr (!C::flat_source && (C::positions % C::depth != 0 || x.rows > C::depth)) {
       const int remaining = C::positions - position;
-      if (remaining >= x.rows || instance + 1 == arguments.instances) return;
+      if (remaining >= x.rows || (instance + 1 == arguments.instances && !slicing().added)) return;
 #pragma unroll 1
       for (u32 plane = stage; plane < stage + C::parts * C::plane_bytes; plane += C::plane_bytes) {
         clear_from<x>(plane, remaining);
@@ -162,8 +162,9 @@ struct WeightTile {
     const auto store = [&](u32 from, Spot spot) {
       const Row row = row_at(spot.row);
       if (!row.exists) return;
-      ptx::tma_store(arguments.maps[Results<C>::template map<0>], from,
-                     {column + spot.column, group, row.channel, row.tap, instance * C::splits + split});
+      constexpr int map = Results<C>::template map<0>;
+      const int owner = arguments.outermost(map, instance * C::splits + split);
+      ptx::tma_store(arguments.maps[map], from, {column + spot.column, group, row.channel, row.tap, owner});
     };
     results.mend_sums(arguments, instance, [&](Spot spot) {
       const Run<i64> row = start_of(row_at(consumer.first_row + spot.row));

@@ -4,7 +4,7 @@
 // block of the cluster whose bit is set.
 #pragma once
 
-#include "common/arguments.cuh"
+#include "common/parameter.cuh"
 #include "common/types.cuh"
 
 namespace jaxconv::ptx {
