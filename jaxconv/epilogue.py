@@ -140,6 +140,12 @@ class Epilogue:
     def reductions(self) -> tuple[Sink, ...]:
         return tuple(sink for sink in self.sinks if sink.action is not Action.STORE)
 
+    @property
+    def is_total(self) -> bool:
+        """Whether it only stores a value of the sum and of one full-size operand, of that operand's type."""
+        kinds = [(each.varies, each.dtype) for each in self.operands]
+        return kinds == [(Varies.ALL, each.dtype) for each in self.sinks] and len(kinds) == 1
+
     @cached_property
     def is_plain(self) -> bool:
         """Whether it only stores the sum."""

@@ -213,7 +213,8 @@ def _check_types(problem: Problem, gpu: Gpu) -> None:
 
 def check_served(problem: Problem, gpu: Gpu) -> None:
     _check_types(problem, gpu)
-    require(not problem.epilogue or problem.kind is not Pass.BACKWARD_WEIGHT, "the weight gradient takes no epilogue")
+    if problem.kind is Pass.BACKWARD_WEIGHT:
+        require(not problem.epilogue or problem.epilogue.is_total, "a weight gradient can only be added to a total")
     for each in problem.prologues:
         is_operand = each.tensor in problem.kind.operands and each.record.sinks[0].dtype == problem.dtype
         require(is_operand, f"a prologue must give an operand of the pass, in {problem.dtype}")

@@ -12,6 +12,7 @@ from jaxconv.kernels.cost import LAUNCH_US
 from jaxconv.kernels.epilogue import (
     EpilogueConfig,
     epilogue_config,
+    operand_buffer,
     partial_bytes,
     partials_bytes,
     reduction_shared_bytes,
@@ -21,7 +22,7 @@ from jaxconv.kernels.epilogue import (
 from jaxconv.kernels.geometry import ceil_div
 from jaxconv.kernels.mending import MendingConfig, mending_config
 from jaxconv.kernels.source import Config, kernel_source, launch_of
-from jaxconv.plan import Buffer, Launch, Plan, TensorMap
+from jaxconv.plan import Buffer, Launch, Plan, TensorMap, require
 from jaxconv.problem import ITEMSIZE, Pass, Problem
 from jaxconv.sweep import Job
 
@@ -33,6 +34,7 @@ class SplitSumConfig(Config):
     epilogue: EpilogueConfig
     mending: MendingConfig
     added_splits: int
+    accumulates: bool
     vector: int
     row_vectors: int
     lanes: int
@@ -84,6 +86,7 @@ def completed(
     launch: Launch, problem: Problem, gpu: Gpu, splits: int, partials: int, *, swaps_filter: bool = False
 ) -> Plan:
     """The plan of a kernel that writes `splits` partial sums or else, for each channel, `partials` partial results."""
+    require(splits > 1 or not _accumulates(problem), "only a split weight gradient can be added to a total")
     launches = [launch]
     if splits > 1:
         adding, partials = _split_sum(problem, gpu, splits, swaps_filter=swaps_filter)
@@ -131,6 +134,7 @@ def _split_sum(problem: Problem, gpu: Gpu, splits: int, *, swaps_filter: bool) -
         epilogue=epilogue_config(problem, partials=partials, added_splits=splits),
         mending=mending_config(problem, 1, adds_zeros=problem.kind is Pass.BACKWARD_WEIGHT, swaps_filter=swaps_filter),
         added_splits=splits,
+        accumulates=_accumulates(problem),
         vector=vector,
         row_vectors=row // vector,
         lanes=lanes,
@@ -139,7 +143,12 @@ def _split_sum(problem: Problem, gpu: Gpu, splits: int, *, swaps_filter: bool) -
         threads=_THREADS,
         shared_bytes=max(_THREADS * vector * itemsize, reduction_shared_bytes(problem, 1, _THREADS)),
     )
-    return launch_of("common/split_sum", "split_sum", config, partials * ceil_div(row // vector, lanes)), partials
+    launch = launch_of("common/split_sum", "split_sum", config, partials * ceil_div(row // vector, lanes))
+    return replace(launch, in_place=(operand_buffer(0),) * config.accumulates), partials
+
+
+def _accumulates(problem: Problem) -> bool:
+    return problem.kind is Pass.BACKWARD_WEIGHT and bool(problem.epilogue)
 
 
 def _merge(problem: Job, epilogue: EpilogueConfig) -> Launch:

@@ -1,13 +1,19 @@
 """Every family reads and writes its slice of a stack in place, and touches no other."""
 
+from dataclasses import replace
+from itertools import product
+
+import jax
+import numpy as np
 import pytest
 
+import jaxconv
 from benchmarks.jobs import masked_gradient
 from jaxconv.planner import FAMILIES
 from jaxconv.problem import Pass
-from tests import covering
+from tests import covering, oracle
 from tests.epilogues import check_epilogue, random_epilogue
-from tests.harness import check_layer
+from tests.harness import Pick, check_layer, draw, passes, running_on
 from tests.kernels.test_prologues import check_prologues, with_every_operand
 from tests.layers import LAYERS, showcase
 
@@ -32,6 +38,30 @@ def test_a_family(backend, family):
 def test_a_layer(backend, name):
     case, settings = LAYERS[name]
     assert check_layer(backend, case, **settings, sliced=True, among=lambda _, plans: plans[:1])
+
+
+@pytest.mark.parametrize(("family", "dtype"), covering.every(3, product(FAMILIES, ["float32", "bfloat16"])))
+def test_a_shared_filters_gradient_is_added_up_in_its_pass(backend, family, dtype):
+    shown = showcase(family)
+    case = replace(shown, lhs_shape=(16, *shown.lhs_shape[1:]))
+    drawn = [draw(case, "bfloat16", integers=True, seed=seed) for seed in range(3)]
+    (x, _, y), w = map(np.stack, zip(*drawn, strict=True)), drawn[0][1]
+    x = x * (np.random.default_rng(0).random(x.shape) < 0.1)  # So that the sums are exact in 16 bits.
+    y = y * (np.random.default_rng(1).random(y.shape) < 0.05)
+
+    def step(total, own):
+        return total + passes(case)(own[0], w, own[1])[Pass.BACKWARD_WEIGHT].astype(dtype), None
+
+    def split(_, plans):
+        return [plan for plan in plans if len(plan.launches) > 1]
+
+    with running_on(backend, Pick(family=family, among=split)):
+        run = jax.jit(jaxconv.accelerate(lambda start, x, y: jax.lax.scan(step, start, (x, y))[0]))
+        lowered = run.lower(w.astype(dtype), x, y)
+        assert "accumulates = true" in lowered.as_text()
+        got = lowered.compile()(w.astype(dtype), x, y)
+    wanted = np.float64(w) + sum(oracle.passes(case, own, w, other)[2] for own, other in zip(x, y, strict=True))
+    np.testing.assert_array_equal(np.float64(got), wanted)
 
 
 @pytest.mark.parametrize("seed", covering.cases(range(24), lambda index, _: index < 2))

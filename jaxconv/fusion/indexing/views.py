@@ -165,11 +165,25 @@ def step_of(equation: JaxprEqn) -> Step | None:
         return Step(*[lambda view: view.flip(parameters["dimensions"])] * 2)
     if prod(old) != prod(new) or any(a > b for a, b in pairwise(parameters.get("broadcast_dimensions", ()))):
         return None
-    order = parameters.get("permutation") or (name == "reshape" and parameters["dimensions"]) or range(len(old))
+    order = _order(equation)
     return Step(
         lambda view: view.transpose(order).reshape(new),
         lambda view: view.reshape([old[axis] for axis in order]).transpose([*map(list(order).index, range(len(old)))]),
     )
+
+
+def keeps_order(equation: JaxprEqn) -> bool:
+    """Whether it only renames elements, and leaves each where it lies in memory."""
+    if equation.primitive.name == "rev" or not step_of(equation):
+        return False
+    long = [axis for axis in _order(equation) if shape_of(equation.invars[0])[axis] > 1]
+    return long == sorted(long)
+
+
+def _order(renaming: JaxprEqn) -> Sequence[int]:
+    """That in which it takes its operand's axes."""
+    given, is_reshape = renaming.params, renaming.primitive.name == "reshape"
+    return given.get("permutation") or (is_reshape and given["dimensions"]) or range(len(shape_of(renaming.invars[0])))
 
 
 class Views:

@@ -29,7 +29,7 @@ class InPlace:
     def __init__(self, scan: Scan) -> None:
         self.scan, self.taken = scan, set[Var]()
         self._inner, carried = scan.operands.arranged(scan.body.invars), len(scan.operands.carry)
-        equations, results = opened(scan.body, self._inner.stacks, carried)
+        equations, results = opened(scan.body, self._inner)
         self._bases, self._written = Bases(equations), Equations(inlines=False, merges=False)
         self._index = Var(ShapedArray((), jnp.dtype("int32")))
         slices = dict(zip(scan.stacked, results[carried:], strict=True))

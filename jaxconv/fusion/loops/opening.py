@@ -1,17 +1,19 @@
 """Opens a fused body as far as its custom calls, where those may read or write a slice of a stack."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxconv.fusion.indexing.views import step_of
-from jaxconv.fusion.jaxprs.atoms import is_viewable, shape_of, variables
+from jaxconv.fusion.indexing.views import keeps_order
+from jaxconv.fusion.jaxprs.atoms import is_viewable, variables
 from jaxconv.fusion.jaxprs.bodies import primitives_in
 from jaxconv.fusion.jaxprs.equations import Equations, Program
 from jaxconv.fusion.jaxprs.splicing import spliced_jaxpr
+from jaxconv.fusion.loops.scans import Operands
+from jaxconv.fusion.loops.totals import with_totals_in_passes
 from jaxconv.ops import casts, lowering
 from jaxconv.ops.fused import kind_of
 from jaxconv.ops.group import GROUP
@@ -30,14 +32,14 @@ class Bases(dict[Var, Var]):
         return value
 
 
-def opened(body: Any, slices: Sequence[Var], carried: int) -> Program:
-    """The results after the first `carried` are stacked. Other calls stay closed, as JAX lowers equal ones once."""
+def opened(body: Any, operands: Operands) -> Program:
+    """The `operands` are the body's own. Other calls stay closed, as JAX lowers equal ones once."""
     flat = Equations(inlines=True, merges=False)
     for equation in (each for each in body.eqns if each.outvars):  # The others are there for checkify.
         flat.open(equation, equation.params["jaxpr"].jaxpr) if equation.primitive is GROUP else flat.add(equation)
-    equations, results = flat.program(body.outvars)
+    equations, results = with_totals_in_passes(flat.program(body.outvars), {*operands.carry})
     bases, written = Bases(equations), Equations(inlines=True, merges=False)
-    sliced = {bases[each] for each in variables((*slices, *results[carried:]))}
+    sliced = {bases[each] for each in variables((*operands.stacks, *results[len(operands.carry) :]))}
     for equation in equations:
         atoms = (*equation.invars, *equation.outvars)
         is_sliced = any(bases[each] in sliced for each in variables(atoms))
@@ -67,11 +69,4 @@ def _on_cuda(equation: JaxprEqn) -> Callable[..., Any] | None:
 
 
 def _keeps_bytes(equation: JaxprEqn) -> bool:
-    if equation.primitive is lax.optimization_barrier_p:
-        return True
-    if equation.primitive is lax.rev_p or not step_of(equation):
-        return False
-    given, sizes = equation.params, shape_of(equation.invars[0])
-    order = given.get("permutation") or (equation.primitive is lax.reshape_p and given["dimensions"]) or ()
-    long = [axis for axis in order if sizes[axis] > 1]
-    return long == sorted(long)
+    return equation.primitive is lax.optimization_barrier_p or keeps_order(equation)

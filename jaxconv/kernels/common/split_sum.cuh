@@ -4,6 +4,8 @@
 // The result is rows of C::row_vectors vectors: its pixels if the epilogue has reductions, and otherwise one long row.
 // A block takes C::lanes vectors of `slots` rows, in each of C::rounds. Team t adds splits t, t + teams, ..., and the
 // teams meet in shared memory.
+//
+// If it C::accumulates, the epilogue has one operand and one store, which may be the same memory.
 #pragma once
 
 #include "common/mending.cuh"
@@ -14,6 +16,7 @@ namespace jaxconv {
 template <class C>
 concept SplitSumConfig = EpilogueConfig<C> && MendingConfig<C> && requires {
   are_counts(C::added_splits, C::vector, C::row_vectors, C::lanes, C::teams, C::rounds, C::threads, C::shared_bytes);
+  are<bool>(C::accumulates);
 };
 
 template <SplitSumConfig C>
@@ -67,7 +70,18 @@ JAXCONV_INLINE void split_sum(const Arguments& arguments) {
         mend<C>(arguments, instance, sums, [&](int i) { return index * C::vector + i; });
         typename Epilogue<C>::template Values<C::vector> values;
         const Run<i64> run{index * C::vector, true, int(index * C::vector % C::channels), true};
-        Epilogue<C>{arguments, instance}.template finish<C::vector>(sums.at, run, values);
+        const Epilogue<C> epilogue{arguments, instance};
+        if constexpr (C::accumulates) {
+          using Total = typename Epilogue<C>::template Stored<0>;
+          const Total* totals = arguments.buffer<const Total>(Constant<C::operands[0].buffer>());
+          const auto total =
+              ptx::load_in_order<Vector<Total, C::vector>>(totals + instance * C::result_elements + run.offset);
+          const auto wide = convert_all<typename C::Sum, C::vector>(total.at);
+          epilogue.template evaluate<C::vector>(sums.at, [&](auto) { return wide; }, values);
+          epilogue.template store<0, C::vector>(values[0], run);
+        } else {
+          epilogue.template finish<C::vector>(sums.at, run, values);
+        }
         reductions.add([&](auto&& take) { take(values, true); });
       }
     }
