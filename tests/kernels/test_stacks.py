@@ -43,7 +43,7 @@ def test_a_layer(backend, name):
 @pytest.mark.parametrize(("family", "dtype"), covering.every(3, product(FAMILIES, ["float32", "bfloat16"])))
 def test_a_shared_filters_gradient_is_added_up_in_its_pass(backend, family, dtype):
     shown = showcase(family)
-    case = replace(shown, lhs_shape=(16, *shown.lhs_shape[1:]))
+    case = replace(shown, lhs_shape=(48, *shown.lhs_shape[1:]))
     drawn = [draw(case, "bfloat16", integers=True, seed=seed) for seed in range(3)]
     (x, _, y), w = map(np.stack, zip(*drawn, strict=True)), drawn[0][1]
     x = x * (np.random.default_rng(0).random(x.shape) < 0.1)  # So that the sums are exact in 16 bits.
