@@ -146,6 +146,36 @@ def test_a_result_that_a_vmap_does_not_reach_stays_unmapped():
         assert_close(mapped(jaxconv.accelerate), mapped(lambda function: function))
 
 
+def test_a_key_is_consumed_once():
+    def model(x, w, keys):
+        return lax.scan(lambda x, key: (jnp.tanh(conv(x, w)) + jax.random.normal(key), None), x, keys)[0]
+
+    with fusing(), jax.debug_key_reuse(True):
+        got = jax.jit(jaxconv.accelerate(model))(X, W, jax.random.split(jax.random.key(0), 3))
+    assert_close(got, model(X, W, jax.random.split(jax.random.key(0), 3)), 1e-2)
+
+
+@pytest.mark.emulated
+def test_a_barrier_on_a_slice_that_no_call_reads():
+    def model(x, w, b):
+        return lax.scan(lambda x, b: (conv(x, w) * lax.optimization_barrier(b).sum(), None), x, jnp.stack([b, -b]))[0]
+
+    with jax.default_matmul_precision("highest"), running_on("emulated", Pick()):
+        assert_close(jax.jit(jaxconv.accelerate(model))(X, W, B), model(X, W, B), 1e-4)
+
+
+@plugin.needs_plugin
+def test_a_stack_in_the_hosts_memory_is_left_to_xla():
+    def model(x, w):
+        return lax.scan(lambda x, _: (jnp.tanh(conv(x, w)), jax.device_put(x, jax.memory.Space.Host)), x, length=3)
+
+    with jaxconv.options(target="sm_90a", strict=True):
+        text = absent.compiled(
+            jaxconv.accelerate(lambda x, w: jax.device_put(model(x, w), jax.memory.Space.Device)), X, W
+        ).as_text()
+    assert "jaxconv_forward" in text
+
+
 def test_checkify_sees_into_a_loop():
     model = jaxconv.accelerate(looping(lambda x, w, b: jnp.sqrt(conv(x, w))))
     with fusing():

@@ -54,7 +54,9 @@ def for_checkify(place: JaxprEqn, function: group.Function, atoms: Sequence[Any]
 
 
 def _checked_inside(function: group.Function, *arrays: jax.Array) -> None:
-    function(*map(lax.stop_gradient, arrays))
+    """The program itself consumes the random keys, and JAX can check that none is consumed twice."""
+    keys = {index for index, each in enumerate(arrays) if jax.dtypes.issubdtype(each.dtype, jax.dtypes.prng_key)}
+    function(*((jax.random.clone if at in keys else lax.stop_gradient)(each) for at, each in enumerate(arrays)))
 
 
 def _renamed(jaxpr: Any, atoms: Sequence[Any], place: JaxprEqn) -> list[JaxprEqn]:

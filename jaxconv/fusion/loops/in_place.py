@@ -13,7 +13,7 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Var
 
 from jaxconv.fusion.jaxprs.atoms import bytes_of, dtype_name, is_viewable, type_of
-from jaxconv.fusion.jaxprs.equations import Equations
+from jaxconv.fusion.jaxprs.equations import Equations, readers_of
 from jaxconv.fusion.jaxprs.splicing import inlined, typed_like
 from jaxconv.fusion.loops.opening import Bases, opened
 from jaxconv.fusion.loops.scans import Operands, Scan
@@ -47,10 +47,11 @@ class InPlace:
             self._store(value)
         for equation in equations:
             self._add(equation)
-        self._whole = [each for each in dict.fromkeys(read.values()) if each in self.taken]
         self._others = [each for each in scan.stacked if each not in self._carried]
         stacks = *map(self._latest.get, self._carried), *map(slices.get, self._others)
         self._body = self._written.program([*results[:carried], *stacks])
+        needed = readers_of(*self._body)
+        self._whole = [each for each in dict.fromkeys(read.values()) if needed[self._first[each]]]
 
     def write(self, written: Equations, gpu: Gpu) -> None:
         scan, outer, inner = self.scan, self.scan.operands, self._inner

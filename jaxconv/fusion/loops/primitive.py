@@ -108,7 +108,9 @@ def _batch(axis: Any, operands: Sequence[Any], axes: Sequence[int | None], *, ja
     return LOOP.bind(*operands, jaxpr=jax.make_jaxpr(mapped)(*operands), options=options), places
 
 
-def _without_dead_code(wanted: list[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _without_dead_code(wanted: list[bool], *given: Any) -> tuple[list[bool], JaxprEqn | None]:
+    """From JAX 0.12.2 on, the equation comes after a further argument."""
+    equation = given[-1]
     if not any(wanted):
         return [False] * len(equation.invars), None
     whole = equation.params["jaxpr"]

@@ -60,6 +60,8 @@ class Scan(NamedTuple):
         require(not any(placement(equation)), "the loop has a placement")
         has_arrays = all(isinstance(each, ShapedArray) for each in (*body.in_avals, *body.out_avals))
         require(has_arrays and not (body.consts or body.jaxpr.is_high), "the loop holds more than arrays")
+        spaces = {each.memory_space for each in (*body.in_avals, *body.out_avals)}
+        require(spaces <= {jax.memory.Space.Device}, "the loop keeps arrays in the host's memory")
         sides = (equation.invars, body.jaxpr.invars), (equation.outvars, body.jaxpr.outvars)
         whole, carried = (len(atoms) - sum(map(_is_stack, atoms, parts)) for atoms, parts in sides)
         atoms = equation.invars
