@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from jaxconv import planner
-from jaxconv.gpu import Gpu
+from jaxconv.gpu import Gpu, arithmetic_us
 from jaxconv.kernels.cost import CYCLES_PER_US, LAUNCH_US, kernel_us
 from jaxconv.kernels.sweep.plans import sweep_us
 from jaxconv.plan import UnservedError
@@ -28,6 +28,7 @@ class Decision(StrEnum):
     PADDING = "the padding as the pass's own"
     UPSAMPLING = "a transposed layer"
     STRIPS = "strips for the padding"
+    PASS = "a pass"
 
 
 # Prices are estimates, and these two change little else, so they must promise at least so many microseconds.
@@ -65,6 +66,10 @@ class Costs:
         cycles = _XLA_INSTRUCTIONS * instructions / (_LANES * self.gpu.sms)
         repeats_us = max(0, sums - 1) // _XLA_SUMS * kernel_us(0, read_bytes)
         return _XLA_FACTOR * (kernel_us(cycles, read_bytes + written_bytes) + repeats_us) + self.launches_us(sums > 0)
+
+    def product_us(self, problem: Problem) -> float:
+        """XLA's time for a 1x1 pass that the program has as a matrix product."""
+        return _XLA_FACTOR * kernel_us(arithmetic_us(problem) * CYCLES_PER_US, problem.least_bytes)
 
     def work_us(self, instructions: float) -> float:
         """What instructions add to a kernel that cannot hide them. They count all values."""

@@ -11,7 +11,9 @@ from enum import StrEnum
 from functools import cache, cached_property
 from typing import Any, Union
 
-from jaxconv.operations import RULES, Operation
+from jaxconv.operations import ACROSS, RULES, Operation
+
+_ACROSS_INSTRUCTIONS = 3
 
 
 class Varies(StrEnum):
@@ -45,18 +47,34 @@ class Border:
 
 
 @dataclass(frozen=True)
+class Stretch:
+    """Position i along an axis of the result reads `start + i // repeats * step`, of an axis of this `size`."""
+
+    size: int
+    start: int = 0
+    step: int = 1
+    repeats: int = 1
+
+
+@dataclass(frozen=True)
 class Operand:
-    """One with a `border` holds only those positions. It is added to the sum there, and no node reads it."""
+    """One with a `border` holds only those positions. It is added to the sum there, and no node reads it.
+
+    Only a sweep takes one with a `map`, which has a stretch for each axis after the batch. Channels are only cut.
+    """
 
     dtype: str
     varies: Varies
     border: Border | None = None
+    map: tuple[Stretch, ...] = ()
 
     def __post_init__(self) -> None:
         if (self.varies is Varies.BORDER) != (self.border is not None):
             raise ValueError(f"border must be given if varies is border and only then, got {self.border}")
 
     def shape(self, result: tuple[int, ...]) -> tuple[int, ...]:
+        if self.map:
+            return (result[0], *(each.size for each in self.map))
         if border := self.border:
             return (*result[: border.axis + 1], border.low + border.high, *result[border.axis + 2 :])
         return tuple(result[axis] for axis in self.varies.axes(len(result)))
@@ -82,10 +100,29 @@ class Action(StrEnum):
 
 
 @dataclass(frozen=True)
+class Joint:
+    """A concatenation along an `axis` after the batch, of pieces of these `sizes`.
+
+    Each is the operand with that index, which no node reads, or else the values of the store.
+    """
+
+    axis: int
+    operands: tuple[int | None, ...]
+    sizes: tuple[int, ...]
+
+    def stretches(self, piece: int, shape: tuple[int, ...]) -> tuple[Stretch, ...]:
+        """Where a piece lies in the whole, whose other axes are those of this shape."""
+        own = Stretch(sum(self.sizes), sum(self.sizes[:piece]))
+        return tuple(own if axis == self.axis else Stretch(size) for axis, size in enumerate(shape) if axis)
+
+
+@dataclass(frozen=True)
 class Sink:
     """One result: the value of a node, stored as `dtype`, or reduced over the pixels of each channel.
 
     A reduction has the type of the pass's sums. Moments are two rows: the mean, and the population's variance.
+    A store `per_pixel` is of a node that is the same for all channels, and has no axis of those. One with
+    a `joint` gives that whole. Only a sweep takes either.
     Each term of a sum is first halved `halvings` times, which can keep the sum from overflowing.
     """
 
@@ -94,14 +131,18 @@ class Sink:
     dtype: str | None = None
     per_example: bool = False
     halvings: int = 0
+    per_pixel: bool = False
+    joint: Joint | None = None
 
     @property
     def has_examples(self) -> bool:
         return self.per_example or self.action is Action.STORE
 
     def shape(self, result: tuple[int, ...]) -> tuple[int, ...]:
+        if joint := self.joint:
+            return (*result[: joint.axis], sum(joint.sizes), *result[joint.axis + 1 :])
         if self.action is Action.STORE:
-            return result
+            return result[: len(result) - self.per_pixel]
         return (*result[: self.per_example], *(2,) * (self.action is Action.MOMENTS), result[-1])
 
 
@@ -116,7 +157,7 @@ class Epilogue:
 
     def __post_init__(self) -> None:
         for index, node in enumerate(self.nodes):
-            arity = RULES[node.operation].arity if node.operation in RULES else 0
+            arity = RULES[node.operation].arity if node.operation in RULES else int(node.operation == ACROSS)
             if len(node.inputs) != arity or not all(0 <= each < index for each in node.inputs):
                 raise ValueError(f"nodes[{index}].inputs must be {arity} earlier nodes, got {node.inputs}")
             limit = {"operand": len(self.operands), "constant": 2**64}.get(node.operation, 1)
@@ -158,15 +199,41 @@ class Epilogue:
         return (*(operand.dtype for operand in self.operands), *(str(sink.dtype) for sink in self.stores))
 
     @cached_property
+    def loaded_dtypes(self) -> tuple[str, ...]:
+        """Those of the operands that have a value for each of the result's."""
+        read = (each for index, each in enumerate(self.operands) if index not in self.copied)
+        return tuple(each.dtype for each in read if each.varies is Varies.ALL)
+
+    @cached_property
     def full_dtypes(self) -> tuple[str, ...]:
-        """Those of the operands and stores that have the result's shape."""
-        loaded = (operand.dtype for operand in self.varying(Varies.ALL))
-        return (*loaded, *(str(sink.dtype) for sink in self.stores))
+        """Those of these operands, and of such stores."""
+        return (*self.loaded_dtypes, *(str(sink.dtype) for sink in self.stores if not sink.per_pixel))
+
+    @cached_property
+    def sums_channels(self) -> bool:
+        return any(node.operation == ACROSS for node in self.nodes)
+
+    @cached_property
+    def copied(self) -> frozenset[int]:
+        """The operands that are pieces of joints. A map gives the shape of each."""
+        return frozenset(at for sink in self.sinks if sink.joint for at in sink.joint.operands if at is not None)
+
+    @property
+    def has_maps(self) -> bool:
+        return any(each.map for each in self.operands)
 
     @cached_property
     def instructions(self) -> float:
-        """Those of the expression, for each value."""
-        return sum(RULES[node.operation].instructions for node in self.nodes if node.operation in RULES)
+        """Those of the expression, for each value. What follows from sums over channels is shared among these."""
+        shared, total = set[int](), 0.0
+        for index, node in enumerate(self.nodes):
+            is_shared = self.sums_channels and shared.issuperset(node.inputs) and node.operation != "sum"
+            if node.operation == "operand":
+                is_shared &= self.operands[node.argument].varies in (Varies.NOTHING, Varies.PIXEL)
+            shared.update([index] * (is_shared or node.operation == ACROSS))
+            total += RULES[node.operation].instructions / (8 if is_shared else 1) if node.operation in RULES else 0
+            total += _ACROSS_INSTRUCTIONS * (node.operation == ACROSS)
+        return total
 
     def varying(self, *ways: Varies) -> tuple[Operand, ...]:
         if ways not in self._varying:
@@ -254,8 +321,8 @@ class Builder:
         self._sinks: list[Sink] = []
         self.sum = self._node("sum")
 
-    def operand(self, dtype: str, varies: Varies) -> Value:
-        self._operands.append(Operand(dtype, varies))
+    def operand(self, dtype: str, varies: Varies, stretches: tuple[Stretch, ...] = ()) -> Value:
+        self._operands.append(Operand(dtype, varies, map=stretches))
         return self._node("operand", argument=len(self._operands) - 1)
 
     def constant(self, number: float) -> Value:
@@ -270,13 +337,23 @@ class Builder:
             first = self._listed[values[0].index]
             if first.operation in ("to_bfloat16", "to_float16"):
                 return self.apply(first.operation, self.apply(operation, Value(self, first.inputs[0]), values[1]))
+        if operation in ("add", "subtract") and (found := self._beside_tanh(operation, *values)):
+            return found
         return self._node(operation, inputs=tuple(value.index for value in values))
 
-    def store(self, value: Value, dtype: str) -> Value:
+    def _beside_tanh(self, operation: str, first: Value, second: Value) -> Value | None:
+        """`1 + tanh(z)`, as in GELU, is `2 * logistic(2 * z)`. That takes half the time and cancels nothing."""
+        for one, other in ((first, second), (second, first))[: 1 + (operation == "add")]:
+            if (tanh := self._listed[other.index]).operation == "tanh" and one == self.constant(1):
+                above = self.apply("logistic", Value(self, tanh.inputs[0]) * 2) * 2
+                return above if operation == "add" else self.apply(operation, 2, above)
+        return None
+
+    def store(self, value: Value, dtype: str, *, per_pixel: bool = False, joint: Joint | None = None) -> Value:
         """Returns the value as it is stored, which is what everything after the store should use."""
         if (node := self._listed[value.index]).operation == f"to_{dtype}":
             value = Value(self, node.inputs[0])
-        self._sinks.append(Sink(Action.STORE, value.index, dtype))
+        self._sinks.append(Sink(Action.STORE, value.index, dtype, per_pixel=per_pixel, joint=joint))
         return self.apply(f"to_{dtype}", value)
 
     def reduce(self, action: Action, value: Value, *, per_example: bool = False, halvings: int = 0) -> None:

@@ -100,5 +100,9 @@ BYTES_PER_US = 3.0e6  # What an H100's memory sustains.
 
 def floor_us(problem: Problem) -> float:
     """The least time on an H100: the larger of the useful FLOPs and the least bytes, each at the chip's rate."""
+    return max(arithmetic_us(problem), problem.least_bytes / BYTES_PER_US)
+
+
+def arithmetic_us(problem: Problem) -> float:
     teraflops = {"float32": 60 if problem.exact else 400, "float64": 60, "int8": 1600}.get(problem.dtype, 800)
-    return max(problem.flops / (teraflops * 1e6), problem.least_bytes / BYTES_PER_US)
+    return problem.flops / (teraflops * 1e6)

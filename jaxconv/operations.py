@@ -77,7 +77,12 @@ RULES = {
     "erfc": Rule("erfc({a})", lax.erfc, 44),
     "sin": Rule("sin({a})", lax.sin, 30),
     "cos": Rule("cos({a})", lax.cos, 30),
+    "rough_exp": Rule("rough_exp({a})", lax.exp, 4),
+    "rough_erfc": Rule("rough_erfc({a})", lax.erfc, 16),
 }
 
+# The one operation that is not pointwise: the sum over a pixel's channels. Only a sweep can take it.
+ACROSS = "channel_sum"
+
 # The first three take no inputs: they are the pass's own sum, one of the epilogue's operands, and a number.
-Operation = StrEnum("Operation", {name: name for name in ("sum", "operand", "constant", *RULES)})  # type: ignore[misc]
+Operation = StrEnum("Operation", {name: name for name in ("sum", "operand", "constant", ACROSS, *RULES)})  # type: ignore[misc]

@@ -213,6 +213,7 @@ def _check_types(problem: Problem, gpu: Gpu) -> None:
 
 def check_served(problem: Problem, gpu: Gpu) -> None:
     _check_types(problem, gpu)
+    require(not (problem.finish.sums_channels or problem.finish.has_maps), "only a sweep takes maps and channels' sums")
     if problem.kind is Pass.BACKWARD_WEIGHT:
         require(not problem.epilogue or problem.epilogue.is_total, "a weight gradient can only be added to a total")
     for each in problem.prologues:

@@ -47,6 +47,12 @@ class Sweep:
     def least_bytes(self) -> int:
         pixel_bytes = self.channels * sum(ITEMSIZE[each] for each in (self.dtype, *self.finish.full_dtypes))
         pixel_bytes += sum(ITEMSIZE[each.dtype] for each in self.finish.varying(Varies.PIXEL))
+        pixel_bytes += sum(ITEMSIZE[str(each.dtype)] for each in self.finish.stores if each.per_pixel)
+        for index, each in enumerate(self.finish.operands):
+            size, repeats = ITEMSIZE[each.dtype], prod(own.repeats for own in each.map)
+            if index in self.finish.copied:
+                pixel_bytes += 2 * size * prod(each.shape(self.result_shape)) // self.pixels
+            pixel_bytes -= size * self.channels * (repeats - 1) // repeats
         return self.instances * self.pixels * pixel_bytes
 
     @property

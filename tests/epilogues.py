@@ -12,7 +12,7 @@ from scipy import special
 
 from jaxconv.api import options
 from jaxconv.epilogue import Action, Builder, Varies
-from jaxconv.operations import RULES
+from jaxconv.operations import ACROSS, RULES
 from jaxconv.ops.convolution import Convolution
 from jaxconv.ops.fused import Fusion
 from jaxconv.problem import Axis, Pass
@@ -20,7 +20,7 @@ from tests import oracle
 from tests.harness import describe, draw, every_candidate
 
 WAYS = [each for each in Varies if each is not Varies.BORDER]  # tests/ops/test_borders.py has that one.
-OPERATIONS = [name for name in RULES if name != "to_int8"]  # That one comes with the stores of int8.
+OPERATIONS = [name for name in RULES if not re.match("to_int8|rough", name)]  # Those have tests of their own.
 
 
 def _extreme(a, b, sign):
@@ -72,6 +72,8 @@ FUNCTIONS = {
     "erfc": (special.erfc, 8),
     "sin": (np.sin, 2),
     "cos": (np.cos, 2),
+    "rough_exp": (np.exp, 2**9),
+    "rough_erfc": (special.erfc, 2**9),
 }
 
 
@@ -110,7 +112,8 @@ def applied(operation, inputs, dtype):
     if operation in ("exp", "logistic", "exp2"):  # These scale their argument first, the last in JAX before 0.12.
         units = units + np.minimum(abs(np.nan_to_num(inputs[0].value)), 800)
     fits = (units == 0.5) & (dtype == np.float32) & (np.float32(value) == value) & (error == 0)
-    own = units * (1 + (dtype == np.float64)) * info.eps * (abs(value) + error) + info.smallest_normal
+    unit = np.finfo(np.float32).eps if operation.startswith("rough") else (1 + (dtype == np.float64)) * info.eps
+    own = units * unit * (abs(value) + error) + info.smallest_normal
     is_exact = (np.asarray(units) == 0) | fits | ~np.isfinite(value)
     error = np.where(is_exact, error, error + own)
     return Bounded(value, np.where(np.isfinite(value) & (abs(value) + error > info.max), np.inf, error))
@@ -129,17 +132,34 @@ def expected(epilogue, sums, operands, dtype):
                 "pixel": (*sums.shape[:-1], 1),
                 "all": sums.shape,
             }[epilogue.operands[node.argument].varies]
-            values.append(exact(operands[node.argument].reshape(shape)))
+            array = operands[node.argument]
+            for axis, own in enumerate(epilogue.operands[node.argument].map, 1):
+                array = array.take(own.start + np.arange(sums.shape[axis]) // own.repeats * own.step, axis)
+            values.append(exact(array.reshape(shape)))
         elif node.operation in ("sum", "constant"):
             values.append(exact(sums if node.operation == "sum" else dtype(node.number)))
+        elif node.operation == ACROSS:
+            terms, unit = values[node.inputs[0]], (2 + np.log2(sums.shape[-1])) * np.finfo(dtype).eps
+            totals = (each.sum(-1, keepdims=True) for each in (terms.value, terms.error + unit * abs(terms.value)))
+            values.append(Bounded(*(np.broadcast_to(each, sums.shape) for each in totals)))
         else:
             values.append(applied(node.operation, [values[index] for index in node.inputs], dtype))
-    return [drained(sink, values[sink.node], dtype) for sink in epilogue.sinks]
+    return [joined(sink.joint, drained(sink, values[sink.node], dtype), operands) for sink in epilogue.sinks]
+
+
+def joined(joint, own, operands):
+    if not joint:
+        return own
+    exact = {at: Bounded(np.float64(operands[at]), np.zeros(operands[at].shape)) for at in {*joint.operands} - {None}}
+    pieces = [exact.get(at, own) for at in joint.operands]
+    parts = [(each.value, each.error) for each in pieces]
+    return Bounded(*(np.concatenate(side, joint.axis) for side in zip(*parts, strict=True)))
 
 
 def drained(sink, bounded, dtype):
     if sink.action is Action.STORE:
-        return applied(f"to_{sink.dtype}", [bounded], dtype)
+        own = Bounded(bounded.value[..., 0], bounded.error[..., 0]) if sink.per_pixel else bounded
+        return applied(f"to_{sink.dtype}", [own], dtype)
     value, error, unit = bounded.value, bounded.error, np.finfo(dtype).eps
     pixels = tuple(range(sink.per_example, value.ndim - 1))
     terms = np.prod([value.shape[axis] for axis in pixels])

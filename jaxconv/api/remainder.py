@@ -60,14 +60,14 @@ def left_to_xla(jaxpr: Any, fuses: bool, outer: Place = Place(), *, is_held: boo
             yield from _stacks(equation, place._replace(times=outer.times), is_held=is_held)
             continue
         read = () if _is_part(equation) or is_pointwise(equation) else equation.invars
-        largest = max(filter(is_viewable, (*equation.outvars, *read)), key=bytes_of, default=None)
+        largest = max(filter(is_viewable, (*memory.results(equation), *read)), key=bytes_of, default=None)
         if largest is None or bytes_of(largest) < _LARGE_BYTES or memory.is_on_the_way(equation):
             continue
         (sources, chain), place = memory.sources(equation), outer.of(equation)
         large = frozenset(each for each in sources if bytes_of(each) >= _LARGE_BYTES)
         is_shared = _is_sum(equation) and large in summed  # XLA takes sums of the same arrays together.
         summed.update([large] * _is_sum(equation))
-        moved = sum(map(bytes_of, filter(is_viewable, equation.outvars))) + sum(sources.values()) * (not is_shared)
+        moved = sum(map(bytes_of, memory.results(equation))) + sum(sources.values()) * (not is_shared)
         makers = [maker for each in sources if each in large and (maker := memory.makers.get(each))]
         reason = next(filter(None, map(note_of, chain)), "") or _reason(equation, makers, fuses)
         tensor = type_of(largest).str_short(True)
@@ -98,6 +98,7 @@ class _Memory:
     def __init__(self, jaxpr: Any) -> None:
         self.makers = {each: equation for equation in jaxpr.eqns for each in equation.outvars}
         self._whole = set(variables(jaxpr.outvars))
+        self._read = {each for equation in jaxpr.eqns for each in variables(equation.invars)} | self._whole
         for equation in reversed(jaxpr.eqns):
             is_barrier = equation.primitive is lax.optimization_barrier_p
             if _is_transparent(equation) and not is_barrier:
@@ -107,6 +108,9 @@ class _Memory:
 
     def is_on_the_way(self, equation: JaxprEqn) -> bool:
         return _is_streamed(equation) and self._whole.isdisjoint(equation.outvars)
+
+    def results(self, equation: JaxprEqn) -> list[Var]:
+        return [each for each in equation.outvars if is_viewable(each) and each in self._read]
 
     def is_moved_along(self, part: Any) -> bool:
         """Whether XLA reads this slice of a stack, or writes it, within other work."""
@@ -119,7 +123,8 @@ class _Memory:
         found, shares, todo = dict[Var, int](), dict[Var, float](), [(equation, 1.0)]
         for reader, share in todo:
             for value in filter(is_viewable, variables(reader.invars)):
-                taken = type_of(reader.outvars[0]).size / type_of(value).size if _is_part(reader) else 1
+                part = sum(type_of(each).size for each in self.results(reader))
+                taken = part / type_of(value).size if _is_part(reader) else 1
                 if (own := share * min(1, taken)) <= shares.get(value, 0):
                     continue
                 shares[value], maker = own, self.makers.get(value)
@@ -161,7 +166,7 @@ def _is_streamed(equation: JaxprEqn) -> bool:
 
 
 def _is_part(equation: JaxprEqn) -> bool:
-    return equation.primitive.name in ("slice", "dynamic_slice", "gather") and is_viewable(equation.outvars[0])
+    return equation.primitive.name in ("slice", "split", "dynamic_slice", "gather") and is_viewable(equation.outvars[0])
 
 
 def _is_transparent(equation: JaxprEqn) -> bool:

@@ -26,6 +26,7 @@ from jaxconv.fusion.loops.invariants import with_invariants_outside
 from jaxconv.fusion.loops.pairs import with_loops_joined
 from jaxconv.fusion.read.convolutions import with_passes
 from jaxconv.fusion.read.int8_sums import with_float_sums
+from jaxconv.fusion.read.lookalikes import with_lookalikes
 from jaxconv.fusion.schedule.turns import scheduled
 from jaxconv.fusion.simplify.inputs import with_inputs
 from jaxconv.fusion.simplify.pooling import gathering
@@ -73,6 +74,7 @@ class Fuser(Walk):
         program = dump("read", with_passes(with_float_sums(program, fused), self.options, self.gradient))
         if (options := next(iter(fused.values()), None)) and options.gpu:
             costs = options.costs(options.gpu)
+            program = dump("lookalikes", with_lookalikes(program, self.options, costs))
             program = dump("simplify", _simplified(_without_marks(program) if is_differentiated else program, costs))
             if any(map(takes_epilogue, program.equations)):
                 graph = dump("assign", graph_of(program.equations))

@@ -44,6 +44,7 @@ class BoundSink:
     action: Action
     type: CType
     per_example: bool
+    per_pixel: bool
     buffer: int
     partials_offset: int
 
@@ -110,6 +111,7 @@ def epilogue_config(job: Job, splits: int = 1, partials: int = 0, *, added_split
             action=sink.action,
             type=CType[sink.dtype or job.sum_dtype],
             per_example=sink.per_example,
+            per_pixel=sink.per_pixel,
             buffer=sink_buffer(job, index, splits),
             partials_offset=sum(sizes[:index]),
         )

@@ -8,12 +8,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum, StrEnum
 from functools import cache
+from itertools import starmap
 from math import isfinite
 from pathlib import Path
 from typing import Any, Self
 
 from jaxconv.epilogue import Epilogue, Node
-from jaxconv.operations import RULES
+from jaxconv.operations import ACROSS, RULES
 from jaxconv.plan import Launch
 
 ROOT = Path(__file__).parent
@@ -160,7 +161,7 @@ def _literal(value: object) -> str:
 
 def _expression(epilogue: Epilogue) -> str:
     """A function from runs of sums and of operands to a run for each sink, with a line for each node."""
-    lines = [f"Sum v{i}[count]; JAXCONV_EACH v{i}[i] = {_value(node)};" for i, node in enumerate(epilogue.nodes)]
+    lines = [*starmap(_line, enumerate(epilogue.nodes))]
     for index, sink in enumerate(epilogue.sinks):
         factor = f" * Sum({0.5**sink.halvings!r})" * (sink.halvings > 0)
         lines.append(f"JAXCONV_EACH sinks[{index}][i] = v{sink.node:d}[i]{factor};")
@@ -171,6 +172,13 @@ def _expression(epilogue: Epilogue) -> str:
         + "".join(f"      {line}\n" for line in lines)
         + "    }\n"
     )
+
+
+def _line(index: int, node: Node) -> str:
+    if node.operation == ACROSS:
+        total = f"const Sum all{index} = channel_sum<Config, count>(v{node.inputs[0]:d});"
+        return f"{total} Sum v{index}[count]; JAXCONV_EACH v{index}[i] = all{index};"
+    return f"Sum v{index}[count]; JAXCONV_EACH v{index}[i] = {_value(node)};"
 
 
 def _value(node: Node) -> str:

@@ -14,6 +14,7 @@ from itertools import pairwise
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxconv import planner
 from jaxconv.costs import Costs, Decision
@@ -27,7 +28,7 @@ from jaxconv.problem import ITEMSIZE, Axis, Pass, Problem
 
 # From a convolution with no fills, the result's type and the operands.
 Runner = Callable[..., list[jax.Array]]
-_COPY_SWEEPS = 3  # XLA reads and writes x for a padded copy, and more than once if several axes are filled.
+_COPY_SWEEPS = 3  # XLA reads and writes x to pad one axis, and its concatenations are slower than their bytes.
 _ADDED_INSTRUCTIONS = 4  # For each value of the main pass and each border.
 
 
@@ -134,7 +135,8 @@ def check_strips_pay(problem: Problem, convolution: Convolution, costs: Costs) -
     strips = strips_of(convolution.axes, convolution.fills)
     planner.check_served(main_problem(problem, convolution), costs.gpu)
     copy_us = costs.copy_us(_COPY_SWEEPS * problem.instances * problem.elements("x") * ITEMSIZE[problem.dtype])
-    costs.check_pays(Decision.STRIPS, sum(map(strip_us, strips)), copy_us)
+    copies = sum(map(bool, convolution.fills))  # XLA pads one axis after the other.
+    costs.check_pays(Decision.STRIPS, sum(map(strip_us, strips)), copies * copy_us)
 
 
 def described(problem: Problem, convolution: Convolution, gpu: Gpu) -> tuple[Problem, str]:
@@ -151,10 +153,12 @@ def by_strips(
     run: Runner, problem: Problem, convolution: Convolution, out_dtype: np.dtype, *operands: jax.Array
 ) -> list[jax.Array]:
     kind, strips = problem.kind, strips_of(convolution.axes, convolution.fills)
-    terms, main = [], main_problem(problem, convolution)
+    terms, main, cut = [], main_problem(problem, convolution), [*operands]
+    if kind is Pass.BACKWARD_WEIGHT:  # XLA would keep the forward pass's strips of x until now.
+        cut[:2] = lax.optimization_barrier(cut[:2])
     for strip in strips:
         own = replace(convolution.unfused, axes=strip.axes, fills=())
-        (term,) = run(own, np.dtype(problem.sum_dtype), *map(strip.operand, kind.operands, operands))
+        (term,) = run(own, np.dtype(problem.sum_dtype), *map(strip.operand, kind.operands, cut))
         terms.append(strip.result(kind.result, term, convolution.axes[strip.in_x.axis].size))
     zero_padded = replace(convolution, fills=(), epilogue=main.epilogue)
     if kind is Pass.BACKWARD_WEIGHT:

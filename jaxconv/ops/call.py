@@ -12,6 +12,11 @@ from jax import lax
 from jax.core import ShapedArray
 
 
+def honoured(precision: Any) -> Any:
+    """People set this variable to rule TF32 out, since cuDNN and cuBLAS honour it."""
+    return (lax.Precision.HIGHEST,) * 2 if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0" else precision
+
+
 @dataclass(frozen=True)
 class Call:
     """The parameters of lax's convolution primitive, the type of its result, and its operands' partition specs."""
@@ -30,10 +35,8 @@ class Call:
     @staticmethod
     def of(parameters: Mapping[str, Any], operands: Sequence[Any], out: Any) -> "Call":
         given = {**parameters, "out": out, "specs": tuple(each.sharding.spec for each in operands)}
-        call = Call(**{field.name: given[field.name] for field in fields(Call)})
-        # People set this variable to rule TF32 out, since cuDNN and cuBLAS honour it.
-        forbids_tf32 = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
-        return replace(call, precision=(lax.Precision.HIGHEST,) * 2) if forbids_tf32 else call
+        given["precision"] = honoured(given["precision"])
+        return Call(**{field.name: given[field.name] for field in fields(Call)})
 
     @property
     def groups(self) -> int:

@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxconv.epilogue import Action, Epilogue, Node, Operand, Prologue, Sink
-from jaxconv.operations import RULES
+from jaxconv.operations import ACROSS, RULES
 from jaxconv.problem import Pass
 
 
@@ -33,11 +33,19 @@ def evaluate(epilogue: Epilogue, sums: jax.Array, operands: Sequence[jax.Array])
             return jnp.full_like(sums, node.number)
         if node.operation == "operand":
             return _spread(epilogue.operands[node.argument], operands[node.argument].astype(sums.dtype), sums.shape)
+        if node.operation == ACROSS:
+            return jnp.broadcast_to(values[node.inputs[0]].sum(-1, keepdims=True), sums.shape)
         return RULES[node.operation].jax(*(values[index] for index in node.inputs)).astype(sums.dtype)
 
     for node in epilogue.nodes:
         values.append(value(node))
-    return [drained(sink, values[sink.node]) for sink in epilogue.sinks]
+    results = (drained(sink, values[sink.node]) for sink in epilogue.sinks)
+    return [
+        lax.concatenate([own if at is None else operands[at] for at in joint.operands], joint.axis)
+        if (joint := sink.joint)
+        else own
+        for sink, own in zip(epilogue.sinks, results, strict=True)
+    ]
 
 
 def evaluate_by_example(epilogue: Epilogue, sums: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
@@ -60,6 +68,9 @@ def prepared(kind: Pass, prologues: Sequence[Prologue], pieces: int, *operands: 
 
 
 def _spread(operand: Operand, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    for axis, (own, size) in enumerate(zip(operand.map, shape[1:], strict=False), 1):
+        end = own.start + (size // own.repeats - 1) * own.step + 1
+        array = jnp.repeat(lax.slice_in_dim(array, own.start, end, own.step, axis), own.repeats, axis)
     if not (border := operand.border):
         return lax.broadcast_in_dim(array, shape, operand.varies.axes(len(shape)))
     low, high = lax.split(array, (border.low, border.high), axis := border.axis + 1)
@@ -70,7 +81,7 @@ def _spread(operand: Operand, array: jax.Array, shape: tuple[int, ...]) -> jax.A
 def drained(sink: Sink, values: jax.Array) -> jax.Array:
     """It is traced for every sum of a step, so it keeps to lax, where each function of `jax.numpy` is a further jit."""
     if sink.action is Action.STORE:
-        return values.astype(sink.dtype)
+        return (values[..., 0] if sink.per_pixel else values).astype(sink.dtype)
     pixels = tuple(range(sink.per_example, values.ndim - 1))
     if sink.action is Action.MOMENTS:
         return _moments(values, pixels)

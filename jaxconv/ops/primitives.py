@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching
 
 from jaxconv.ops.convolution import Convolution, shaped_like
@@ -25,6 +25,12 @@ from jaxconv.problem import Pass
 
 PRIMITIVES = {kind: Primitive(f"jaxconv_{kind}") for kind in Pass}
 KINDS = {primitive: kind for kind, primitive in PRIMITIVES.items()}
+
+
+def tensors_of(equation: JaxprEqn) -> dict[str, Any]:
+    """The operands and the result of one of the three primitives, as "x", "w" and "y"."""
+    kind = KINDS[equation.primitive]
+    return dict(zip((*kind.operands, kind.result), (*equation.invars, *equation.outvars), strict=True))
 
 
 def bind(kind: Pass, convolution: Convolution, out_dtype: np.dtype, first: jax.Array, second: jax.Array) -> jax.Array:

@@ -155,5 +155,5 @@ def joined(place: int, sink: Sink, pieces: jax.Array) -> jax.Array:
     """A sink's result, from those of the pieces of the pixels or the channels."""
     if sink.action is not Action.STORE and place != -1:
         return merged(sink.action, pieces, (0,))
-    axis = place % (pieces.ndim - 1)
+    axis = (place + sink.per_pixel) % (pieces.ndim - 1)
     return lax.collapse(jnp.moveaxis(pieces, 0, axis), axis, axis + 2)

@@ -65,7 +65,8 @@ class Sweeping:
         try:
             division, ndim = self.divided(sweep, devices), len(sweep.result_shape)
             slabs = dict(enumerate(division.pixels, 1 - ndim))
-            if any(x.shape[place] % count for place, count in slabs.items()):
+            is_bound = self.epilogue.has_maps or (division.groups > 1 and self.epilogue.sums_channels)
+            if (is_bound and division.cuts > 1) or any(x.shape[place] % count for place, count in slabs.items()):
                 return self.on_xla(x, *operands, run=evaluate_by_example)
             shards = gcd(sweep.batch, division.batch_shards(devices)) if isinstance(sweep.batch, int) else 1
             counts = {-ndim: shards, **slabs, -1: 1 if sweep.channels % division.groups else division.groups}

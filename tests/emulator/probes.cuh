@@ -214,6 +214,7 @@ JAXCONV_INLINE void probe_bytes(const Arguments& arguments) {
   const Probe<C> probe{arguments};
   ptx::await_last_launch();
   const u8* const own = arguments.buffer<u8>(0) + probe.thread * 3;
+  ptx::prefetch_global(own, probe.thread % 2);
   ptx::store_shared(probe.base + probe.thread, u8(ptx::load_in_order<u8>(own) ^ ptx::load_in_order<u8, true>(own + 1)));
   ptx::store_shared(probe.base + probe.thread, u8(probe.thread), probe.thread % 3 == 0);
   ptx::sync_block();

@@ -85,6 +85,7 @@ T load_global(const void* address, bool exists = true) {
   emulator::check_global(address, sizeof(T), false);
   return *static_cast<const T*>(address);
 }
+inline void prefetch_global(const void* address, bool wanted) { load_global<u8>(address, wanted); }
 template <class T, bool is_last = false>
 T load_in_order(const void* address, bool exists = true) {
   return load_global<T>(address, exists);

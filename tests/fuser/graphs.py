@@ -38,7 +38,7 @@ ACTIVATIONS = [
 class Program:
     """Calling it draws the same operations each time. Parameters are cut from one vector as they are needed."""
 
-    def __init__(self, seed, dtype="float64"):
+    def __init__(self, seed, dtype="float64", between=True):
         """The parameters may be wider than `dtype`. Each is then cast where it is used."""
         chance = random.Random(seed)
         self.seed, self.dtype = seed, jnp.dtype(dtype)
@@ -49,7 +49,7 @@ class Program:
         self.shape = (batch, *sizes, self.channels) if self.is_last else (batch, self.channels, *sizes)
         self.channel_axis = self.rank + 1 if self.is_last else 1
         self.pixel_axes = tuple(axis for axis in range(1, self.rank + 2) if axis != self.channel_axis)
-        self.count = 0
+        self.count, self.operations = 0, OPERATIONS | (BETWEEN if between and seed >= 10_000 else {})
         jax.eval_shape(self, None, jax.ShapeDtypeStruct(self.shape, self.dtype))
 
     def arguments(self):
@@ -61,7 +61,7 @@ class Program:
         self.chance, self.parameters, self.used = random.Random(~self.seed), parameters, 0
         self.values = [x, self.convolution(x)]
         for _ in range(self.chance.randint(3, 11)):
-            (operation,) = self.chance.choices([*OPERATIONS], OPERATIONS.values())
+            (operation,) = self.chance.choices([*self.operations], self.operations.values())
             source = self.values[-1] if self.chance.random() < 0.8 else self.chance.choice(self.values)
             self.values.append(operation(self, source))
         self.count = max(self.count, self.used)
@@ -261,7 +261,101 @@ class Program:
         scales, self.values = self.parameter((2,)), values
         return lax.scan(lambda y, scale: (jnp.tanh(y * scale), None), y, scales)[0] if self.seed % 2 else y
 
+    def dense(self, x):
+        """Two layers, the first to some other number of channels."""
+        for features in (self.chance.choice([1, 3, 8, 16]), self.channels):
+            at, channels = self.channel_axis, x.shape[self.channel_axis]
+            w, last = self.parameter((channels, features), channels**-0.5), jnp.moveaxis(x, at, -1)
+            y = self.chance.choice(
+                [
+                    lambda x, w: x @ w,
+                    lambda x, w: jnp.einsum("fc,...c->...f", w.T, x),
+                    lambda x, w: (x.reshape(-1, len(w)) @ w).reshape(*x.shape[:-1], -1),
+                    lambda x, w: (x.reshape(len(x), -1, len(w)) @ w).reshape(*x.shape[:-1], -1),
+                    lambda x, w: jax.vmap(jnp.matmul, (None, 0))(w.T, x.reshape(-1, len(w))).reshape(*x.shape[:-1], -1),
+                ]
+            )(last, w)
+            x = jnp.moveaxis(y, -1, at)
+            x = self.activation(x + self.along(x, (at,))) if self.chance.random() < 0.6 else x
+        return x
 
+    def over_channels(self, x):
+        at, wide = self.channel_axis, x.astype(jnp.promote_types(x.dtype, self.chance.choice([x.dtype, "float32"])))
+        mean, square = wide.mean(at, keepdims=True), jnp.square(wide).mean(at, keepdims=True)
+        y = self.chance.choice(
+            [
+                lambda: (wide - mean) * (lax.rsqrt(jnp.maximum(square - mean**2, 0) + 0.1) * self.along(x, (at,))),
+                lambda: (wide - mean) / jnp.sqrt(wide.var(at, keepdims=True) + 0.1) + self.along(x, (at,)),
+                lambda: wide * lax.rsqrt(square + 0.1),
+                lambda: wide / (jnp.linalg.norm(wide + 0.01, axis=at, keepdims=True) + 0.1) + square.mean(),
+                lambda: wide * jnp.tanh(jnp.flip(mean, self.pixel_axes[0])) + mean.reshape(mean.shape[::-1]).T,
+            ]
+        )().astype(x.dtype)
+        return self.chance.choice([self.convolution, self.dense, self.activation])(y)
+
+    def averaged(self, x):
+        size, stride = self.chance.choice([(2, 2), (3, 2), (3, 1), (2, 3), (5, 1)])
+        window, strides = ([n if axis in self.pixel_axes else 1 for axis in range(x.ndim)] for n in (size, stride))
+        is_small = min(x.shape[axis] for axis in self.pixel_axes) < size
+        padding = "SAME" if is_small else self.chance.choice(["SAME", "VALID", [(n - 1, 0) for n in window]])
+        wide = x.astype(jnp.promote_types(x.dtype, self.chance.choice([x.dtype, "float32"])))
+        return (lax.reduce_window(wide, 0.0, lax.add, window, strides, padding) / prod(window)).astype(x.dtype)
+
+    def resized(self, x):
+        factors = {axis: self.chance.choice([1, 2, 2, 3, 4, 0.5]) if x.size < 500 else 0.5 for axis in self.pixel_axes}
+        shape = [max(1, int(size * factors.get(axis, 1))) for axis, size in enumerate(x.shape)]
+        return jax.image.resize(x, shape, self.chance.choice(["linear", "linear", "linear", "cubic"]))
+
+    def branches(self, x):
+        """As in Inception: one branch pools the channels that the others read."""
+        x = jnp.concatenate([self.activation(x), self.other(x)], self.channel_axis)
+        pooled = self.chance.choice([self.averaged, self.pooled])(x)
+        return self.convolution(pooled) + self.convolution(x).mean()
+
+    def reshaped_pool(self, x):
+        """The windows are axes of a reshape."""
+        x = self.convolution(x, spread=1 if x.size > 300 else 2)
+        shape, windows = [], []
+        for axis, size in enumerate(x.shape):
+            is_pooled = axis in self.pixel_axes and size % 2 == 0
+            shape += [size // 2, 2] if is_pooled else [size]
+            windows += [len(shape) - 1] * is_pooled
+        return self.chance.choice([jnp.max, jnp.mean])(x.reshape(shape), tuple(windows))
+
+    def grown(self, x):
+        """As in DenseNet: each layer normalises all that came before it."""
+        for _ in range(self.chance.randint(2, 3)):
+            new = self.convolution(self.activation(self.norm(x)), changed=lambda w: w)
+            is_alike = all(new.shape[axis] == x.shape[axis] for axis in self.pixel_axes)
+            x = jnp.concatenate([x, new], self.channel_axis) if is_alike else new
+        return self.convolution(self.activation(self.norm(x)))
+
+    def cached(self, x):
+        """Earlier values stand ahead of the new ones along an axis, and the last of all are kept."""
+        axis, y = self.chance.choice([*self.pixel_axes, self.channel_axis]), self.convolution(x)
+        rms = y * lax.rsqrt((y * y).mean(self.channel_axis, keepdims=True) + 0.1)
+        earlier = lax.slice_in_dim(self.along(y, range(y.ndim)), 0, 1, axis=axis)
+        both = jnp.concatenate([earlier, self.activation(self.chance.choice([self.norm(y), rms]))], axis)
+        return self.convolution(both) + lax.slice_in_dim(both, -2, None, axis=axis).mean()
+
+    def widely_upsampled(self, x):
+        wide = x.astype(jnp.promote_types(x.dtype, "float32"))
+        shape = [size * (1 + (axis in self.pixel_axes and x.size < 500)) for axis, size in enumerate(x.shape)]
+        return self.convolution(jax.image.resize(wide, shape, "nearest").astype(x.dtype))
+
+
+# Only seeds from 10,000 on have these.
+BETWEEN = {
+    Program.dense: 10,
+    Program.over_channels: 10,
+    Program.averaged: 6,
+    Program.resized: 6,
+    Program.branches: 5,
+    Program.reshaped_pool: 4,
+    Program.grown: 3,
+    Program.cached: 4,
+    Program.widely_upsampled: 2,
+}
 OPERATIONS = {
     Program.convolution: 8,
     Program.activation: 7,

@@ -24,6 +24,12 @@ NO_YARDSTICK = {
 }
 
 
+def seeds(first, count, quick):
+    """Half as many again have the operations that lie between convolutions."""
+    every = [*range(first, first + count), *range(10_000 + first, 10_000 + first + count // 2)]
+    return covering.cases(every, lambda _, seed: seed % 10_000 < first + quick)
+
+
 def results(program, form, wrap=lambda function: function):
     return jax.tree.leaves(jax.jit(FORMS[form](program, wrap))(*program.arguments()))
 
@@ -41,7 +47,7 @@ def fuses(seed, monkeypatch):
 
 
 @pytest.mark.usefixtures("fuses")
-@pytest.mark.parametrize("seed", covering.cases(range(2000), lambda index, _: index < 6))
+@pytest.mark.parametrize("seed", seeds(0, 2000, 6))
 def test_in_float64_a_rewrite_changes_almost_nothing(seed):
     with jax.enable_x64(), fusing():
         program, form = Program(seed), form_of(seed)
@@ -49,7 +55,7 @@ def test_in_float64_a_rewrite_changes_almost_nothing(seed):
 
 
 @pytest.mark.usefixtures("fuses")
-@pytest.mark.parametrize("seed", covering.cases(range(2000, 4000), lambda index, _: index < 8))
+@pytest.mark.parametrize("seed", seeds(2000, 2000, 6))
 def test_in_16_bits_on_hostile_data(seed):
     """Half of the programs have float32 parameters. XLA's CPU compiler would drop roundings, on both sides."""
     if seed in NO_YARDSTICK:
@@ -67,9 +73,9 @@ def test_in_16_bits_on_hostile_data(seed):
             hostile.judge(kind, [ours(*each) for each in draws], [on_lax(*each) for each in draws], exact)
 
 
-@pytest.mark.parametrize("seed", covering.cases(range(5000, 5310), lambda index, _: index < 1))
+@pytest.mark.parametrize("seed", seeds(5000, 310, 1))
 def test_on_the_kernels(backend, seed):
-    forced = ["strips", *["sweep"] * (seed % 4 < 3), *["prologue", "pieces"] * (seed % 2 == 0)]
+    forced = ["strips", *["sweep"] * (seed % 4 < 3), *["prologue", "pieces"] * (seed % 2 == 0), "pass"]
     check_against_float64(backend, partial(Program, seed), FORMS[form_of(seed)], forced)
 
 

@@ -61,14 +61,17 @@ def test_bytes_are_those_read_and_written_in_each_iteration():
     assert f"XLA moves about {50 * MIB / 1e6:.1f} MB" in str(rows)
 
 
-def test_the_stacks_of_a_differentiated_scan_count():
+@pytest.mark.parametrize(("unroll", "moves"), [(1, [2]), (True, [2, 2, 3, 3])])
+def test_the_stacks_of_a_differentiated_scan_count(unroll, moves):
+    """In place, only the carry's slice is copied. Otherwise XLA fills each stack, and copies in and out."""
+
     def model(x, w, b):
-        return lax.scan(lambda y, _: (jnp.tanh(conv(y, w)), None), x, length=4)[0]
+        return lax.scan(lambda y, _: (jnp.tanh(conv(y, w)), None), x, length=4, unroll=unroll)[0]
 
     stacks = [each for each in explained(training(model), X, W, B).left if each.operation == "scan's stack"]
-    assert {(each.tensor, each.bytes, each.times) for each in stacks} == {
-        ("bf16[4,8,32,32,128]", moves * 8 * MIB, 1) for moves in (2, 3)
-    }
+    assert sorted((each.tensor, each.bytes, each.times) for each in stacks) == [
+        ("bf16[4,8,32,32,128]", each * 8 * MIB, 1) for each in moves
+    ]
 
 
 def test_it_fits_a_terminal_and_has_none_of_our_names():

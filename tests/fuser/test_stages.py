@@ -28,6 +28,7 @@ def test_the_rows_have_the_parameters_that_this_jax_writes():
         padded = jnp.concatenate(jnp.split(jnp.pad(x, 1)[1:-1, 1:-1, 1:-1, 1:-1], 2, -1)[::-1], -1)
         y = conv(padded, w)[:, jnp.arange(6) % 3].swapaxes(1, 2)[:, ::-1].reshape(8, 1, 6, 6, 8).squeeze(1)
         y = lax.reduce_window(y, -jnp.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
+        y = lax.reduce_window(y, 0.0, lax.add, (1,) * 4) @ lax.reduce_window(w[0, 0], jnp.inf, lax.min, (1, 1))
         y = lax.reduce_precision(jnp.round(y) + y**3, 8, 23).astype("float16")
         return (y.max() + y.min() + y.sum() + (y > 0).all() + (y > 0).any()) * lax.stop_gradient(y).prod()
 
@@ -69,7 +70,7 @@ def test_a_wrong_schedule_is_caught(spoil, words, monkeypatch):
 
 def test_what_a_later_prologue_reads_is_not_overwritten():
     """In this program, a sweep is the last reader of a value but for a weight gradient's prologue."""
-    program = Program(100320, jnp.dtype("bfloat16"))
+    program = Program(100320, jnp.dtype("bfloat16"), between=False)
     with fusing(strict=True), always(*(each.name for each in Decision)):
         rows = jaxconv.explain(FORMS["step"](program, jaxconv.accelerate), *program.arguments())
     assert any(row.kind == "backward_weight" and "x(+cos" in row.layer for row in rows)
@@ -80,5 +81,5 @@ def test_each_stage_is_dumped(tmp_path, monkeypatch):
     with fusing(), always("sweep"):
         jax.make_jaxpr(jaxconv.accelerate(block))(X, W, B)
     texts = {path.stem.rpartition("-")[2]: path.read_text() for path in sorted(tmp_path.iterdir())}
-    assert [*texts] == ["flat", "read", "simplify", "assign", "schedule", "emit"]
+    assert [*texts] == ["flat", "read", "lookalikes", "simplify", "assign", "schedule", "emit"]
     assert all(word in texts["schedule"] for word in ("forward[", "sweep[", "may overwrite"))

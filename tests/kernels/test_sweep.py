@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from jaxconv.api import options
-from jaxconv.epilogue import Builder, Varies
+from jaxconv.epilogue import Action, Builder, Joint, Stretch, Varies
 from jaxconv.gpu import TARGETS
 from jaxconv.kernels.sweep.plans import sweep_plan
+from jaxconv.operations import ACROSS
 from jaxconv.ops.division import Division
 from jaxconv.ops.sweep import Sweeping
 from jaxconv.sweep import Sweep
@@ -20,6 +21,7 @@ from tests.harness import Pick, running_on
 from tests.kernels.test_compile import check_compiles
 
 SHAPES = [(3, 37, 29, 64), (2, 301, 24), (2, 3, 5, 4, 7), (5, 9, 2058), (1, 700, 12), (4, 1, 1, 4104), (2, 90, 11, 2)]
+ROWS = [(3, 13, 11, 96), (2, 37, 300), (2, 301, 7), (1, 19, 2048), (2, 33, 130), (3, 5, 4, 2), (1, 9, 255)]
 DTYPES = ["bfloat16", "float32", "float16", "bfloat16", "float64"]
 
 
@@ -28,10 +30,66 @@ def sweep(epilogue, x, *operands):
     return Sweeping(epilogue, 1, options.current(), spent=tuple(range(1 + len(operands)))).bind(x, *operands)
 
 
+def over_channels(dtype, *, per_example=False):
+    """One sum waits for another, and both are stored. A lane past the last channel would divide by zero."""
+    builder = Builder()
+    x = builder.sum * builder.operand("float32", Varies.CHANNEL) + builder.operand(dtype, Varies.ALL)
+    first = builder.apply(ACROSS, builder.apply("divide", x, builder.operand("bool", Varies.PIXEL) + 1))
+    apart = x - builder.store(first, "float32", per_pixel=True) * 2**-8
+    second = builder.store(builder.apply(ACROSS, apart * apart), "bfloat16", per_pixel=True)
+    builder.store(builder.apply("less", first, 0.1), "bool", per_pixel=True)
+    builder.reduce(
+        Action.SUM, builder.store(apart * builder.apply("rsqrt", second + 1), dtype), per_example=per_example
+    )
+    return builder.build()
+
+
+@pytest.mark.parametrize("index", covering.cases(range(len(ROWS)), lambda index, _: index < 3))
+def test_sums_over_channels(backend, index):
+    check_record(backend, over_channels(DTYPES[index % 5], per_example=index % 3 == 1), ROWS[index], index)
+
+
+def with_maps(dtype, shape, seed):
+    """It reads a strided slice and a repeated array, and stores between two other pieces along one axis."""
+    builder, (*sizes, channels), axis = Builder(), shape[1:], 1 + seed % (len(shape) - 1)
+    cut = (*(Stretch(2 * size + 3, 2, 2) for size in sizes), Stretch(channels + 24, (8, 6, 3)[seed % 3]))
+    repeats = [next(each for each in (3, 2, 1) if size % each == 0) for size in sizes]
+    small = (*map(lambda size, each: Stretch(size // each, repeats=each), sizes, repeats), Stretch(channels))
+    value = builder.sum * builder.operand("float32", Varies.ALL, cut) + builder.operand(dtype, Varies.ALL, small)
+    for size in (8, 16):
+        builder.operand(
+            dtype, Varies.ALL, tuple(Stretch(size if at == axis else shape[at]) for at in range(1, len(shape)))
+        )
+    stored = builder.store(value, dtype, joint=Joint(axis, (2, None, 3), (8, shape[axis], 16)))
+    builder.reduce(Action.SUM, stored, per_example=seed % 2 == 1)
+    return builder.build()
+
+
+@pytest.mark.parametrize("seed", covering.cases(range(15), lambda index, _: index < 3))
+def test_maps_and_joints(backend, seed):
+    shape = [(3, 12, 10, 32), (2, 75, 24), (2, 3, 4, 5, 7), (2, 6, 2064)][seed % 4]
+    check_record(backend, with_maps(DTYPES[seed % 5], shape, seed), shape, seed)
+
+
+def test_the_rough_functions_over_their_whole_range(backend):
+    builder = Builder()
+    builder.store(builder.apply("rough_erfc", builder.sum), "float32")
+    builder.store(builder.apply("rough_exp", builder.sum * 8), "float32")
+    x = np.linspace(-10, 10, 2**13, dtype="float32").reshape(1, -1, 8)
+    with running_on(backend, Pick()):
+        results = jax.device_get(jax.jit(sweep, static_argnums=0)(builder.build(), x[None]))
+    wanted = expected(builder.build(), np.float64(x), [], np.float32)
+    check_results(builder.build(), [each[0] for each in results], wanted, np.float32)
+
+
 @pytest.mark.parametrize("seed", covering.cases(range(35), lambda index, _: index < 4))
 def test_a_random_record(backend, seed):
-    shape, dtype, draw = SHAPES[seed % 7], DTYPES[seed % 5], np.random.default_rng(seed).integers
-    epilogue, wide = random_epilogue(seed, dtype), np.float64 if dtype == "float64" else np.float32
+    check_record(backend, random_epilogue(seed, DTYPES[seed % 5]), SHAPES[seed % 7], seed)
+
+
+def check_record(backend, epilogue, shape, seed):
+    dtype, draw = DTYPES[seed % 5], np.random.default_rng(seed).integers
+    wide = np.float64 if dtype == "float64" else np.float32
     with jax.enable_x64(dtype == "float64"):
         likes = [(shape, dtype), *((each.shape(shape), each.dtype) for each in epilogue.operands)]
         arrays = [(draw(-8 * (own != "bool"), 9, (2, *sizes)) / 4).astype(jnp.dtype(own)) for sizes, own in likes]
@@ -49,12 +107,13 @@ def test_a_random_record(backend, seed):
 def test_pieces_and_vmaps_change_nothing(seed):
     """Each axis is cut as for a mesh, and a vmap maps only some of the operands."""
     random, shape, epilogue = np.random.default_rng(seed), (4, 6, 4, 12), random_epilogue(seed, "float32")
+    epilogue = {1: over_channels("float32"), 2: with_maps("float32", shape, seed)}.get(seed % 4, epilogue)
     likes = [(shape, "float32"), *((each.shape(shape), each.dtype) for each in epilogue.operands)]
     axes = [None if random.random() < 0.3 else 0 for _ in likes[1:]]
     arrays = [(random.integers(0, 9, (2, *sizes)) / 4).astype(jnp.dtype(own)) for sizes, own in likes]
     arrays = [each if axis == 0 else each[0] for each, axis in zip(arrays, [0, *axes], strict=True)]
     with running_on("emulated", Pick(sms=2)):
-        division = Division((3, 1 + seed % 2), groups=2, examples=2, devices=48)
+        division = Division((3, 1 + seed % 2), groups=1 + (seed != 1), examples=2, devices=48)
         cut = Sweeping(epilogue, 0, options.current(), division)
         with mock.patch("jaxconv.ops.sweep.partitioned_devices", return_value=48):
             results = jax.device_get(jax.jit(jax.vmap(cut.bind, (0, *axes)))(*arrays))

@@ -4,7 +4,7 @@ The passes take *turns*, and a value's turn is that of the last pass on which it
 follows pointwise from its result and from values of earlier turns. So no fused call can wait for a later one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -68,6 +68,7 @@ class Node:
     per_example: bool = False
     halvings: int = 0
     summed: View | None = None  # The frame of a sum's terms.
+    pixels: View | None = None  # The frame of a statistic over channels, or of what follows from one for each pixel.
     base: "Node" = field(init=False)  # What it is a renaming of, or else itself.
     name: str = field(init=False)  # That of its primitive.
     size: int = field(init=False)
@@ -80,6 +81,10 @@ class Node:
     @property
     def aval(self) -> Any:
         return self.atom.aval
+
+    @property
+    def is_channel_sum(self) -> bool:
+        return self.role is Role.OTHER and bool(self.pixels)
 
     @property
     def is_float_cast(self) -> bool:
@@ -111,10 +116,14 @@ class Entry:
 
 
 class Graph:
-    """Takes equations in order. `equations` are all that will come, but for some that add no pass and no effect."""
+    """Takes equations in order. `equations` are all that will come, but for some that add no pass and no effect.
 
-    def __init__(self, equations: Sequence[JaxprEqn]) -> None:
+    `placed` has a space and a frame for values that follow from no pass.
+    """
+
+    def __init__(self, equations: Sequence[JaxprEqn], placed: Mapping[Var, tuple[Space, View]]) -> None:
         self.entries: list[Entry] = []
+        self._placed = placed
         self._nodes: dict[Var, Node] = {}
         self._turns = _turns(equations)
         self._effect_turn = 0
@@ -123,7 +132,7 @@ class Graph:
         if isinstance(atom, Literal):
             return Node(atom, is_free=type_of(atom).shape == ())
         if atom not in self._nodes:
-            self._nodes[atom] = Node(atom, is_double=_is_double(atom))
+            self._nodes[atom] = self._in_place(Node(atom, is_double=_is_double(atom)))
         return self._nodes[atom]
 
     def replace(self, variable: Var, node: Node) -> None:
@@ -148,7 +157,11 @@ class Graph:
             node.space, node.frame = Space.of_result(equation, turn), View.of(shape_of(node.atom))
         elif len(outputs) == 1 and is_viewable(outputs[0].atom):
             _assign(outputs[0], equation)
-        return outputs
+        return tuple(map(self._in_place, outputs)) if self._placed else outputs
+
+    def _in_place(self, node: Node) -> Node:
+        node.space, node.frame = self._placed.get(node.atom, (node.space, node.frame))
+        return node
 
     def __str__(self) -> str:
         def remark(node: Node) -> str:
@@ -214,6 +227,9 @@ def _assign(node: Node, equation: JaxprEqn) -> None:
             with suppress(IrregularError):
                 node.frame, node.space = step.forth(source.frame), source.space
                 node.is_owned = source.is_owned
+        elif source.pixels:
+            with suppress(IrregularError):
+                node.pixels, node.space = step.forth(source.pixels), source.space
     elif node.name == "broadcast_in_dim" and len(node.inputs) == 1:
         node.role, node.is_free = Role.BROADCAST, True
     elif is_pointwise(equation):
@@ -223,12 +239,15 @@ def _assign(node: Node, equation: JaxprEqn) -> None:
         if last := max(framed, key=lambda each: (each.turn, each.is_owned), default=None):
             node.frame, node.space = last.frame, last.space
             node.is_owned = last.turn == node.turn and _is_owned(node, last)
+        elif statistics := [each for each in node.inputs if each.pixels and each.size == node.size]:
+            last = max(statistics, key=lambda each: each.turn)
+            node.pixels, node.space = last.pixels, last.space
     else:
         return
     node.depth = 1 + max(each.depth for each in node.inputs)
     if node.depth > _LONGEST:
         node.role, node.base = (Role.POINTWISE if node.role is Role.POINTWISE else Role.OTHER), node
-        node.depth, node.is_free, node.ends_chain = 0, False, True
+        node.depth, node.is_free, node.ends_chain, node.pixels = 0, False, True, None
         node.is_owned &= node.role is Role.POINTWISE
 
 

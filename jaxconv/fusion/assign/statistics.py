@@ -50,6 +50,8 @@ def rounds(node: Node) -> bool:
     if node.role is not Role.POINTWISE or node.is_free or not node.is_float or node.aval.dtype.itemsize > 2:
         return False
     assert node.equation
+    if node.name == "convert_element_type" and node.inputs[0].aval.dtype == "bool":
+        return False
     return not all(Trait.EXACT in each for each in traits_in(node.equation))
 
 

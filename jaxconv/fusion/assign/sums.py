@@ -5,6 +5,7 @@ An epilogue sums an owned value over the pixels of each channel, of the whole ba
 - A sum of sums is one sum, and XLA adds up what is left: groups, examples and instances.
 - A sum is linear, so terms come apart, and a factor that is the same for all pixels moves out.
 - So does such a term from within a product, as shifts.py has it.
+- The sums of concatenated channels are those of the pieces.
 - The sum of a square follows from a mean and a variance, and a shift moves only the mean.
 
 A part may be far larger than the whole, as where a small factor has moved out. So the parts are scaled down by a power
@@ -18,6 +19,7 @@ A sum that stays with XLA gets the same form. Then equal sums become one, and XL
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -27,11 +29,14 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jaxconv.epilogue import Action
 from jaxconv.fusion.assign import totals
+from jaxconv.fusion.assign.channels import note_channel_sum
 from jaxconv.fusion.assign.graph import Graph, Node, Role, framed_inputs
+from jaxconv.fusion.assign.roots import placed_for_sums
 from jaxconv.fusion.assign.shifts import Affine, Parts
 from jaxconv.fusion.assign.statistics import Reach, fed_back, rounds
 from jaxconv.fusion.assign.totals import Axes
 from jaxconv.fusion.indexing import frames
+from jaxconv.fusion.indexing.spaces import Space
 from jaxconv.fusion.indexing.views import IrregularError, View
 from jaxconv.fusion.jaxprs.atoms import is_viewable
 from jaxconv.ops.epilogue import wide
@@ -44,8 +49,9 @@ _Total = Callable[[Node, View], Node | None]
 
 
 def graph_of(equations: Sequence[JaxprEqn]) -> Graph:
-    graph, known = Graph(equations), dict[Hashable, Node | None]()
-    affine, reach = Affine(graph), fed_back(equations)
+    reach, known = fed_back(equations), dict[Hashable, Node | None]()
+    graph = Graph(equations, placed_for_sums(equations, reach))
+    affine = Affine(graph)
     partial_sums: dict[Node, tuple[Node, View]] = {}  # The value that is summed, and the frame of what is left.
     for equation in equations:
         outputs = graph.add(_without_extremum(equation, graph))
@@ -58,6 +64,7 @@ def graph_of(equations: Sequence[JaxprEqn]) -> Graph:
                 partial_sums[node] = found
         if equation.primitive is lax.reduce_sum_p and is_viewable(equation.invars[0]):
             outputs[0].is_statistic = reach[outputs[0].atom].size >= outputs[0].inputs[0].size
+            note_channel_sum(outputs[0])
     return graph
 
 
@@ -110,14 +117,12 @@ class _Sums:
     ) -> None:
         assert value.space
         self.graph, self.affine, self.value, self.known = graph, affine, value, known
+        self.space = value.space
         self.is_statistic, self.is_magnified = (each >= value.size for each in reach)
         self.care = self.is_statistic + self.is_magnified
         self.tried: set[Hashable] = set()
         self.place = value.space.place.replace(source_info=place.source_info)
-        instances, result = value.space.instances, value.space.aval
-        self.batch, self.example = (
-            Axes(result.shape, instances, wide(result.dtype), per_example) for per_example in (False, True)
-        )
+        self.batch, self.example = _axes_of(self.space)
 
     def whole(self, left: View, aval: Any, *, is_chain: bool) -> Node | None:
         """The sum that has the frame `left`. It `is_chain` if it was written as several."""
@@ -161,6 +166,8 @@ class _Sums:
             return self._call(totals.times_terms, axes, constant)
         inputs, total = framed_inputs(node, frame), partial(self._total, axes=axes, steps=steps)
         if found := self._scaled(node, frame, axes, total):
+            return found
+        if found := self._by_pieces(node, frame, axes, Action.SUM):
             return found
         if self._is_owned(node, frame):
             is_at_hand = axes is self.batch and self._known(node, frame, self.example)
@@ -206,10 +213,33 @@ class _Sums:
             return found
         if self._is_owned(node, frame):
             return self._sink(node, Action.MOMENTS, axes)
+        if found := self._by_pieces(node, frame, axes, Action.MOMENTS):
+            return found
         for varied, other in self._with_constant(node, inputs, axes) if node.name in _SUMS else ():
             if self._may_come_apart(node, inputs) and (found := self._moments(*varied, axes)):
                 return self._call(totals.shifted_moments, _SUMS[node.name], found, other)
         return None
+
+    def _by_pieces(self, node: Node, frame: View, axes: Axes, action: Action) -> Node | None:
+        """For concatenated channels. Where those are nested, each piece is summed only once."""
+        if not (node.name == "concatenate" and node.equation and frames.is_full(frame)):
+            return None
+        axis, key = node.equation.params["dimension"], (node, frame.factors, axes, action, self.care)
+        is_across = frame.axes[axis] == View.of(axes.shape).axes[-1] != ()
+        if key not in self.known and is_across and all(each.size for each in node.inputs):
+            pieces = ((each, frames.narrowed(frame, axis, each.aval.shape[axis])) for each in node.inputs)
+            found = [self._of_piece(*each, axes, action) for each in pieces]
+            self.known[key] = self._call(totals.side_by_side, (), *found)
+        return self.known.get(key)
+
+    def _of_piece(self, node: Node, frame: View, whole: Axes, action: Action) -> Node:
+        own = copy(self)
+        own.space = replace(self.space, aval=self.space.aval.update(shape=frame.base_shape))
+        own.batch, own.example = _axes_of(own.space)
+        axes = own.example if whole.per_example else own.batch
+        if action is Action.SUM:
+            return own._total(node, frame, axes, 0) or own._by_xla(node, frame, axes)
+        return own._moments(node, frame, axes) or own._sum(node, frame, action, axes)
 
     def _may_come_apart(self, node: Node, inputs: Sequence[tuple[Node, View]], *, with_shifts: bool = True) -> bool:
         shifts = (each for each, _ in inputs if each.turn == node.turn and (each.is_free or each.size < node.size))
@@ -245,7 +275,7 @@ class _Sums:
         return sink
 
     def _sum(self, node: Node, frame: View, action: Action, axes: Axes) -> Node:
-        key, space = (node, frame.factors, axes, action), self.value.space
+        key, space = (node, frame.factors, axes, action), self.space
         if not (result := self.known.get(key)):
             (result,) = self.graph.add(totals.pending_sum(self.place, frame, axes, action, node.atom))
             self.known[key] = result
@@ -256,6 +286,11 @@ class _Sums:
 
     def _call(self, function: Callable[..., Any], settings: Hashable, *inputs: Any) -> Node:
         return self.graph.add(totals.pending(self.place, function, settings, [each.atom for each in inputs]))[0]
+
+
+def _axes_of(space: Space) -> list[Axes]:
+    """For sums over the batch, and for each example."""
+    return [Axes(space.shape, space.instances, wide(space.aval.dtype), per_example) for per_example in (False, True)]
 
 
 def _is_square(node: Node) -> bool:

@@ -113,6 +113,10 @@ def applied(operation: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Arra
     return operation(*arrays)
 
 
+def side_by_side(_: Any, *totals: jax.Array) -> jax.Array:
+    return lax.concatenate(totals, totals[0].ndim - 1)
+
+
 def shifted(base: jax.Array, shift: jax.Array, slope: jax.Array) -> jax.Array:
     return base + shift * slope
 

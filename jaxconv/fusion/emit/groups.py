@@ -141,12 +141,20 @@ def _grouped(call: Call, spent: tuple[int, ...]) -> tuple[Group, group.Function]
             call.space.instances,
         )
     results = (
-        Result(index, node.frame, Sink(node.action, 0, per_example=node.per_example, halvings=node.halvings))
-        for index, node in zip(expression.places if expression else (), outputs, strict=False)
+        (
+            Result(index, expression.frames.get(node), _wanted(node))
+            for index, node in zip(expression.places, outputs, strict=True)
+        )
+        if expression
+        else iter(())
     )
     leaves = ((each.frame, each.axes) if isinstance(each, Leaf) else None for each in inputs)
     fused = Group(bound, shape, instances, tuple(leaves), tuple(results))
     return fused, partial(_as_written, inputs, replaced, outputs)
+
+
+def _wanted(node: Node) -> Sink:
+    return Sink(node.action, 0, per_example=node.per_example, halvings=node.halvings)
 
 
 def _can_fail(epilogue: Epilogue) -> bool:
@@ -184,7 +192,7 @@ def _as_written(
         return node.equation.replace(invars=[old if isinstance(each, Leaf) else new for old, (new, each) in operands])
 
     body = Equations(inlines=False, merges=False)
-    for node in sorted({node for node in replaced if node.atom not in given}, key=lambda node: node.index):
+    for _, node in sorted({node.index: node for node in replaced if node.atom not in given}.items()):
         _add(body, equation(node))
     jaxpr = closed([*given], Program(body.list, body.read(node.atom for node in outputs)))
     results = evaluated(jaxpr, *(typed_like(each, atom.aval) for atom, each in given.items()))

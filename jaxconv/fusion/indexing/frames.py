@@ -5,6 +5,7 @@ what was broadcast, and what is left after a sum.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from math import prod
 
@@ -14,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxconv.fusion.indexing.views import Factor, Step, View, step_of
+from jaxconv.fusion.indexing.views import Factor, IrregularError, Step, View, step_of
 from jaxconv.fusion.jaxprs.atoms import is_viewable, shape_of, type_of
 from jaxconv.fusion.jaxprs.primitives import name_of
 
@@ -44,6 +45,27 @@ def of_operand(frame: View, equation: JaxprEqn, index: int = 0) -> View:
 
 def summed(frame: View, axes: Sequence[int]) -> View:
     return frame.with_axes(tuple(factors for axis, factors in enumerate(frame.axes) if axis not in axes))
+
+
+def whole_axis(frame: View, axis: int) -> int:
+    """The axis of the space that this one of the value is. Raises IrregularError if it is none."""
+    match frame.axes[axis]:
+        case (factor,) if factor.size == frame.base_shape[factor.axis]:
+            return factor.axis
+    raise IrregularError
+
+
+def resized(frame: View, shape: Sequence[int]) -> View:
+    """For a value of this shape, in a space that differs as much. Each axis that changes must be a whole one."""
+    base, axes = [*frame.base_shape], [*frame.axes]
+    for axis, size in (each for each in enumerate(shape) if each[1] != frame.shape[each[0]]):
+        base[place := whole_axis(frame, axis)] = size
+        axes[axis] = (Factor(place, 1, size),) * (size > 1)
+    return replace(frame, base_shape=tuple(base), axes=tuple(axes))
+
+
+def narrowed(frame: View, axis: int, size: int) -> View:
+    return resized(frame, (*frame.shape[:axis], size, *frame.shape[axis + 1 :]))
 
 
 def varying(frame: View) -> set[int]:

@@ -110,6 +110,8 @@ class Maps:
         name, given, value = name_of(equation), equation.params, equation.invars[0]
         if step := renaming(equation):
             return Link(value, replace(known, frame=step.back(known.frame)), is_renaming=True)
+        if name == "convert_element_type":
+            return Link(value, known, is_renaming=True)
         if name == "pad" and self._constants.is_zero(equation.invars[1]):
             return Link(value, _padded(known, given["padding_config"], shape_of(value)))
         if name == "broadcast_in_dim" and sorted(places := given["broadcast_dimensions"]) == [*places]:
@@ -126,6 +128,8 @@ class Maps:
         name, given, result = name_of(equation), equation.params, equation.outvars[0]
         if step := renaming(equation):
             return Link(result, replace(known, frame=step.forth(known.frame)), is_renaming=True)
+        if name == "convert_element_type":
+            return Link(result, known, is_renaming=True)
         if name == "pad" and value is equation.invars[0] and max(map(max, given["padding_config"])) <= 0:
             config = [(-low, -high, 0) for low, high, _ in given["padding_config"]]
             return Link(result, _padded(known, config, shape_of(result)))

@@ -1,6 +1,7 @@
-"""Works out the values that follow from constants by the little arithmetic that indices take."""
+"""Works out the values that follow from constants by the little arithmetic that indices and interpolation take."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -9,14 +10,16 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxconv.fusion.jaxprs.atoms import shape_of, type_of
-from jaxconv.fusion.jaxprs.primitives import ROWS, name_of, row_of
+from jaxconv.fusion.jaxprs.primitives import name_of, row_of
 
 _MOST_INDICES, _LONGEST_CHAIN = 2**22, 40
 
 
 class Constants:
-    def __init__(self, makers: Mapping[Var, JaxprEqn]) -> None:
-        self._makers = makers
+    """It knows only values that have at most so many axes of a size over 1."""
+
+    def __init__(self, makers: Mapping[Var, JaxprEqn], most_axes: int = 1) -> None:
+        self._makers, self._most_axes = makers, most_axes
         self._known: dict[Var, np.ndarray | None] = {}
 
     def of(self, atom: Any, depth: int = 0) -> np.ndarray | None:
@@ -39,9 +42,7 @@ class Constants:
             return None
         if name_of(equation) == "iota" and aval.ndim == 1:
             return np.arange(aval.size).astype(aval.dtype)
-        is_renamed = name_of(equation) == "broadcast_in_dim" and prod(shape_of(equation.invars[0])) == aval.size
-        function = (ROWS["reshape"] if is_renamed else row_of(equation)).on_numbers
-        if not function or aval.size != max(aval.shape, default=1):
+        if not (function := _on_numbers(equation)) or sum(size > 1 for size in aval.shape) > self._most_axes:
             return None
         inputs = [self.of(each, depth) for each in equation.invars]
         known = [each for each in inputs if each is not None]
@@ -49,6 +50,16 @@ class Constants:
             return None
         with np.errstate(all="ignore"):
             return np.asarray(function(*known)).astype(aval.dtype).reshape(aval.shape)
+
+
+def _on_numbers(equation: JaxprEqn) -> Callable[..., Any] | None:
+    given, shape = equation.params, shape_of(equation.outvars[0])
+    if name_of(equation) == "reduce_sum":
+        return partial(np.sum, axis=tuple(given["axes"]))
+    if name_of(equation) == "broadcast_in_dim" and [*(places := given["broadcast_dimensions"])] == sorted(places):
+        sizes = dict(zip(places, shape_of(equation.invars[0]), strict=True))
+        return lambda value: np.broadcast_to(value.reshape([sizes.get(at, 1) for at in range(len(shape))]), shape)
+    return row_of(equation).on_numbers
 
 
 def _differs_from_xla(equation: JaxprEqn, inputs: list[np.ndarray]) -> bool:

@@ -27,6 +27,7 @@ class Kind(Enum):
     POINTWISE = auto()
     MOVE = auto()  # Each element of a result is an element of an operand.
     REDUCTION = auto()
+    WINDOW = auto()  # A reduction of windows, or its gradient. All its arrays have the same axes.
     PURE = auto()  # It may be merged with an equal one, or dropped, and that is all.
     CALL = auto()  # It is whatever its body is.
     UNKNOWN = auto()  # `rng_uniform`, callbacks and foreign calls declare no effect, yet are not pure.
@@ -71,6 +72,15 @@ def is_widening(equation: JaxprEqn) -> bool:
 
 def _as(operation: str) -> Translation:
     return lambda builder, _, *inputs: builder.apply(operation, *inputs)
+
+
+def _rough_in_16_bits(operation: str) -> Translation:
+    """The rough one errs by far less than the rounding that it drops."""
+
+    def translated(builder: Builder, equation: JaxprEqn, value: Input) -> Input:
+        return builder.apply("rough_" * (type_of(equation.outvars[0]).dtype.itemsize == 2) + operation, value)
+
+    return translated
 
 
 def _after_rounding(operation: str) -> Translation:
@@ -129,6 +139,7 @@ def _other(kind: Kind, parameters: str = "", traits: Trait = Trait.NONE, on_numb
 
 _TEST, _COPY = Trait.EXACT | Trait.COMPARES, Trait.EXACT | Trait.SILENT
 _INDEXED = "dimension_numbers unique_indices indices_are_sorted mode"
+_WINDOWS = "window_dimensions window_strides padding base_dilation window_dilation"
 ROWS: dict[str, Row] = {
     "add": _pointwise("add", on_numbers=np.add),
     "add_any": _pointwise("add"),
@@ -144,17 +155,19 @@ ROWS: dict[str, Row] = {
     "square": _pointwise(lambda builder, _, a: builder.apply("multiply", a, a)),
     "one_minus_square": _pointwise(lambda builder, _, a: builder.apply("add", 1, a) * builder.apply("subtract", 1, a)),
     "fmuladd": _pointwise(lambda builder, _, a, b, c: builder.apply("multiply", a, b) + c),
-    **{name: _pointwise(name) for name in ("sign", "clamp", "tanh", "logistic", "erf", "erfc", "sin", "cos")},
-    **{name: _pointwise(name, Trait.SENSITIVE) for name in ("sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log1p")},
+    **{name: _pointwise(name) for name in ("sign", "clamp", "tanh", "logistic", "erf", "sin", "cos")},
+    "erfc": _pointwise(_rough_in_16_bits("erfc")),
+    "exp": _pointwise(_rough_in_16_bits("exp"), Trait.SENSITIVE),
+    **{name: _pointwise(name, Trait.SENSITIVE) for name in ("sqrt", "rsqrt", "exp2", "expm1", "log", "log1p")},
     "floor": _pointwise(_after_rounding("floor"), Trait.JUMPS, on_numbers=np.floor),
     "ceil": _pointwise(_after_rounding("ceil"), Trait.JUMPS),
     "round": _pointwise(_after_rounding("round"), Trait.JUMPS, "rounding_method"),
     "eq": _pointwise(_comparison("equal"), _TEST, on_numbers=np.equal),
     "ne": _pointwise(_comparison("not_equal"), _TEST, on_numbers=np.not_equal),
     "lt": _pointwise(_comparison("less"), _TEST | Trait.JUMPS, on_numbers=np.less),
-    "le": _pointwise(_comparison("less_equal"), _TEST | Trait.JUMPS),
-    "gt": _pointwise(_comparison("less", swaps=True), _TEST | Trait.JUMPS),
-    "ge": _pointwise(_comparison("less_equal", swaps=True), _TEST | Trait.JUMPS),
+    "le": _pointwise(_comparison("less_equal"), _TEST | Trait.JUMPS, on_numbers=np.less_equal),
+    "gt": _pointwise(_comparison("less", swaps=True), _TEST | Trait.JUMPS, on_numbers=np.greater),
+    "ge": _pointwise(_comparison("less_equal", swaps=True), _TEST | Trait.JUMPS, on_numbers=np.greater_equal),
     "jaxconv_signbit": _pointwise(_signbit, Trait.EXACT),
     "is_finite": _pointwise(_is_finite),
     "and": _pointwise("logical_and", Trait.EXACT, on_numbers=np.bitwise_and),
@@ -189,7 +202,9 @@ ROWS: dict[str, Row] = {
     **{f"reduce_{name}": _other(Kind.REDUCTION, "axes", Trait.STREAMS) for name in ("prod", "and", "or")},
     **{f"reduce_{name}": _other(Kind.REDUCTION, "axes out_sharding") for name in ("max", "min")},
     "scatter-add": _other(Kind.PURE, f"{_INDEXED} update_jaxpr update_consts"),
-    "select_and_scatter_add": _other(Kind.PURE, "select_prim window_dimensions window_strides padding"),
+    **{f"reduce_window_{name}": _other(Kind.WINDOW, _WINDOWS) for name in ("sum", "max", "min")},
+    "dot_general": _other(Kind.PURE, "dimension_numbers precision preferred_element_type out_sharding"),
+    "select_and_scatter_add": _other(Kind.WINDOW, "select_prim window_dimensions window_strides padding"),
     "rem": _other(Kind.PURE, on_numbers=np.fmod),
     "iota": _other(Kind.PURE, "dtype shape dimension sharding"),
     "conv_general_dilated": _other(

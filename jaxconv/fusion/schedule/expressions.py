@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jax.extend.core import Literal
 
-from jaxconv.epilogue import Action, Builder, Epilogue, Input, Value, Varies
+from jaxconv.epilogue import Action, Builder, Epilogue, Input, Stretch, Value, Varies
 from jaxconv.fusion.assign.graph import Node, Role
 from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.spaces import Space
@@ -15,6 +15,7 @@ from jaxconv.fusion.indexing.views import IrregularError, View
 from jaxconv.fusion.jaxprs.pointwise import operation_name, translated
 from jaxconv.fusion.jaxprs.primitives import ROWS, Trait, rounded
 from jaxconv.fusion.schedule.storage import Storage
+from jaxconv.operations import ACROSS
 from jaxconv.plan import require
 from jaxconv.problem import RECORD_TYPES
 
@@ -43,8 +44,9 @@ class Expression:
         self._written: list[Node] = []
         self.leaves: list[Leaf] = []
         self.replaced: dict[Node, None] = {}
+        self.frames = {each: each.frame or each.pixels for each in stores}
         for node in stores:
-            self._in_frame(node, node.frame)
+            self._in_frame(node, self.frames[node])
         self.places = [self._written.index(node) for node in stores]
         # If one sum is for each example, no tile spans two of them. Then all are, so that equal ones become one.
         self.per_example = any(each.per_example for each in sums)
@@ -71,7 +73,8 @@ class Expression:
         """The indices of the inputs that nothing else reads. The stores must have been decided."""
         bases = [leaf.node.base for leaf in self.inputs]
         lone = ((index, base) for index, base in enumerate(bases) if bases.count(base) == 1)
-        return [index for index, base in lone if self._storage.is_spent(base, self.outputs)]
+        done = [*self._stores, *self.outputs, *(each for each in self.replaced if each.is_channel_sum)]
+        return [index for index, base in lone if self._storage.is_spent(base, done)]
 
     def _in_frame(self, node: Node, frame: View | None) -> Value:
         assert frame
@@ -84,18 +87,25 @@ class Expression:
         if (key := (node, frame.factors)) not in self._values:
             value = self._builder.sum if node is self._result else self._computed(node, frame)
             if node in self._stores:
-                value = self._builder.store(self._as_value(value), node.aval.dtype.name)
+                value = self._store(node, self._as_value(value))
                 self._written.append(node)
             elif node in self._storage.guarded and (node is self._result or node in self.replaced):
                 value = rounded(self._builder, value, node.atom)
             self._values[key] = value
         return self._values[key]
 
+    def _store(self, node: Node, value: Value) -> Value:
+        return self._builder.store(value, node.aval.dtype.name, per_pixel=bool(node.pixels))
+
     def _computed(self, node: Node, frame: View) -> Input:
         if isinstance(node.atom, Literal) and node.size == 1:
             return float(node.atom.val)
         if not (equation := node.equation) or not self._is_inside(node, frame):
             return self._operand(node, frame)
+        if node.is_channel_sum:
+            require(node.pixels and frames.are_alike(node.pixels, frame), "a sum over channels goes to other pixels")
+            self.replaced[node] = None
+            return self._builder.apply(ACROSS, self._in_frame(node.inputs[0], node.inputs[0].frame))
         try:
             own = [frames.of_operand(frame, equation, index) for index in range(len(node.inputs))]
         except IrregularError:
@@ -124,12 +134,12 @@ class Expression:
         used = {axis - self._instances for axis in frames.varying(frame) if axis >= self._instances}
         return Varies.ALL if frames.is_full(frame) else next(each for each in Varies if used <= {*each.axes(rank)})
 
-    def _leaf(self, node: Node, frame: View) -> Value:
+    def _leaf(self, node: Node, frame: View, stretches: tuple[Stretch, ...] = ()) -> Value:
         dtype, rank, varies = node.aval.dtype.name, len(frame.base_shape) - self._instances, self._varies(frame)
         require(dtype in RECORD_TYPES, f"an epilogue takes no {dtype}")
         axes = (*range(self._instances), *(self._instances + axis for axis in varies.axes(rank)))
         self.leaves.append(Leaf(node, frame, axes))
-        return self._builder.operand(dtype, varies)
+        return self._builder.operand(dtype, varies, stretches)
 
     def _label(self, epilogue: Epilogue) -> str:
         nodes = sorted((node for node in self.replaced if node.role is Role.POINTWISE), key=lambda node: node.index)
@@ -137,6 +147,8 @@ class Expression:
         words = [*names][:_MOST_NAMES] or ["cast"] * bool(nodes and not epilogue.reductions)
         others, sums = sum([*names.values()][_MOST_NAMES:]), len(epilogue.reductions)
         words += [f"{others} more"] * (others > 0) + [f"{sums} sum{'s' * (sums > 1)}"] * (sums > 0)
+        across = sum(node.is_channel_sum for node in self.replaced)
+        words += [f"{across} sum{'s' * (across > 1)} over channels"] * (across > 0)
         return " ".join(f"+{word}" for word in words)
 
 

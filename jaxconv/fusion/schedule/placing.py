@@ -1,6 +1,6 @@
 """Puts the calls and XLA's equations in order, with a copy of a value that is not stored at each site that uses it."""
 
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -31,7 +31,7 @@ class Refusals(NamedTuple):
 class Placer:
     """Takes the work turn by turn. Prologues compute the values that are `unwritten`."""
 
-    def __init__(self, storage: Storage, refusals: Refusals, unwritten: Container[Node]) -> None:
+    def __init__(self, storage: Storage, refusals: Refusals, unwritten: set[Node]) -> None:
         self.storage, self.refusals, self.unwritten = storage, refusals, unwritten
         self._written: list[tuple[int, Step]] = []  # Each with its place in the program.
         self._index = 0
@@ -74,6 +74,7 @@ class Placer:
         results = [Var(each.aval) for each in call.outputs]
         self._written.append((self._index, Placed(call, atoms, results, call.spent)))
         self._atoms.update(zip(call.outputs, results, strict=True))
+        self.unwritten.update(call.expression.frames if call.expression else ())  # Such as a piece of an output.
 
     def finished(self, results: Sequence[Node]) -> Schedule:
         """Each step goes back to its place in the program, or as soon after it as its inputs and effects allow.
@@ -157,7 +158,8 @@ def _sparing(schedule: Schedule) -> Schedule:
 def _needed(steps: Sequence[Step], results: Sequence[Any]) -> list[Step]:
     needed, kept = set(variables(results)), []
     for step in reversed(steps):
-        if isinstance(step, Placed) or not is_pure(step) or not needed.isdisjoint(step.outvars):
+        may_go = not isinstance(step, Placed) and (is_pure(step) or step.primitive is lax.optimization_barrier_p)
+        if not may_go or not needed.isdisjoint(step.outvars):
             needed.update(variables(step.invars))
             kept.append(step)
     return kept[::-1]

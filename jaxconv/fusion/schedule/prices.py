@@ -61,13 +61,19 @@ def least_sweep_us(call: Call, costs: Costs) -> float:
 
 
 def check_sweep_pays(call: Call, costs: Costs) -> None:
-    costs.check_pays(Decision.SWEEP, costs.sweep_us(call.sweep), _xla_us(call.sweep, costs))
+    """XLA would do the work as it concatenates, where we must read its result."""
+    fresh = (each.node.base for each in call.leaves if each.node.turn == call.outputs[0].turn)
+    joined = sum(bytes_of(each.atom) for each in fresh if each.name == "concatenate")
+    ours_us = costs.sweep_us(call.sweep) + (costs.copy_us(joined) if joined else 0)
+    costs.check_pays(Decision.SWEEP, ours_us, _xla_us(call.sweep, costs))
 
 
 def _xla_us(sweep: Sweep, costs: Costs) -> float:
     record, size = sweep.finish, sweep.instances * prod(sweep.result_shape)
-    written = size * sum(ITEMSIZE[str(sink.dtype)] for sink in record.stores)
-    return costs.xla_us(sweep.least_bytes - written, written, record.instructions * size, len(record.reductions))
+    written = size * sum(ITEMSIZE[str(sink.dtype)] for sink in record.stores if not sink.per_pixel)
+    read = sweep.least_bytes - written
+    first_us = record.sums_channels * costs.xla_us(min(read, 2 * size * ITEMSIZE[sweep.dtype]))  # XLA sums those apart.
+    return first_us + costs.xla_us(read, written, record.instructions * size, len(record.reductions))
 
 
 def check_prologue_pays(changed: Mapping[Call, Call], saved_us: float, costs: Costs) -> None:

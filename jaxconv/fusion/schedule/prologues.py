@@ -24,7 +24,8 @@ def give_prologues(storage: Storage, outputs: Sequence[Node], calls: Sequence[Ca
     Large values go first, since a weight gradient may have room for one prologue only.
     """
     uses = _uses_by_passes(storage, outputs, calls)
-    makers = [*(each for each in calls if not each.entry), *filter(_stores_several, calls)]
+    sweeps = (each for each in calls if not each.entry and each.expression and _is_plain(each.expression))
+    makers = [*sweeps, *filter(_stores_several, calls)]
     offers = [(node, maker) for maker in makers for node in maker.outputs if node in uses]
     for node, maker in sorted(offers, key=lambda offer: -offer[0].size):
         with suppress(UnservedError):
@@ -46,13 +47,17 @@ def _without(
     """The expression of the call that stores the value, if it does so no longer, and the time which that saves."""
     others = [each for each in maker.outputs if each is not node]
     if not maker.entry:
-        rest = Call(None, SweepExpression(storage, others) if others else None)
+        rest = Call(None, SweepExpression(storage, others, ()) if others else None)
         return rest.expression, least_sweep_us(maker, costs) - (least_sweep_us(rest, costs) if others else 0)
     result, bases = maker.result, [leaf.node.base for leaf in prologue.inputs]
     is_at_hand = all(each in others or each.turn < result.turn for each in bases)
     require(is_at_hand, "it needs what the epilogue does not store")
     rest = replace(maker, expression=None if others == [result] else Expression(storage, maker.space, result, others))
     return rest.expression, costs.call_us(maker.problem) - costs.call_us(rest.problem)
+
+
+def _is_plain(sweep: Expression) -> bool:
+    return not (sweep.epilogue.sums_channels or sweep.epilogue.copied)
 
 
 def _stores_several(call: Call) -> bool:

@@ -7,6 +7,8 @@ stores what operations of other kinds read, and the fewest bytes from which late
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from jax import lax
+
 from jaxconv.fusion.assign.graph import Entry, Graph, Node, Role
 from jaxconv.fusion.assign.guards import guarded
 from jaxconv.fusion.assign.statistics import computed_once
@@ -15,6 +17,8 @@ from jaxconv.fusion.loops.seam import SEAM
 from jaxconv.fusion.schedule.cut import BARRED, cheapest_cut
 from jaxconv.ops.fused import kind_of
 
+_MOST_REPEATS = 9
+SLICES = ("slice", "split")
 _COMPUTED = (Role.POINTWISE, Role.RENAMING, Role.BROADCAST)
 
 
@@ -35,6 +39,7 @@ class Storage:
         self.movable = _joined_to_passes(nodes)
         self.members: dict[int, list[Node]] = defaultdict(list)  # By turn.
         self.sinks: dict[int, list[Node]] = defaultdict(list)
+        self.with_channel_sums = {node.turn for node in nodes if node.is_channel_sum and node.inputs[0].is_owned}
         self.stored: set[Node] = set()
         self.exposed: set[Node] = set()
         self.whole_readers: dict[Node, list[Entry | None]] = defaultdict(list)  # Those that need it in memory.
@@ -45,6 +50,10 @@ class Storage:
                 self.members[node.turn].append(node)
             if node.role is Role.SUM and node.is_owned:
                 self.sinks[node.turn].append(node)
+        self.uses: dict[Node, list[Entry | None]] = defaultdict(list)  # All, and None for the caller.
+        for use in (*self.entries, None):
+            for node in use.inputs if use else results:
+                self.uses[node].append(use)
         for entry in self.entries:
             self._note_reads(entry)
         self._store([*results, *(node for node in nodes if node.ends_chain)])
@@ -63,7 +72,20 @@ class Storage:
 
     def is_written(self, node: Node) -> bool:
         """Whether it goes to memory whoever computes it. XLA may compute a value within its one reader."""
-        return node.is_owned or node not in self.exposed or self.is_pinned(node)
+        if node.is_owned or node not in self.exposed or self.is_pinned(node):
+            return True
+        return any(each and self._takes_it_whole(each) for each in self.whole_readers[node])
+
+    def is_read_by_pass(self, node: Node) -> bool:
+        return any(each and kind_of(each.equation) for each in self.whole_readers[node])
+
+    def _takes_it_whole(self, reader: Entry) -> bool:
+        """A product or a broadcast does. So does a slice, if pointwise work reads most of the value through it."""
+        read = sum(each.size for each in reader.outputs if self.readers.get(each) and each.name in SLICES)
+        return (
+            reader.equation.primitive in (lax.dot_general_p, lax.broadcast_in_dim_p)
+            or 2 * read >= reader.inputs[0].size
+        )
 
     def is_spent(self, node: Node, outputs: Sequence[Node]) -> bool:
         """Whether it was stored only for the call that has these outputs. Its site must have been decided."""
@@ -83,18 +105,30 @@ class Storage:
         """What the site would store. The earlier ones must have been decided."""
         members = [node for node in self.members[site // 2] if site_of(node) == site]
         targets = [node for node in members if any(site_of(reader) > site for reader in self.readers[node])]
+        read_anyway = self._read_after(site // 2) if site % 2 == 0 and site // 2 in self.with_channel_sums else set()
 
         def cost(node: Node) -> int:
             """To write and to read, or only to read. At equal bytes, what takes no new memory wins."""
             if node in self.stored or node not in self.movable:
-                return 16 * node.aval.dtype.itemsize
-            return 33 * node.aval.dtype.itemsize if site_of(node) == site else BARRED
+                return 16 * node.aval.dtype.itemsize * (node not in read_anyway)
+            is_favoured = (read_anyway and node.role is Role.PASS) or _reads_pooled(node)
+            return (31 if is_favoured else 33) * node.aval.dtype.itemsize if site_of(node) == site else BARRED
 
         def sources(node: Node) -> list[Node]:
             return node.sources if self.is_computed(node) and node not in self._once else []
 
         cut = cheapest_cut(targets, sources, cost) if targets else []
         return [node for node in members if node in self.stored or node in cut]
+
+    def _read_after(self, turn: int) -> set[Node]:
+        """The earlier values that the sweeps of a turn read, whatever its epilogue stores."""
+        todo = [node for node in self.members[turn] if not node.is_owned]
+        found = {*todo}
+        for node in todo:
+            new = [each for each in node.sources if each.turn < turn and each not in found]
+            found.update(new)
+            todo += filter(self.is_computed, new)
+        return found
 
     def _note_reads(self, entry: Entry) -> None:
         node = entry.outputs[0] if entry.outputs else None
@@ -140,13 +174,19 @@ def _joined_to_passes(nodes: Sequence[Node]) -> set[Node]:
             if source.role in (Role.PASS, Role.POINTWISE):
                 neighbours[node].append(source)
                 neighbours[source].append(node)
-    found = [node for node in nodes if node.role is Role.PASS]
+    found = [node for node in nodes if node.role is Role.PASS or (node.role is Role.POINTWISE and node.frame)]
     joined = set(found)
     for node in found:
         new = [each for each in dict.fromkeys(neighbours[node]) if each not in joined]
         joined.update(new)
         found += new
     return joined
+
+
+def _reads_pooled(node: Node) -> bool:
+    """To compute it again, a later site would also read that value, which is too large to ignore."""
+    large = (each for each in node.inputs if node.size / _MOST_REPEATS <= each.size < node.size)
+    return any(each.base.role is Role.OTHER and each.turn == node.turn for each in large)
 
 
 def _may_compare_with_itself(node: Node) -> bool:

@@ -50,10 +50,10 @@ def _work(storage: Storage, refusals: Refusals, costs: Costs) -> Iterator[Entry 
             call, refusals.of_epilogues[turn] = _with_epilogue(storage, entries.pop(0), costs)
             yield call
         storage.stored.update(storage.stores(2 * turn + 1))
-        for members, sweeps in in_rounds(entries, storage):
+        for members, sweeps, shared in in_rounds(entries, storage):
             for results in sweeps:
                 try:
-                    yield Call(None, SweepExpression(storage, results))
+                    yield Call(None, SweepExpression(storage, results, shared))
                 except UnservedError as reason:
                     refusals.of_sweeps.update(dict.fromkeys(results, f"there is no sweep, as {reason}"))
             yield from (Call(each) if is_regular_pass(each.equation) else each for each in members)
@@ -73,7 +73,8 @@ def _with_epilogue(storage: Storage, entry: Entry, costs: Costs) -> tuple[Call, 
     result: Node = entry.outputs[0]
     refusal, sums = "", storage.sinks[result.turn]
     assert result.space
-    for taken in [sums, []] if sums else [sums]:
+    # A sweep that must sum over channels reads the same values anyway, so it takes the sums over pixels too.
+    for taken in [sums, []] if sums and result.turn not in storage.with_channel_sums else [[]]:
         for each in sums:
             each.is_owned = bool(taken)
         stores = storage.stores(site_of(result))

@@ -18,9 +18,10 @@ from jaxconv.fusion.jaxprs.notes import noted
 from jaxconv.fusion.jaxprs.primitives import Kind, Trait, name_of, row_of
 from jaxconv.fusion.jaxprs.splicing import inlined
 from jaxconv.fusion.simplify.accumulation import with_one_accumulator
-from jaxconv.fusion.simplify.pieces import in_pieces, with_sums_in_pieces
+from jaxconv.fusion.simplify.pieces import in_pieces
 from jaxconv.fusion.simplify.upsampling import Upsampled
 from jaxconv.internals import placement
+from jaxconv.ops.epilogue import wide
 from jaxconv.ops.fills import Fill
 from jaxconv.ops.primitives import KINDS
 from jaxconv.plan import UnservedError
@@ -51,7 +52,7 @@ def with_inputs(program: Program, costs: Costs) -> Program:
         if not (found := _without_copies(program, costs, refusals) or in_pieces(program, costs, refusals)):
             break
         program = found
-    equations, results = with_one_accumulator(with_sums_in_pieces(program), costs)
+    equations, results = with_one_accumulator(program, costs)
     notes = (refusals.get(each.outvars[0], "") if each.outvars else "" for each in equations)
     return Program([*map(noted, equations, notes)], results)
 
@@ -111,9 +112,13 @@ class _Finder:
         self.refusals |= {each: self.refusals.get(each, reason) for each in values}
 
     def _chain(self, link: Link, *, is_result: bool) -> Iterator[Link]:
-        """The values that the pass's x is a copy of, or the sums of it that nothing else reads."""
+        """The values that the pass's x is a copy of, or the sums of it that nothing else reads.
+
+        Those of a wider type may be on the way, as where a program upsamples in float32.
+        """
+        dtype = type_of(link.value).dtype
         with suppress(IrregularError):
-            while is_viewable(link.value):
+            while is_viewable(link.value) and type_of(link.value).dtype in (dtype, wide(dtype)):
                 yield link
                 if not (equation := self._next(link.value, is_result=is_result)):
                     return
@@ -134,7 +139,7 @@ class _Finder:
         copies, own_fills = dict[int, Copy](), convolution.fills or (Fill(),) * len(convolution.axes)
         for index, link in reversed([*enumerate(chain)][1:]):
             try:
-                copies |= {} if link.is_renaming else {index: Copy.of(link.map, convolution)}
+                copies |= {index: Copy.of(link.map, convolution)} if _ends_copy(chain[: index + 1]) else {}
             except IrregularError:
                 self._refuse(chain[index - 1 : index + 1], _IRREGULAR, is_result=kind is Pass.BACKWARD_DATA)
         for index, copy in copies.items():
@@ -167,6 +172,13 @@ class _Finder:
                 return None
         ahead = retyped(reversed(moves), [w], type_of(w).dtype)
         return ahead[-1].outvars[0] if ahead else w, ahead
+
+
+def _ends_copy(chain: Sequence[Link]) -> bool:
+    """Whether its last value has the type of its first, and is no mere renaming of an earlier one that has."""
+    dtype = type_of(chain[0].value).dtype
+    start = max(index for index, each in enumerate(chain[:-1]) if type_of(each.value).dtype == dtype)
+    return type_of(chain[-1].value).dtype == dtype and not all(each.is_renaming for each in chain[start + 1 :])
 
 
 def _values(chain: Sequence[Link]) -> list[Var]:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import starmap
 from typing import Any
 
@@ -27,7 +28,7 @@ from jaxconv.fusion.jaxprs.atoms import bytes_of, shape_of, type_of, variables
 from jaxconv.fusion.jaxprs.equations import Equations, Program
 from jaxconv.fusion.jaxprs.primitives import name_of
 from jaxconv.fusion.jaxprs.splicing import inlined, typed_like
-from jaxconv.fusion.simplify.regions import Region, Regions
+from jaxconv.fusion.simplify.regions import Region, Regions, is_channelwise
 from jaxconv.ops.convolution import Convolution
 from jaxconv.ops.epilogue import wide
 from jaxconv.ops.primitives import KINDS, bind
@@ -50,27 +51,20 @@ def in_pieces(program: Program, costs: Costs, refusals: dict[Var, str]) -> Progr
         else:
             taken.update(region.passes)
             chosen.append(region)
-    return _rewritten(program, chosen, keeps_wholes=False) if chosen else None
+    return _rewritten(program, chosen) if chosen else None
 
 
-def with_sums_in_pieces(program: Program) -> Program:
-    """Takes a concatenation's sums from its pieces, where epilogues can have them. No kernel then only joins them."""
-    parts = (part for region in Regions(*program) for part in region.statistics())
-    chosen = [part for part in parts if _is_resizable(part)]
-    return _rewritten(program, chosen, keeps_wholes=True) if chosen else program
-
-
-def _rewritten(program: Program, regions: Sequence[Region], *, keeps_wholes: bool) -> Program:
+def _rewritten(program: Program, regions: Sequence[Region]) -> Program:
     written, writers = Equations(inlines=True), defaultdict[Var, list[_Writer]](list)
     for region in regions:
         writer = _Writer(region, written)
-        for value in {*region.frames, *region.passes, *region.joints, *region.sums}:
+        for value in {*region.frames, *region.passes, *region.joints, *region.sums, *region.windows}:
             writers[value].append(writer)
     for equation in program.equations:
         own = writers.get(equation.outvars[0], []) if equation.outvars else []
         for writer in own:
             writer.add(equation)
-        if not own or any(each.stays(equation.outvars[0], keeps_wholes=keeps_wholes) for each in own):
+        if not own or any(each.stays(equation.outvars[0]) for each in own):
             written.add(equation)
     return written.program(program.results)
 
@@ -85,14 +79,17 @@ def _check_pays(region: Region, costs: Costs) -> None:
     require(len(pieces) <= MOST_PIECES, f"it has {len(pieces)} pieces, and at most {MOST_PIECES} get their own passes")
     moves = {each: (each in region.frames) if region.has_statistics else 2 for each in region.joints}
     moved = sum(moves[each] * bytes_of(part.value) for each, parts in region.joints.items() for part in parts)
-    whole_us, pieces_us = costs.copy_us(moved), costs.launches_us((len(pieces) - 1) * len(region.sums))
+    whole_us = costs.copy_us(moved)
+    pieces_us = costs.launches_us((len(pieces) - 1) * (len(region.sums) + len(region.windows)))
     widths = tuple(end - start for start, end in pieces)
     for result, tensor in region.passes.items():
         equation, dtype = makers[result], type_of(result).dtype
         kind = KINDS[equation.primitive]
         whole = equation.params["convolution"].problem(kind, [*map(type_of, equation.invars)], dtype)
         whole_us += costs.call_us(whole)
-        if kind is Pass.BACKWARD_WEIGHT or tensor == kind.result:
+        if is_channelwise(equation):
+            pieces_us += sum(costs.call_us(replace(whole, groups=each)) for each in widths)
+        elif kind is Pass.BACKWARD_WEIGHT or tensor == kind.result:
             pieces_us += sum(costs.call_us(_with_width(whole, tensor, each)) for each in widths)
         else:
             least_us = added_up_us(whole, widths, costs)
@@ -135,9 +132,9 @@ class _Writer:
         self.region, self.written, self.pieces = region, written, tuple(region.pieces)
         self.values: dict[Any, list[Any]] = {}
 
-    def stays(self, value: Var, *, keeps_wholes: bool) -> bool:
+    def stays(self, value: Var) -> bool:
         """Whether others may still read the value itself."""
-        return value in self.region.frames and (keeps_wholes or self.region.program.is_free(value))
+        return value in self.region.frames and self.region.program.is_free(value)
 
     def add(self, equation: JaxprEqn) -> None:
         region, (result, *_) = self.region, equation.outvars
@@ -149,7 +146,15 @@ class _Writer:
         if result in region.passes:
             kind, tensor = KINDS[equation.primitive], region.passes[result]
             settings = kind, equation.params["convolution"], tensor, self.pieces, type_of(result)
-            new = call(_divided, settings, [a for each in equation.invars for a in self.values.get(each, [each])])
+            new = call(
+                _by_channels if is_channelwise(equation) else _divided,
+                settings,
+                [a for each in equation.invars for a in self.values.get(each, [each])],
+            )
+        elif result in region.windows:
+            frame = region.frames[variables(equation.invars)[0]]
+            pooling = equation.primitive, tuple(equation.params.items()), frame, type_of(result)
+            new = call(_pooled, pooling, self.values[equation.invars[0]])
         elif result in region.sums:
             left = frames.summed(region.frames[variables(equation.invars)[0]], equation.params["axes"])
             new = call(_summed, (left, region.instances, type_of(result)), self.values[equation.invars[0]])
@@ -200,6 +205,22 @@ def _divided(settings: tuple[Pass, Convolution, str, Pieces, Any], *arrays: jax.
     unfinished, dtype = convolution.unfinished(out.dtype, w.dtype)
     terms = [bind(kind, unfinished, dtype, *pair) for pair in zip(images, filters, strict=True)]
     return [typed_like(sum(terms[1:], terms[0]), out)]
+
+
+def _by_channels(settings: tuple[Pass, Convolution, str, Pieces, Any], *arrays: jax.Array) -> list[jax.Array]:
+    kind, convolution, tensor, pieces, out = settings
+    *images, w = arrays
+    cut = partial(lax.split, sizes=[end - start for start, end in pieces], axis=w.ndim - 1)
+    parts = zip(cut(images[0]) if tensor == kind.result else images, cut(w), strict=True)
+    results = [bind(kind, replace(convolution, groups=own.shape[-1]), out.dtype, image, own) for image, own in parts]
+    return results if tensor == kind.result else [typed_like(jnp.concatenate(results, -1), out)]
+
+
+def _pooled(settings: tuple[Any, Any, View, Any], *pieces: jax.Array) -> list[jax.Array]:
+    primitive, parameters, frame, out = settings
+    axis = next(at for at, each in enumerate(frame.axes) if each and each[0].axis == len(frame.base_shape) - 1)
+    parts = (frames.gathered(frames.narrowed(frame, axis, each.shape[-1]), range(each.ndim), each) for each in pieces)
+    return [typed_like(jnp.concatenate([primitive.bind(each, **dict(parameters)) for each in parts], axis), out)]
 
 
 def _summed(settings: tuple[View, int, Any], *pieces: jax.Array) -> list[jax.Array]:

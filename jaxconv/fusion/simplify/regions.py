@@ -5,8 +5,6 @@ leaves it but through passes, broadcasts, sums over pixels, and *joints*: concat
 """
 
 from collections.abc import Iterator, Sequence
-from copy import copy
-from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from math import prod
@@ -18,13 +16,13 @@ from jaxconv.fusion.assign.graph import is_regular_pass
 from jaxconv.fusion.assign.statistics import Reach, fed_back
 from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.views import Factor, IrregularError, View
-from jaxconv.fusion.jaxprs.atoms import is_viewable, shape_of, type_of, variables
+from jaxconv.fusion.jaxprs.atoms import is_viewable, shape_of, type_of
 from jaxconv.fusion.jaxprs.constants import Constants
 from jaxconv.fusion.jaxprs.equations import readers_of
 from jaxconv.fusion.jaxprs.pointwise import is_pointwise, operation_name
 from jaxconv.fusion.jaxprs.primitives import name_of
 from jaxconv.internals import placement
-from jaxconv.ops.primitives import KINDS
+from jaxconv.ops.primitives import KINDS, tensors_of
 from jaxconv.plan import require
 from jaxconv.problem import FLOATS
 
@@ -77,26 +75,23 @@ class Regions:
         return self._free[value]
 
 
-def tensors_of(equation: JaxprEqn) -> dict[str, Any]:
-    kind = KINDS[equation.primitive]
-    return dict(zip((*kind.operands, kind.result), (*equation.invars, *equation.outvars), strict=True))
-
-
 class Region:
     """`frames` place its values in an image of the pass `place`. Its other dicts are keyed by an equation's result.
 
-    `passes` has each pass with the tensor that is in the region, and `joints` the parts of each joint.
+    `passes` has each pass with the tensor that is in the region, and `joints` the parts of each joint. `windows` are
+    max or min poolings. Such a one or a depthwise pass gives the region on its other side a joint.
     """
 
     def __init__(self, program: Regions, place: JaxprEqn, image: Var) -> None:
         self.program, self.place, self.shape = program, place, shape_of(image)
         self.instances = len(place.params["convolution"].mapped)
+        self._channels = (Factor(len(self.shape) - 1, 1, self.shape[-1]),)
         self.frames: dict[Var, View] = {}
         self.passes: dict[Var, str] = {}
         self.joints: dict[Var, list[Part]] = {}
         self.sums: set[Var] = set()
+        self.windows: set[Var] = set()
         self._todo: list[Var] = []
-        self._computed: set[Var] = set()  # Those that follow from others of the region, and from broadcasts.
         self._opening = ""  # What first enters or leaves it in another way.
         self._join(image, View.of(self.shape))
         for value in self._todo:
@@ -122,33 +117,6 @@ class Region:
     def has_statistics(self) -> bool:
         return any(self.program.reach[each].size >= prod(self.shape) for each in self.sums)
 
-    def statistics(self) -> Iterator["Region"]:
-        """For each concatenation, the part of the region that only takes sums of it. The whole is made all the same."""
-        makers, readers = self.program.makers, self.program.readers
-        for whole in (each for each in self.joints if name_of(makers[each]) == "concatenate"):
-            derived = [whole]
-            for reader in (each for value in derived for each in readers[value] if each and each.outvars):
-                large = (each for each in variables(reader.invars) if each in self.frames)
-                is_own = all(each in derived or self.program.is_free(each) for each in large)
-                if is_own and reader.outvars[0] in self._computed and reader.outvars[0] not in derived:
-                    derived.append(reader.outvars[0])
-            part = copy(self)
-            part.passes, part.joints = {}, {whole: self.joints[whole]}
-            part.sums = {each for each in self.sums if makers[each].invars[0] in derived}
-            needed: list[Any] = [makers[each].invars[0] for each in part.sums]
-            for value in (each for each in needed if each is not whole):
-                needed += [
-                    each for each in variables(makers[value].invars) if each in self.frames and each not in needed
-                ]
-            part.frames = {each: self.frames[each] for each in needed}
-            if needed and all(each is whole or self._is_repeatable(each) for each in needed):
-                yield part
-
-    def _is_repeatable(self, value: Var) -> bool:
-        """A statistic must be of the very values that it normalises, so no 16-bit rounding may be done twice."""
-        is_exact = type_of(value).dtype.itemsize > 2 or frames.renaming(self.program.makers[value])
-        return value in self._computed and bool(is_exact or self.program.is_free(value))
-
     def _join(self, value: Any, frame: View) -> bool:
         _expect(is_viewable(value))
         if value not in self.frames:
@@ -166,13 +134,16 @@ class Region:
         own = [frames.of_operand(self.frames[value], equation, index) for index in range(len(equation.invars))]
         large = [(each, frame) for each, frame in zip(equation.invars, own, strict=True) if frames.is_full(frame)]
         _expect(all([self._join(*pair) for pair in large]))  # noqa: C419
-        self._computed.add(value)
         return True
 
     def _read(self, equation: JaxprEqn, value: Var) -> bool:
         frame, name = self.frames[value], name_of(equation)
         if equation.primitive in KINDS:
             return all(self._pass(equation, value, each) for each, own in tensors_of(equation).items() if own is value)
+        if name in ("reduce_window_max", "reduce_window_min"):
+            axis = next((at for at, each in enumerate(frame.axes) if each == self._channels), None)
+            self.windows.add(equation.outvars[0])
+            return axis is not None and _leaves_alone(equation, axis)
         if name in _SPLITTING:
             return self._joint(equation, value)
         if step := frames.renaming(equation):
@@ -188,7 +159,8 @@ class Region:
 
     def _pass(self, equation: JaxprEqn, value: Var, tensor: str) -> bool:
         convolution = equation.params["convolution"]
-        is_dense = is_regular_pass(equation) and convolution.groups == 1 and len(convolution.mapped) == self.instances
+        is_divisible = convolution.groups == 1 or (is_channelwise(equation) and convolution.division.cuts == 1)
+        is_dense = is_regular_pass(equation) and is_divisible and len(convolution.mapped) == self.instances
         is_image = (
             tensor != "w" and shape_of(value) == self.shape and not self.frames[value].is_copy(range(len(self.shape)))
         )
@@ -197,9 +169,8 @@ class Region:
     def _joint(self, equation: JaxprEqn, value: Var) -> bool:
         """It must cut the whole of the channels, and no other axis."""
         frame, name, given = self.frames[value], name_of(equation), equation.params
-        channels = (Factor(len(self.shape) - 1, 1, self.shape[-1]),)
-        _expect(channels in frame.axes)
-        axis, smalls = frame.axes.index(channels), equation.invars if name in _JOINING else equation.outvars
+        _expect(self._channels in frame.axes)
+        axis, smalls = frame.axes.index(self._channels), equation.invars if name in _JOINING else equation.outvars
         if name == "pad":
             smalls, (first, *_) = smalls[:1], given["padding_config"][axis]
             is_plain = all(min(each[:2]) >= 0 == each[2] for each in given["padding_config"])
@@ -210,7 +181,7 @@ class Region:
         _expect(not any(isinstance(each, Literal) for each in smalls) and all(map(is_viewable, smalls)))
         ends = pairwise(accumulate((shape_of(each)[axis] for each in smalls), initial=int(first)))
         parts = [
-            Part(each, start, end, _narrowed(frame, axis, end - start))
+            Part(each, start, end, frames.narrowed(frame, axis, end - start))
             for each, (start, end) in zip(smalls, ends, strict=True)
         ]
         _expect(all(shape_of(part.value) == part.frame.shape for part in parts))
@@ -218,12 +189,18 @@ class Region:
         return True
 
 
+def is_channelwise(equation: JaxprEqn) -> bool:
+    """Whether the pass gives an image, each of whose channels follows from that one of its operand."""
+    channels = {shape_of(value)[-1] for tensor, value in tensors_of(equation).items() if tensor != "w"}
+    return 1 not in channels == {equation.params["convolution"].groups} and KINDS[equation.primitive].result != "w"
+
+
+def _leaves_alone(windows: JaxprEqn, axis: int) -> bool:
+    given = windows.params
+    steps = (given[key][axis] for key in ("window_dimensions", "window_strides", "base_dilation"))
+    return {*steps} == {1} and not any(given["padding"][axis])
+
+
 def _expect(holds: object) -> None:
     if not holds:
         raise IrregularError
-
-
-def _narrowed(frame: View, axis: int, channels: int) -> View:
-    own = (Factor(len(frame.base_shape) - 1, 1, channels),) * (channels > 1)
-    axes = (*frame.axes[:axis], own, *frame.axes[axis + 1 :])
-    return replace(frame, base_shape=(*frame.base_shape[:-1], channels), axes=axes)

@@ -148,6 +148,19 @@ struct Banded {
     }
   }
 
+  // A block would otherwise wait for memory in each step, as the epilogue loads its operands.
+  template <int ahead>
+  JAXCONV_INLINE void prefetch_operands() const {
+    unroll<C::operand_count>([&](auto k) {
+      if constexpr (C::operands[k].varies == Varies::all) {
+        const auto* from = arguments.buffer<const Named<C::operands[k].type>>(Constant<C::operands[k].buffer>());
+        targets.template for_runs<target, ahead>(targets.lane % 4 == 0, [&](int, u32, i64 offset, bool exists) {
+          ptx::prefetch_global(from + instance * C::result_elements + offset, exists);
+        });
+      }
+    });
+  }
+
   JAXCONV_INLINE void finish_row(u32 staged, bool is_whole) {
     typename Epilogue<C>::template Values<4> values[Target::rounds];
     Vector<float, 4> own[Target::rounds] = {};
@@ -256,6 +269,7 @@ struct Banded {
       if constexpr (weight) {
         correlate(stage_at(stage));
       } else {
+        prefetch_operands<3>();
         convolve(stage_at(stage));
         finish_row(stage_at(C::stages) + (step + 1) % 2 * target_bytes, step >= tap_rows);
         stage_sums(stage_at(C::stages) + step % 2 * target_bytes);

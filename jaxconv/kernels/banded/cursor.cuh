@@ -72,9 +72,10 @@ struct Cursor {
   }
 
   // Calls body(slice, offset in shared memory, offset in the tensor, exists) for each of the thread's runs.
-  template <Pitches pitches, class Body>
+  // They may be those of a row that is so many `ahead` in the same image.
+  template <Pitches pitches, int ahead = 0, class Body>
   JAXCONV_INLINE void for_runs(bool wanted, Body&& body) const {
-    const u32 at = top + row * Constant<C::walks[1].dilation>();
+    const u32 at = top + (row + ahead) * Constant<C::walks[1].dilation>();
     wanted &= rows_left > 0 && at < u32(Constant<greater(end(1), 0)>());
     const i64 row_offset = i64(at) * Constant<extent(2)>() * C::groups + channel;
 #pragma unroll

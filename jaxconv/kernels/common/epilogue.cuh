@@ -11,7 +11,7 @@ enum class Action { store, sum, moments };
 struct BoundSink {
   Action action;
   Type type;
-  bool per_example;
+  bool per_example, per_pixel;
   int buffer;
   i64 partials_offset;
 };

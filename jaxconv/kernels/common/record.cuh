@@ -39,6 +39,21 @@ template <class Sum>
 JAXCONV_INLINE Sum logistic(Sum x) {
   return ptx::reciprocal(1 + ptx::power_of_two(x * Sum(-1.4426950408889634)));
 }
+// For 16-bit results: their relative error is under 2^-14. The polynomial is a fit of the logarithm of the rest.
+template <class Sum>
+JAXCONV_INLINE Sum rough_exp(Sum x) {
+  return ptx::power_of_two(x * Sum(1.4426950408889634));
+}
+template <class Sum>
+JAXCONV_INLINE Sum rough_erfc(Sum x) {
+  const Sum t = ptx::reciprocal(1 + fabs(x) / 2);
+  const Sum rest =
+      ((((Sum(0.33007295) * t + Sum(-1.023139)) * t + Sum(0.68453713)) * t + Sum(0.36709332)) * t + Sum(1.4686796)) *
+          t +
+      Sum(-1.827233);
+  const Sum tail = t * ptx::power_of_two(rest - x * x * Sum(1.4426950408889634));
+  return x < 0 ? 2 - tail : tail;
+}
 JAXCONV_INLINE double from_bits(u64 bits) {
   double value;
   memcpy(&value, &bits, sizeof value);

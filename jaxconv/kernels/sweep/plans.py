@@ -1,11 +1,12 @@
 """The layouts of a sweep, their cost and its plans."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import gcd
 
-from jaxconv.epilogue import Varies
+from jaxconv.epilogue import Builder, Joint, Stretch, Varies
 from jaxconv.gpu import Gpu
-from jaxconv.kernels.cost import kernel_us
+from jaxconv.kernels.cost import LAUNCH_US, kernel_us
 from jaxconv.kernels.epilogue import (
     EpilogueConfig,
     epilogue_config,
@@ -13,12 +14,13 @@ from jaxconv.kernels.epilogue import (
     moments_count,
     operand_buffer,
     reduction_shared_bytes,
+    sink_buffer,
 )
 from jaxconv.kernels.geometry import ceil_div, round_up
 from jaxconv.kernels.limits import check_job, ways_by_example
 from jaxconv.kernels.second_launch import second_launch_us, with_merge
 from jaxconv.kernels.source import Config, CType, launch_of
-from jaxconv.plan import Buffer, Plan, require
+from jaxconv.plan import Buffer, Launch, Plan, require
 from jaxconv.problem import FLOATS, ITEMSIZE
 from jaxconv.sweep import Sweep
 
@@ -50,7 +52,9 @@ class Layout:
 
     @property
     def lanes(self) -> int:
-        return ceil_div(self.row_vectors, self.across)
+        """Those that sum a pixel's channels are whole warps, or divide one."""
+        lanes = ceil_div(self.row_vectors, self.across)
+        return min(1 << (lanes - 1).bit_length(), round_up(lanes, 32)) if self.sweep.finish.sums_channels else lanes
 
     @property
     def slots(self) -> int:
@@ -66,7 +70,8 @@ class Layout:
 
     @property
     def shared_bytes(self) -> int:
-        return reduction_shared_bytes(self.sweep, 1, self.threads)
+        warp_sums = self.sweep.finish.sums_channels * self.threads // 32 * ITEMSIZE[self.sweep.sum_dtype]
+        return max(warp_sums, reduction_shared_bytes(self.sweep, 1, self.threads))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +79,12 @@ class SweepConfig(Config):
     epilogue: EpilogueConfig
     In: CType
     stores: bool
+    source_buffer: int
+    rank: int
+    sizes: tuple[int, ...]
+    copied: tuple[bool, ...]
+    mapped: tuple[bool, ...]
+    stretches: tuple[Stretch, ...]
     vector: int
     row_vectors: int
     lanes: int
@@ -95,7 +106,7 @@ def sweep_plan(sweep: Sweep, gpu: Gpu, index: int = 0) -> Plan:
 
 def _layouts(sweep: Sweep, gpu: Gpu) -> list[Layout]:
     """Raises UnservedError if there is none."""
-    require(sweep.dtype in FLOATS, f"a sweep reads {', '.join(FLOATS)}, not {sweep.dtype}")
+    require(sweep.dtype in (*FLOATS, "bool"), f"a sweep reads {', '.join(FLOATS)} and bool, not {sweep.dtype}")
     check_job(sweep, gpu)
     apart = replace(sweep, instances=sweep.instances * sweep.batch, result_shape=(1, *sweep.result_shape[1:]))
     views = (replace(apart, siblings=sweep.batch) if each else sweep for each in ways_by_example(sweep))
@@ -104,13 +115,15 @@ def _layouts(sweep: Sweep, gpu: Gpu) -> list[Layout]:
 
 def _layout(sweep: Sweep, gpu: Gpu) -> Layout:
     epilogue, words = sweep.finish, ITEMSIZE[sweep.sum_dtype] // 4
-    loaded = [ITEMSIZE[sweep.dtype], *(ITEMSIZE[each.dtype] for each in epilogue.varying(Varies.ALL))]
+    loaded = [ITEMSIZE[each] for each in (sweep.dtype, *epilogue.loaded_dtypes)]
     kept = len(epilogue.varying(Varies.CHANNEL, Varies.EXAMPLE_CHANNEL)) + len(epilogue.reductions)
     vector = gcd(sweep.channels, 16 // max(2, min(loaded)), 8 // words)
+    vector = gcd(vector, *(at for each in _maps(sweep) for own in each[-1:] for at in (own.size, own.start)))
     while vector > 1 and vector * words * (kept + moments_count(epilogue)) > _MOST_KEPT:
         vector //= 2
     depth = max(1, min(_LOADING_BYTES // (vector * sum(loaded)), 32 // vector, _FEWEST_ROWS))
     layout = Layout(sweep=sweep, gpu=gpu, vector=vector, depth=depth, rounds=1)
+    require(layout.across == 1 or not epilogue.sums_channels, "a pixel has more channels than a block can sum")
     blocks = sweep.instances * layout.across * layout.down
     rounds = max(ceil_div(_FEWEST_ROWS, depth), bool(epilogue.reductions) * blocks // (_WAVES * _RESIDENT * gpu.sms))
     return replace(layout, rounds=ceil_div(layout.down, ceil_div(layout.down, rounds)))
@@ -121,15 +134,56 @@ def _cost_us(layout: Layout) -> float:
     each = 2 + instructions(sweep) + _ACCESS * (1 + len(sweep.finish.full_dtypes)) / layout.vector
     values = layout.across * layout.down * layout.threads * layout.rounds * layout.depth * layout.vector
     cycles = sweep.instances * values * each / (128 * layout.gpu.sms)
-    return kernel_us(cycles, sweep.least_bytes) + second_launch_us(sweep, 1, layout.down)
+    return (
+        kernel_us(cycles, sweep.least_bytes)
+        + len(sweep.finish.copied) * LAUNCH_US
+        + second_launch_us(sweep, 1, layout.down)
+    )
+
+
+def _maps(sweep: Sweep) -> list[tuple[Stretch, ...]]:
+    """That of each operand and then of each sink, which may be empty."""
+    joints = (each.joint for each in sweep.finish.sinks)
+    stored = (each.stretches(each.operands.index(None), sweep.result_shape) if each else () for each in joints)
+    return [*(each.map for each in sweep.finish.operands), *stored]
 
 
 def _built(layout: Layout) -> Plan:
-    sweep = layout.sweep
-    epilogue, stores = epilogue_config(sweep, partials=layout.down), bool(sweep.finish.stores)
-    config = SweepConfig.of(layout, epilogue=epilogue, In=CType[sweep.dtype], stores=stores)
-    full = (operand_buffer(i) for i, each in enumerate(sweep.finish.operands) if each.varies is Varies.ALL)
-    launch = launch_of("sweep/sweep", "sweep", config, layout.across * layout.down, _RESIDENT)
+    sweep, operands = layout.sweep, layout.sweep.finish.operands
+    full = (operand_buffer(i) for i, each in enumerate(operands) if each.varies is Varies.ALL and not each.map)
+    launch = _launch(layout, epilogue_config(sweep, partials=layout.down))
     plan = with_merge([replace(launch, in_place=(Buffer.FIRST.value, *full))], sweep, layout.gpu, 1, layout.down)
+    sinks = enumerate(sweep.finish.sinks)
+    copies = (each for index, sink in sinks if sink.joint for each in _copies(sweep, index, sink.joint, layout.gpu))
+    plan = replace(plan, launches=(*copies, *plan.launches))
     tile = f"{layout.rounds}x{layout.depth}x{layout.slots} pixels, vectors of {layout.vector}"
     return replace(plan, family="sweep", tile=tile + " by example" * (sweep.siblings > 1), cost_us=_cost_us(layout))
+
+
+def _copies(sweep: Sweep, sink: int, joint: Joint, gpu: Gpu) -> Iterator[Launch]:
+    """Each further piece has a sweep of its own, which reads that operand and stores into the same result."""
+    shape, dtype = (sweep.batch * sweep.siblings, *sweep.result_shape[1:]), str(sweep.finish.sinks[sink].dtype)
+    for at in (each for each in joint.operands if each is not None):
+        builder, places = Builder(), tuple(None if each == at else -1 for each in joint.operands)
+        builder.store(builder.sum, dtype, joint=replace(joint, operands=places))
+        own = Sweep(sweep.instances // sweep.siblings, sweep.finish.operands[at].shape(shape), dtype, builder.build())
+        config = epilogue_config(own)
+        config = replace(config, sinks=(replace(config.sinks[0], buffer=sink_buffer(sweep, sink)),))
+        yield _launch(_layout(own, gpu), config, operand_buffer(at))
+
+
+def _launch(layout: Layout, epilogue: EpilogueConfig, source: int = Buffer.FIRST.value) -> Launch:
+    sweep, sizes, maps = layout.sweep, layout.sweep.result_shape[1:], _maps(layout.sweep)
+    config = SweepConfig.of(
+        layout,
+        epilogue=epilogue,
+        In=CType[sweep.dtype],
+        stores=bool(sweep.finish.stores),
+        source_buffer=source,
+        rank=len(sizes),
+        sizes=sizes,
+        copied=tuple(index in sweep.finish.copied for index in range(len(maps))),
+        mapped=tuple(map(bool, maps)),
+        stretches=tuple(own for each in maps for own in each or map(Stretch, sizes)),
+    )
+    return launch_of("sweep/sweep", "sweep", config, layout.across * layout.down, _RESIDENT)

@@ -98,7 +98,12 @@ JAXCONV_INLINE T load_global(const void* address, bool exists = true) {
   return words.value();
 }
 
-// The same for memory that the kernel may write. It keeps its place among the thread's stores.
+// Brings the line at this address into L2, if wanted.
+JAXCONV_INLINE void prefetch_global(const void* address, bool wanted) {
+  asm volatile(JAXCONV_IF("%1", "prefetch.global.L2 [%0]")::"l"(address), "r"(u32(wanted)));
+}
+
+// A load as above, for memory that the kernel may write. It keeps its place among the thread's stores.
 // After a load that `is_last`, the caches drop the element before any other.
 template <class T, bool is_last = false>
 JAXCONV_INLINE T load_in_order(const void* address, bool exists = true) {
