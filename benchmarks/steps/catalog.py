@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from benchmarks.steps import everyday, networks, ports, recurrent
+from benchmarks.steps import everyday, networks, ports, published, recurrent
 from benchmarks.steps.applications import application
 from benchmarks.steps.step import Step
 
@@ -108,6 +108,9 @@ STEPS: dict[str, Callable[[], Step]] = {
     "scanned_layers": partial(train, everyday.scanned_layers, BF16, (512, 19, 19, 17)),
     "conv_lstm": partial(train, recurrent.conv_lstm, BF16, (32, 20, 32, 32, 16)),
     "flow_refinement": partial(train, recurrent.flow_refinement, BF16, (2, 8, 368, 496, 3)),
+    "nafnet": partial(train, published.nafnet, BF16, (32, 256, 256, 3)),
+    "poolformer": partial(train, published.poolformer, BF16, (256, 224, 224, 3)),
+    "semantic_fpn": partial(train, published.semantic_fpn, BF16, (16, 512, 1024, 3)),
     "keras_efficientnetv2": partial(application, "EfficientNetV2B0", "mixed_bfloat16", 256, 224),
     "keras_mobilenetv3_f32": partial(application, "MobileNetV3Large", "float32", 128, 224),
     "keras_convnext": partial(application, "ConvNeXtTiny", "mixed_bfloat16", 128, 224),
