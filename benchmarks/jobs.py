@@ -7,7 +7,8 @@ from functools import partial
 from benchmarks import results, tables, workloads
 from benchmarks.trials import timed
 from jaxconv import planner
-from jaxconv.epilogue import Action, Builder, Epilogue, Varies
+from jaxconv.builder import Builder
+from jaxconv.epilogue import Action, Epilogue, Varies
 from jaxconv.gpu import H100, floor_us
 from jaxconv.problem import Axis, Pass, Problem
 from jaxconv.runtime import device

@@ -9,7 +9,8 @@ from math import pi, sqrt
 from typing import Any
 
 from jaxconv import planner
-from jaxconv.epilogue import Action, Builder, Epilogue, Varies
+from jaxconv.builder import Builder
+from jaxconv.epilogue import Action, Epilogue, Varies
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.tma import family as tma
 from jaxconv.kernels.tma.layout import Layout

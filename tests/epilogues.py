@@ -11,7 +11,8 @@ import numpy as np
 from scipy import special
 
 from jaxconv.api import options
-from jaxconv.epilogue import Action, Builder, Varies
+from jaxconv.builder import Builder
+from jaxconv.epilogue import Action, Varies
 from jaxconv.operations import ACROSS, RULES
 from jaxconv.ops.convolution import Convolution
 from jaxconv.ops.fused import Fusion

@@ -13,7 +13,8 @@ import pytest
 
 from benchmarks import workloads
 from jaxconv import planner
-from jaxconv.epilogue import Action, Builder, Varies
+from jaxconv.builder import Builder
+from jaxconv.epilogue import Action, Varies
 from jaxconv.gpu import BYTES_PER_US, H100, TARGETS, Gpu
 from jaxconv.kernels.cost import LAUNCH_US, kernel_us
 from jaxconv.kernels.mma import family as mma

@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from jaxconv import planner
-from jaxconv.epilogue import Builder, Varies
+from jaxconv.builder import Builder
+from jaxconv.epilogue import Varies
 from jaxconv.ops.convolution import BATCH, INSTANCES, Convolution
 from jaxconv.ops.custom_call import call_plan
 from jaxconv.ops.folding import Folding

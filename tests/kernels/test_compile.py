@@ -10,7 +10,8 @@ import jax
 import pytest
 
 from benchmarks import jobs, workloads
-from jaxconv.epilogue import Border, Builder, Varies
+from jaxconv.builder import Builder
+from jaxconv.epilogue import Border, Varies
 from jaxconv.gpu import H100, TARGETS
 from jaxconv.planner import FAMILIES, cheapest
 from jaxconv.problem import Pass

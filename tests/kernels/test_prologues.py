@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from jaxconv import planner
-from jaxconv.epilogue import Action, Builder, Prologue, Varies
+from jaxconv.builder import Builder
+from jaxconv.epilogue import Action, Prologue, Varies
 from jaxconv.problem import Pass
 from tests import covering, oracle
 from tests.epilogues import WAYS, check_results, expected, fused, random_epilogue

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from benchmarks.jobs import masked_gradient, per_example_moments
-from jaxconv.epilogue import Action, Builder, Varies
+from jaxconv.builder import Builder
+from jaxconv.epilogue import Action, Varies
 from jaxconv.operations import RULES
 from jaxconv.plan import MAX_BUFFERS
 from jaxconv.planner import FAMILIES

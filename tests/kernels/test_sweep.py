@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from jaxconv.api import options
-from jaxconv.epilogue import Action, Builder, Joint, Stretch, Varies
+from jaxconv.builder import Builder
+from jaxconv.epilogue import Action, Joint, Stretch, Varies
 from jaxconv.gpu import TARGETS
 from jaxconv.kernels.sweep.plans import sweep_plan
 from jaxconv.operations import ACROSS

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxconv.epilogue import Builder, Input
+from jaxconv.builder import Builder, Input
 from jaxconv.fusion.jaxprs.atoms import dtype_name, has_views, type_of
 from jaxconv.fusion.jaxprs.bodies import bodies
 from jaxconv.fusion.jaxprs.primitives import Kind, Trait, has_trait, name_of, rounded, row_of

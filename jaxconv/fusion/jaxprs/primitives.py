@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jaxconv.epilogue import Builder, Input, Value
+from jaxconv.builder import Builder, Input, Value
 from jaxconv.fusion.jaxprs.atoms import type_of
 from jaxconv.fusion.jaxprs.bodies import primitives_in
 from jaxconv.ops.primitives import KINDS

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from jax.extend.core import Literal
 
-from jaxconv.epilogue import Action, Builder, Epilogue, Input, Stretch, Value, Varies
+from jaxconv.builder import Builder, Input, Value
+from jaxconv.epilogue import Action, Epilogue, Stretch, Varies
 from jaxconv.fusion.assign.graph import Node, Role
 from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.spaces import Space

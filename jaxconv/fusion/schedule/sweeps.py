@@ -10,7 +10,8 @@ from collections.abc import Container, Hashable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from jaxconv.epilogue import Joint, Stretch, Value, Varies
+from jaxconv.builder import Value
+from jaxconv.epilogue import Joint, Stretch, Varies
 from jaxconv.fusion.assign.graph import Entry, Node, Role
 from jaxconv.fusion.assign.roots import gives_array
 from jaxconv.fusion.indexing import frames

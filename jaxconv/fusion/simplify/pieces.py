@@ -19,8 +19,9 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxconv import planner
+from jaxconv.builder import Builder
 from jaxconv.costs import Costs, Decision
-from jaxconv.epilogue import Builder, Varies
+from jaxconv.epilogue import Varies
 from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.views import View
 from jaxconv.fusion.jaxprs.any_shape import Resized, can_resize

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import gcd
 
-from jaxconv.epilogue import Builder, Joint, Stretch, Varies
+from jaxconv.builder import Builder
+from jaxconv.epilogue import Joint, Stretch, Varies
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import LAUNCH_US, kernel_us
 from jaxconv.kernels.epilogue import (
