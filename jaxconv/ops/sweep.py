@@ -57,6 +57,9 @@ class Sweeping:
         return self.division.among(devices, sweep.instances * sweep.batch, axes, strict=self.options.strict)
 
     def on_xla(self, x: jax.Array, *operands: jax.Array, run: Any = evaluate) -> list[jax.Array]:
+        if self.epilogue.sums_channels:  # The record keeps its roundings, so XLA must not drop those of the arrays.
+            x, *others = map(lax.optimization_barrier, (x, *operands))
+            operands = tuple(others)
         return for_instances(partial(run, self.epilogue), self.instances)(x.astype(wide(x.dtype)), operands)
 
     def on_cuda(self, devices: int, x: jax.Array, *operands: jax.Array) -> list[jax.Array]:

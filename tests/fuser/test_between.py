@@ -131,6 +131,19 @@ def test_a_nan_stays_in_its_windows():
     assert np.argwhere(np.isnan(got).any(-1)).tolist() == [[0, 0, 0], [0, 0, 1], [0, 1, 0], [0, 1, 1]]
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_16_bit_variance_of_equal_channels_is_zero(dtype):
+    def model(x, w):
+        y = conv(x, w)
+        mean = y.mean(-1, keepdims=True)
+        return conv((y - mean) * lax.rsqrt((y * y).mean(-1, keepdims=True) - mean * mean + 1e-4), w)
+
+    x, w = jnp.asarray(X, dtype), jnp.asarray(W[..., :1].repeat(8, -1), dtype)
+    assert explained(model, x, w).sweeps
+    with fusing():
+        assert not np.asarray(jax.jit(jaxconv.accelerate(model))(x, w), "float32").any()
+
+
 def test_upsampling_between_casts_is_a_transposed_layer():
     def model(x, w):
         return conv(resized(x.astype("float32"), 2, "nearest").astype(x.dtype), w.astype(x.dtype))
