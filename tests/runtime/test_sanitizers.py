@@ -16,17 +16,19 @@ from tests.epilogues import check_epilogue
 from tests.fuser.test_loops import check_on_the_kernels
 from tests.fusion import EVERYTHING, check_fusion
 from tests.harness import check_layer
+from tests.kernels import test_sweep
 from tests.kernels.test_prologues import check_prologues, with_every_operand
 from tests.kernels.test_stacks import check_family
 from tests.layers import LAYERS, showcase
 
+OTHERS = [("loop", "memcheck"), ("stacks", "memcheck"), ("sweeps", "memcheck"), ("sweeps", "racecheck")]
 MORE = ["strided", "instances", "tf32", "exact_f32", "odd_channels"]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("subject", "tool"),
-    [*covering.every(7, product([*FAMILIES, *MORE], ["memcheck", "racecheck", "synccheck"])), ("stacks", "memcheck")],
+    [*covering.every(7, product([*FAMILIES, *MORE], ["memcheck", "racecheck", "synccheck"])), *OTHERS],
 )
 def test_sanitizer(tool, subject):
     # XLA probes the driver with calls that may fail, so errors of the API are no findings.
@@ -58,15 +60,27 @@ def run_plans(subject):
         check_epilogue("gpu", case, Pass.BACKWARD_DATA, masked_gradient("bfloat16"), **settings)
         for kind in (Pass.FORWARD, Pass.BACKWARD_WEIGHT) * FAMILIES[subject].takes_prologues:
             check_prologues("gpu", case, kind, tuple(map(with_every_operand, kind.operands.strip("w"))), **settings)
-    return check_layer("gpu", case, **settings)
+    assert check_layer("gpu", case, **settings)
 
 
-def run_on_stacks():
+def run_loop(backend):
     """A whole step has calls that start at the first slice and end at the last, in stacks that nothing filled."""
-    check_on_the_kernels("gpu")
-    return [each for family in FAMILIES for each in check_family("gpu", family)]
+    check_on_the_kernels(backend)
+
+
+def run_on_stacks(backend):
+    for family in FAMILIES:
+        check_family(backend, family)
+
+
+def run_sweeps(backend):
+    for seed in range(3):
+        test_sweep.test_sums_over_channels(backend, seed)
+        test_sweep.test_maps_and_joints(backend, seed)
 
 
 if __name__ == "__main__":
     covering.EXHAUSTIVE = "all" in sys.argv
-    print(len(run_on_stacks() if sys.argv[1] == "stacks" else run_plans(sys.argv[1])), "plans ran")
+    other = {"loop": run_loop, "stacks": run_on_stacks, "sweeps": run_sweeps}.get(sys.argv[1])
+    other("gpu") if other else run_plans(sys.argv[1])
+    print("plans ran")
