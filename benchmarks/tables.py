@@ -160,7 +160,7 @@ def steps(rows: Sequence[Row]) -> str:
 
     cells = (
         [
-            *(row["model"], row.get("lax_ms"), row["ms"], ratio([row], "lax_ms", "ms"), row["kernels_ms"]),
+            *(row["model"], row.get("lax_ms"), row["ms"], ratio([row], "lax_ms", "ms"), row.get("kernels_ms")),
             *(pair(row, "first_call_s", 1), pair(row, "peak_bytes", 1e9)),
         ]
         for row in rows
