@@ -64,7 +64,7 @@ class Builder:
             first = self._listed[values[0].index]
             if first.operation in ("to_bfloat16", "to_float16"):
                 return self.apply(first.operation, self.apply(operation, Value(self, first.inputs[0]), values[1]))
-        if operation in ("add", "subtract") and (found := self._beside_tanh(operation, *values)):
+        if operation in ("add", "subtract") and len(values) == 2 and (found := self._beside_tanh(operation, *values)):
             return found
         return self._node(operation, inputs=tuple(value.index for value in values))
 

@@ -1,6 +1,7 @@
 // Kernels with one fault each, which the emulator must report.
 #pragma once
 
+#include "common/arguments.cuh"
 #include "common/ptx/cluster.cuh"
 #include "common/ptx/memory.cuh"
 #include "common/ptx/threads.cuh"

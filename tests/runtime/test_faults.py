@@ -70,8 +70,8 @@ def test_attributes_of_an_unknown_version(backend, monkeypatch):
     ],
 )
 def test_a_buffer_that_is_not_the_plans(backend, monkeypatch, changed, message):
-    bind = custom_call._call.bind
-    monkeypatch.setattr(custom_call._call, "bind", lambda x, *rest, **given: bind(changed(x), *rest, **given))
+    bind = custom_call.CALL.bind
+    monkeypatch.setattr(custom_call.CALL, "bind", lambda x, *rest, **given: bind(changed(x), *rest, **given))
     with running_on(backend, Pick()), pytest.raises(Exception, match=message):
         jax.block_until_ready(jax.jit(passes(CASE, kinds=["forward"]))(*INPUTS))
 
