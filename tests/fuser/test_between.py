@@ -144,6 +144,17 @@ def test_a_16_bit_variance_of_equal_channels_is_zero(dtype):
         assert not np.asarray(jax.jit(jaxconv.accelerate(model))(x, w), "float32").any()
 
 
+@pytest.mark.parametrize(("factor", "dtype"), [(2, "bfloat16"), (4, "bfloat16"), (3, "float32")])
+def test_the_gradient_of_resizing_does_not_round_both_its_operand_and_its_taps(factor, dtype):
+    def model(x, w):
+        return jax.grad(lambda x: jnp.sum(conv(resized(conv(x, w), factor), w) ** 2))(x)
+
+    x, w = jnp.asarray(X, "bfloat16"), jnp.asarray(W, "bfloat16")
+    rows = [row for row in explained(model, x, w) if (row.kind, row.family) == ("forward", "depthwise")]
+    assert [row.layer.split()[0] for row in rows] == [dtype]
+    check(model, x, w, tolerance=2e-2)
+
+
 def test_upsampling_between_casts_is_a_transposed_layer():
     def model(x, w):
         return conv(resized(x.astype("float32"), 2, "nearest").astype(x.dtype), w.astype(x.dtype))

@@ -113,7 +113,7 @@ def _band_of(matrix: np.ndarray) -> _Band:
 def _resized(settings: tuple[Likeness, tuple[tuple[int, _Band], ...]], image: jax.Array) -> jax.Array:
     """A scaled operand must not overflow, so powers of two move from its scales to the taps.
 
-    It is rounded to bfloat16 only in the place of the result of a product.
+    It is rounded to bfloat16 only in the place of the result of a product, and only if the taps need no such place.
     """
     likeness, bands = settings
     x, dtype, scales_operand = likeness.entered(image), wide(image.dtype), bands[0][1].scales_operand
@@ -126,7 +126,9 @@ def _resized(settings: tuple[Likeness, tuple[tuple[int, _Band], ...]], image: ja
     scales = outer((np.divide(band.scales, shift) for (_, band), shift in zip(bands, shifts, strict=True)), 0)
     taps = outer((np.multiply(band.taps, shift) for (_, band), shift in zip(bands, shifts, strict=True)), -1)
     if scales_operand:
-        x = (x.astype(dtype) * scales).astype(x.dtype if x.dtype == "bfloat16" and len(bands) > 1 else dtype)
+        products = reduce(np.multiply.outer, (np.array(band.taps) for _, band in bands))
+        is_narrow = x.dtype == "bfloat16" and len(bands) > 1 and np.array_equal(products.astype(x.dtype), products)
+        x = (x.astype(dtype) * scales).astype(x.dtype if is_narrow else dtype)
     w = jnp.broadcast_to(taps.astype(x.dtype), likeness.operands(x.dtype)[1].shape)
     result = likeness.bound(x, w) if scales_operand else likeness.bound(x, w, dtype) * scales
     return typed_like(likeness.left(result), likeness.out)
