@@ -6,10 +6,13 @@ A helper is nvrtc.py run as a script, which imports neither JAX nor the user's p
 import os
 import sys
 import threading
+from contextlib import suppress
 from multiprocessing import Pipe
-from subprocess import DEVNULL, Popen
+from subprocess import DEVNULL, Popen, TimeoutExpired
 
 from jaxconv.runtime import nvrtc
+
+_PATIENCE_S = 2
 
 
 class _Helper:
@@ -29,8 +32,15 @@ class _Helper:
         self._line.send((nvrtc.version(), source, architecture))
         return self._line.recv_bytes()
 
+    def dismiss(self) -> None:
+        """Lets an idle one leave by itself, as compute-sanitizer crashes if a process under it is killed."""
+        with suppress(OSError):
+            self._line.send((None,))
+
     def end(self) -> None:
         with self._line, self._process:
+            with suppress(TimeoutExpired):
+                self._process.wait(_PATIENCE_S)
             self._process.kill()
 
 
@@ -57,6 +67,8 @@ class Helpers:
             with self._lock:
                 self._busy -= 1
                 done, self._idle = ([], self._idle) if self._busy else (self._idle, [])
+            for each in done:
+                each.dismiss()
             for each in done:
                 each.end()
 

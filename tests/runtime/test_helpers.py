@@ -4,6 +4,7 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from subprocess import Popen
 
 import pytest
 
@@ -24,6 +25,13 @@ def test_helpers_give_the_same_cubins_and_then_end(monkeypatch):
     with ThreadPoolExecutor(2) as threads:
         assert [*threads.map(helpers.compiled, SOURCES, ["sm_90a"] * len(SOURCES))] == wanted
     assert children() <= before
+
+
+def test_an_idle_helper_leaves_by_itself(monkeypatch):
+    started = []
+    monkeypatch.setattr("jaxconv.runtime.helpers.Popen", lambda *a, **k: started.append(Popen(*a, **k)) or started[-1])
+    Helpers(here=0).compiled(SOURCES[0], "sm_90a")
+    assert [each.returncode for each in started] == [0]
 
 
 def test_an_error_is_nvrtcs_own():
