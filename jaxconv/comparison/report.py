@@ -1,5 +1,6 @@
 """What `compare` returns, and how it prints."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 from tabulate import tabulate
@@ -49,12 +50,15 @@ class Comparison:
             for name, side in (("lax", self.lax), ("jaxconv", self.jaxconv))
         ]
         headers = ("", "step, ms", "GPU busy, ms", "first call, s", "peak memory, MiB")
-        shown = self.xla_kernels[:_SHOWN_KERNELS]
+        lines = defaultdict[str, list[Kernel]](list)
+        for each in self.xla_kernels:
+            lines[each.source or each.name].append(each)
+        shown = sorted(map(_together, lines.values()), key=lambda each: -each.ms)[:_SHOWN_KERNELS]
         others_ms = self.jaxconv.busy_ms - self.kernels_ms - sum(each.ms for each in shown)
         parts = [
             ("jaxconv's kernels", self.kernels_ms, ""),
-            *((f"XLA: {each.name[:_LONGEST_NAME]}", each.ms, each.source) for each in shown),
-            *[("XLA's other kernels", max(0.0, others_ms), "")] * (len(self.xla_kernels) > len(shown)),
+            *((f"XLA: {each.name}", each.ms, each.source) for each in shown),
+            *[("XLA's other kernels", max(0.0, others_ms), "")] * (len(lines) > len(shown)),
             ("waiting for the host", self.host_ms, ""),
         ]
         return "\n\n".join(
@@ -76,3 +80,9 @@ class Comparison:
             for each in wrong[:_SHOWN_RESULTS]
         )
         return f"But {len(wrong)} of its {len(self.differences)} results DISAGREE. Please report that.{''.join(lines)}"
+
+
+def _together(kernels: list[Kernel]) -> Kernel:
+    """Those of one line of the user's, which a model runs for each of its layers. The first is the largest."""
+    name = kernels[0].name[:_LONGEST_NAME] + f" and {len(kernels) - 1} more" * (len(kernels) > 1)
+    return Kernel(name, sum(each.ms for each in kernels), kernels[0].source)
