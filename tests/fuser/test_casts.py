@@ -1,6 +1,7 @@
 """The casts of many parameters to 16 bits are one call."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -57,11 +58,22 @@ def test_a_gpu_that_is_too_old_for_it_gets_xlas_casts(monkeypatch):
 
 def test_which_casts_are_joined():
     x = X.astype(jnp.bfloat16)
-    assert calls(jaxconv.accelerate(model), PARAMETERS, x) == 2
+    assert calls(jaxconv.accelerate(jax.grad(lambda *given: model(*given).sum())), PARAMETERS, x) == 2
     assert calls(jaxconv.accelerate(model), PARAMETERS[:1], x) == 0
     assert calls(jaxconv.accelerate(lambda p, x: model(jax.tree.map(jnp.sin, p), x)), PARAMETERS, x) == 0
     sharded = jax.device_put(x, jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), ("data",)), jax.P("data")))
     assert calls(jaxconv.accelerate(model), PARAMETERS, sharded) == 0
+
+
+def test_joining_raises_no_peak_of_memory():
+    """Each layer needs as much as any other, until a stride makes room."""
+
+    def after(stride, parameters, x):
+        w = jnp.asarray(W, x.dtype)
+        return model(parameters, conv(conv(x, w), w, stride))
+
+    x = X.astype(jnp.bfloat16).repeat(8, 0)
+    assert [calls(jaxconv.accelerate(partial(after, stride)), PARAMETERS[:5], x) for stride in (1, 2)] == [0, 1]
 
 
 def test_constant_parameters_are_left_for_xla_to_fold():
