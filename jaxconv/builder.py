@@ -4,7 +4,7 @@ import struct
 from dataclasses import dataclass, replace
 from typing import Any, Union
 
-from jaxconv.epilogue import Action, Epilogue, Joint, Node, Operand, Sink, Stretch, Varies
+from jaxconv.epilogue import Action, Epilogue, Node, Operand, Sink, Varies
 from jaxconv.operations import Operation
 
 Input = Union["Value", float]
@@ -48,8 +48,8 @@ class Builder:
         self._sinks: list[Sink] = []
         self.sum = self._node("sum")
 
-    def operand(self, dtype: str, varies: Varies, stretches: tuple[Stretch, ...] = ()) -> Value:
-        self._operands.append(Operand(dtype, varies, map=stretches))
+    def operand(self, dtype: str, varies: Varies, **addressing: Any) -> Value:
+        self._operands.append(Operand(dtype, varies, **addressing))
         return self._node("operand", argument=len(self._operands) - 1)
 
     def constant(self, number: float) -> Value:
@@ -76,11 +76,11 @@ class Builder:
                 return above if operation == "add" else self.apply(operation, 2, above)
         return None
 
-    def store(self, value: Value, dtype: str, *, per_pixel: bool = False, joint: Joint | None = None) -> Value:
+    def store(self, value: Value, dtype: str, **addressing: Any) -> Value:
         """Returns the value as it is stored, which is what everything after the store should use."""
         if (node := self._listed[value.index]).operation == f"to_{dtype}":
             value = Value(self, node.inputs[0])
-        self._sinks.append(Sink(Action.STORE, value.index, dtype, per_pixel=per_pixel, joint=joint))
+        self._sinks.append(Sink(Action.STORE, value.index, dtype, **addressing))
         return self.apply(f"to_{dtype}", value)
 
     def reduce(self, action: Action, value: Value, *, per_example: bool = False, halvings: int = 0) -> None:

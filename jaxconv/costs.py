@@ -14,6 +14,7 @@ from jaxconv.sweep import Sweep
 _XLA_FACTOR = 1.2  # On an H100, XLA's kernels between our passes take 1.1 to 1.4 times as long as their bytes.
 _XLA_INSTRUCTIONS = 2  # For each of an epilogue's. XLA also rounds 16-bit values after every operation.
 _XLA_SUMS = 2  # Over pixels, in one kernel. XLA reckons 16.5 KiB of shared memory for each, and allows 48.
+_FILLING_SWEEPS = 3  # XLA reads and writes x to pad one axis, and its concatenations are slower than their bytes.
 _LANES = 128  # The values for which an SM runs one instruction in a cycle.
 
 
@@ -28,7 +29,9 @@ class Decision(StrEnum):
     PADDING = "the padding as the pass's own"
     UPSAMPLING = "a transposed layer"
     STRIPS = "strips for the padding"
+    PADDED_STORE = "a store with the padding"
     PASS = "a pass"
+    PARAMETERS = "the arithmetic on parameters"
 
 
 # Prices are estimates, and these two change little else, so they must promise at least so many microseconds.
@@ -57,6 +60,10 @@ class Costs:
     def copy_us(self, moved_bytes: float) -> float:
         """The time of a kernel that only reads and writes so many bytes, ours or XLA's."""
         return kernel_us(0, moved_bytes)
+
+    def filling_us(self, image_bytes: float) -> float:
+        """XLA's time to pad one axis of an image with its own pixels."""
+        return self.copy_us(_FILLING_SWEEPS * image_bytes)
 
     def xla_us(self, read_bytes: float, written_bytes: float = 0, instructions: float = 0, sums: int = 0) -> float:
         """XLA's time for pointwise work, whose `instructions` count all values.

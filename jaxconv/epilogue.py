@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cache, cached_property
 
+from jaxconv.addressing import Joint, Pooling, Stretch, Window
 from jaxconv.operations import ACROSS, RULES, Operation
 
 _ACROSS_INSTRUCTIONS = 3
@@ -21,19 +22,20 @@ class Varies(StrEnum):
     NOTHING = "nothing"
     CHANNEL = "channel"
     EXAMPLE_CHANNEL = "example_channel"
+    POSITION = "position"
     PIXEL = "pixel"
     ALL = "all"
     BORDER = "border"  # All axes, but only the ends of one.
 
     @property
     def has_examples(self) -> bool:
-        return self not in (Varies.NOTHING, Varies.CHANNEL)
+        return self not in (Varies.NOTHING, Varies.CHANNEL, Varies.POSITION)
 
     def axes(self, ndim: int) -> tuple[int, ...]:
         """Those of a result [batch, *sizes, channels]."""
         every = tuple(range(ndim))
-        chosen = {"nothing": (), "channel": every[-1:], "example_channel": (0, ndim - 1), "pixel": every[:-1]}
-        return chosen.get(self, every)
+        chosen = {"nothing": (), "channel": every[-1:], "example_channel": (0, ndim - 1)}
+        return (chosen | {"position": every[1:-1], "pixel": every[:-1]}).get(self, every)
 
 
 @dataclass(frozen=True)
@@ -46,26 +48,19 @@ class Border:
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """Position i along an axis of the result reads `start + i // repeats * step`, of an axis of this `size`."""
-
-    size: int
-    start: int = 0
-    step: int = 1
-    repeats: int = 1
-
-
-@dataclass(frozen=True)
 class Operand:
     """One with a `border` holds only those positions. It is added to the sum there, and no node reads it.
 
     Only a sweep takes one with a `map`, which has a stretch for each axis after the batch. Channels are only cut.
+    So too one with `windows`, for the spatial axes. It has a value for each window, and the next operand has their
+    choices. A node that reads the first gets the sum of the values of the windows that chose its pixel.
     """
 
     dtype: str
     varies: Varies
     border: Border | None = None
     map: tuple[Stretch, ...] = ()
+    windows: tuple[Window, ...] = ()
 
     def __post_init__(self) -> None:
         if (self.varies is Varies.BORDER) != (self.border is not None):
@@ -74,6 +69,8 @@ class Operand:
     def shape(self, result: tuple[int, ...]) -> tuple[int, ...]:
         if self.map:
             return (result[0], *(each.size for each in self.map))
+        if self.windows:
+            return _pooled_shape(result, self.windows)
         if border := self.border:
             return (*result[: border.axis + 1], border.low + border.high, *result[border.axis + 2 :])
         return tuple(result[axis] for axis in self.varies.axes(len(result)))
@@ -99,29 +96,13 @@ class Action(StrEnum):
 
 
 @dataclass(frozen=True)
-class Joint:
-    """A concatenation along an `axis` after the batch, of pieces of these `sizes`.
-
-    Each is the operand with that index, which no node reads, or else the values of the store.
-    """
-
-    axis: int
-    operands: tuple[int | None, ...]
-    sizes: tuple[int, ...]
-
-    def stretches(self, piece: int, shape: tuple[int, ...]) -> tuple[Stretch, ...]:
-        """Where a piece lies in the whole, whose other axes are those of this shape."""
-        own = Stretch(sum(self.sizes), sum(self.sizes[:piece]))
-        return tuple(own if axis == self.axis else Stretch(size) for axis, size in enumerate(shape) if axis)
-
-
-@dataclass(frozen=True)
 class Sink:
     """One result: the value of a node, stored as `dtype`, or reduced over the pixels of each channel.
 
     A reduction has the type of the pass's sums. Moments are two rows: the mean, and the population's variance.
     A store `per_pixel` is of a node that is the same for all channels, and has no axis of those. One with
-    a `joint` gives that whole. Only a sweep takes either.
+    a `joint` gives that whole, one with a `map` drops what lies outside that, and one with a `pooling` gives a value
+    for each window. Only a sweep takes any of these.
     Each term of a sum is first halved `halvings` times, which can keep the sum from overflowing.
     """
 
@@ -132,12 +113,22 @@ class Sink:
     halvings: int = 0
     per_pixel: bool = False
     joint: Joint | None = None
+    map: tuple[Stretch, ...] = ()
+    pooling: Pooling | None = None
+
+    @property
+    def is_mapped(self) -> bool:
+        return bool(self.joint or self.map or self.pooling)
 
     @property
     def has_examples(self) -> bool:
         return self.per_example or self.action is Action.STORE
 
     def shape(self, result: tuple[int, ...]) -> tuple[int, ...]:
+        if self.map:
+            return (result[0], *(each.size for each in self.map))
+        if self.pooling:
+            return _pooled_shape(result, self.pooling.windows)
         if joint := self.joint:
             return (*result[: joint.axis], sum(joint.sizes), *result[joint.axis + 1 :])
         if self.action is Action.STORE:
@@ -201,7 +192,7 @@ class Epilogue:
     def loaded_dtypes(self) -> tuple[str, ...]:
         """Those of the operands that have a value for each of the result's."""
         read = (each for index, each in enumerate(self.operands) if index not in self.copied)
-        return tuple(each.dtype for each in read if each.varies is Varies.ALL)
+        return tuple(each.dtype for each in read if each.varies is Varies.ALL and not each.windows)
 
     @cached_property
     def full_dtypes(self) -> tuple[str, ...]:
@@ -219,7 +210,16 @@ class Epilogue:
 
     @property
     def has_maps(self) -> bool:
-        return any(each.map for each in self.operands)
+        return any(each.map or each.windows for each in self.operands) or any(each.is_mapped for each in self.sinks)
+
+    @cached_property
+    def poolings(self) -> tuple[Pooling, ...]:
+        return tuple(sink.pooling for sink in self.sinks if sink.pooling)
+
+    @cached_property
+    def gathered(self) -> tuple[Operand, ...]:
+        """The operands that have windows."""
+        return tuple(each for each in self.operands if each.windows)
 
     @cached_property
     def instructions(self) -> float:
@@ -228,7 +228,7 @@ class Epilogue:
         for index, node in enumerate(self.nodes):
             is_shared = self.sums_channels and shared.issuperset(node.inputs) and node.operation != "sum"
             if node.operation == "operand":
-                is_shared &= self.operands[node.argument].varies in (Varies.NOTHING, Varies.PIXEL)
+                is_shared &= self.operands[node.argument].varies in (Varies.NOTHING, Varies.POSITION, Varies.PIXEL)
             shared.update([index] * (is_shared or node.operation == ACROSS))
             total += RULES[node.operation].instructions / (8 if is_shared else 1) if node.operation in RULES else 0
             total += _ACROSS_INSTRUCTIONS * (node.operation == ACROSS)
@@ -271,6 +271,10 @@ class Prologue:
             raise ValueError(f"tensor must be x or y, got {self.tensor!r}")
         if len(self.record.sinks) != 1 or self.record.reductions or self.record.varying(Varies.BORDER):
             raise ValueError(f"record must have one store, no other sink and no border, got {self.record.summary!r}")
+
+
+def _pooled_shape(result: tuple[int, ...], windows: tuple[Window, ...]) -> tuple[int, ...]:
+    return (result[0], *(each.count for each in windows), result[-1])
 
 
 @cache

@@ -28,10 +28,6 @@ class Sweep:
         return self.result_shape[-1]
 
     @property
-    def pixels(self) -> int:
-        return prod(self.result_shape[:-1])
-
-    @property
     def sum_dtype(self) -> str:
         return "float64" if self.dtype == "float64" else "float32"
 
@@ -45,15 +41,28 @@ class Sweep:
 
     @property
     def least_bytes(self) -> int:
-        pixel_bytes = self.channels * sum(ITEMSIZE[each] for each in (self.dtype, *self.finish.full_dtypes))
-        pixel_bytes += sum(ITEMSIZE[each.dtype] for each in self.finish.varying(Varies.PIXEL))
-        pixel_bytes += sum(ITEMSIZE[str(each.dtype)] for each in self.finish.stores if each.per_pixel)
+        return self.read_bytes + self.written_bytes
+
+    @property
+    def read_bytes(self) -> int:
+        """With those of a joint's other pieces, which are also written."""
+        size, total = prod(self.result_shape), prod(self.result_shape) * ITEMSIZE[self.dtype]
         for index, each in enumerate(self.finish.operands):
-            size, repeats = ITEMSIZE[each.dtype], prod(own.repeats for own in each.map)
             if index in self.finish.copied:
-                pixel_bytes += 2 * size * prod(each.shape(self.result_shape)) // self.pixels
-            pixel_bytes -= size * self.channels * (repeats - 1) // repeats
-        return self.instances * self.pixels * pixel_bytes
+                count = 2 * prod(each.shape(self.result_shape))
+            else:
+                count = (
+                    size // prod(own.repeats for own in each.map) if each.map else prod(each.shape(self.result_shape))
+                )
+            total += count * ITEMSIZE[each.dtype] * (each.varies in (Varies.ALL, Varies.PIXEL))
+        return self.instances * total
+
+    @property
+    def written_bytes(self) -> int:
+        shapes = (
+            (self.result_shape if each.joint else each.shape(self.result_shape), each) for each in self.finish.stores
+        )
+        return self.instances * sum(prod(shape) * ITEMSIZE[str(each.dtype)] for shape, each in shapes)
 
     @property
     def summary(self) -> str:

@@ -125,11 +125,14 @@ def expected(epilogue, sums, operands, dtype):
     """A `Bounded` for each sink. The sums and the operands are exact."""
     values, exact = [], lambda array: Bounded(np.broadcast_to(np.float64(array), sums.shape), np.zeros(sums.shape))
     for node in epilogue.nodes:
-        if node.operation == "operand":
+        if node.operation == "operand" and (windows := epilogue.operands[node.argument].windows):
+            values.append(exact(scattered(windows, *operands[node.argument : node.argument + 2], sums.shape)))
+        elif node.operation == "operand":
             shape = {
                 "nothing": (),
                 "channel": (-1,),
                 "example_channel": (len(sums), *(1,) * (sums.ndim - 2), -1),
+                "position": (*sums.shape[1:-1], 1),
                 "pixel": (*sums.shape[:-1], 1),
                 "all": sums.shape,
             }[epilogue.operands[node.argument].varies]
@@ -148,6 +151,38 @@ def expected(epilogue, sums, operands, dtype):
     return [joined(sink.joint, drained(sink, values[sink.node], dtype), operands) for sink in epilogue.sinks]
 
 
+def taps_of(windows):
+    """For each tap in order, its positions in all windows along each axis, from the padding on, and their codes."""
+    for tap in np.ndindex(*(each.taps for each in windows)):
+        places = np.ix_(*(np.arange(each.count) * each.stride + at for each, at in zip(windows, tap, strict=True)))
+        rests = np.broadcast_arrays(*(own % each.taps for own, each in zip(places, windows, strict=True)))
+        yield (slice(None), *places), np.ravel_multi_index(rests, [each.taps for each in windows])[..., None]
+
+
+def padded(windows, array, fill):
+    ends = []
+    for axis, each in enumerate(windows, 1):
+        ends.append((each.low - len(each.before), max(0, each.high(array.shape[axis]) - len(each.after))))
+        array = array.take([*each.before, *range(array.shape[axis]), *each.after], axis)
+    return np.pad(array, [(0, 0), *ends, (0, 0)], constant_values=fill)
+
+
+def scattered(windows, values, choices, shape):
+    whole = padded(windows, np.zeros(shape), 0)
+    for places, codes in taps_of(windows):
+        whole[places] += np.where(choices == codes, np.float64(values), 0)
+    return whole[:, *(slice(each.low, each.low + size) for each, size in zip(windows, shape[1:-1], strict=True))]
+
+
+def pooled(pooling, bounded):
+    """The values must be small multiples of a power of two, so that all ties are exact."""
+    sign = 1 if pooling.pick.is_largest else -1
+    whole = sign * padded(pooling.windows, bounded.value, 0 if pooling.has_zeros else -sign * np.inf)
+    values, codes = zip(*((whole[places], code) for places, code in taps_of(pooling.windows)), strict=True)
+    best = np.choose(np.argmax(values, 0), codes) if pooling.pick.is_choice else sign * np.max(values, 0)
+    return Bounded(np.float64(best), np.zeros(best.shape))
+
+
 def joined(joint, own, operands):
     if not joint:
         return own
@@ -158,6 +193,10 @@ def joined(joint, own, operands):
 
 
 def drained(sink, bounded, dtype):
+    if sink.pooling:
+        bounded = pooled(sink.pooling, bounded)
+    part = (slice(None), *(slice(-each.start, each.size - each.start) for each in sink.map))
+    bounded = Bounded(bounded.value[part], bounded.error[part])
     if sink.action is Action.STORE:
         own = Bounded(bounded.value[..., 0], bounded.error[..., 0]) if sink.per_pixel else bounded
         return applied(f"to_{sink.dtype}", [own], dtype)
@@ -166,7 +205,8 @@ def drained(sink, bounded, dtype):
     terms = np.prod([value.shape[axis] for axis in pixels])
     if sink.action is Action.SUM:
         return Bounded(value.sum(pixels), error.sum(pixels) + (2 + np.sqrt(terms)) * unit * abs(value).sum(pixels))
-    mean, deviation, spread = value.mean(pixels), value.std(pixels), np.sqrt((error**2).mean(pixels))
+    mean, deviation = (np.float64(each(value, pixels, np.longdouble)) for each in (np.mean, np.std))
+    spread = np.sqrt((error**2).mean(pixels))
     own = 8 * unit * (abs(mean) + deviation), 8 * unit * deviation * (4 * deviation + abs(mean) / 4)
     errors = np.stack([spread + own[0], spread * (2 * deviation + spread) + own[1] + own[0] ** 2], -2)
     moments = np.stack([mean, deviation**2], -2)
@@ -199,7 +239,7 @@ def random_epilogue(seed, dtype, *, operands=None, sinks=None, per_example=None)
     floats = ["bfloat16", "float16", "float32", *["float64"] * (dtype == "float64")]
     types = [*floats, dtype, dtype, "bool"]
     per_example = random.random() < 0.4 if per_example is None else per_example
-    kinds = [*random.sample(WAYS, 5), *random.choices([Varies.ALL, *WAYS], k=30)]
+    kinds = [*random.sample(WAYS, 6), *random.choices([Varies.ALL, *WAYS], k=30)]
     leaves = [
         builder.operand(random.choice(types), kind) for kind in [Varies.ALL, *kinds][: operands or random.randint(1, 6)]
     ]

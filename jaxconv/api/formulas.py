@@ -11,8 +11,8 @@ import numpy as np
 from jax import lax
 
 from jaxconv.fusion.layers.halves import recomputing
-from jaxconv.ops.epilogue import wide
 from jaxconv.ops.signbit import signbit
+from jaxconv.ops.widths import wide
 
 Function = Callable[[jax.Array], jax.Array]
 

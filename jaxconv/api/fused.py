@@ -16,11 +16,11 @@ from jaxconv.api.rewrite import convolve
 from jaxconv.fusion.layers.primitive import as_layer
 from jaxconv.fusion.read.readings import RHS, Reading
 from jaxconv.ops.convolution import Convolution, Options
-from jaxconv.ops.epilogue import wide
 from jaxconv.ops.limits import check_limits
 from jaxconv.ops.mesh import on_mesh
 from jaxconv.ops.policies import saveable
 from jaxconv.ops.primitives import bind
+from jaxconv.ops.widths import wide
 from jaxconv.problem import FLOATS, Pass
 
 Steps = int | Sequence[int]

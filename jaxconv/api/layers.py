@@ -17,8 +17,8 @@ from jaxconv.api.fused import fuse
 from jaxconv.api.fused_arguments import parse_activation, per_axis
 from jaxconv.fusion.jaxprs.atoms import has_views
 from jaxconv.fusion.layers.primitive import as_layer
-from jaxconv.ops.epilogue import wide
 from jaxconv.ops.mesh import on_mesh
+from jaxconv.ops.widths import wide
 
 ActivationLike = str | Callable[[jax.Array], jax.Array] | None
 

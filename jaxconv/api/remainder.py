@@ -18,14 +18,14 @@ from jaxconv.fusion.jaxprs.pointwise import is_pointwise, operation_name
 from jaxconv.fusion.jaxprs.primitives import Kind, row_of, unknown_parameters
 from jaxconv.fusion.loops.primitive import LOOP, in_place
 from jaxconv.fusion.loops.scans import stacks_among
-from jaxconv.fusion.simplify.pooling import pooling_gradient
 from jaxconv.ops.fused import FUSED
 from jaxconv.ops.group import GROUP
 from jaxconv.ops.mesh import devices_of
+from jaxconv.ops.pooling import pooled, unpooled
 from jaxconv.ops.primitives import KINDS
 
 _CALLS = frozenset(each.name for each in (GROUP, FUSED, *KINDS, lax.conv_general_dilated_p))
-_OWN_NAMES = {pixel_sum.__name__: "reduce_sum", pooling_gradient.__name__: "pooling's gradient"}
+_OWN_NAMES = {pixel_sum.__name__: "reduce_sum", pooled.__name__: "pooling", unpooled.__name__: "pooling's gradient"}
 _LARGE_BYTES = 2**20
 _UNFUSED_LOOP = "the loop is outside accelerate, or its gradient is"
 

@@ -29,7 +29,9 @@ from jaxconv.fusion.read.int8_sums import with_float_sums
 from jaxconv.fusion.read.lookalikes import with_lookalikes
 from jaxconv.fusion.schedule.turns import scheduled
 from jaxconv.fusion.simplify.inputs import with_inputs
-from jaxconv.fusion.simplify.pooling import gathering
+from jaxconv.fusion.simplify.padding import with_padded_stores
+from jaxconv.fusion.simplify.pooling import with_pooling
+from jaxconv.fusion.simplify.slices import with_slices_of_pieces
 from jaxconv.internals import is_transposed
 from jaxconv.ops.convolution import Options
 from jaxconv.ops.group import GROUP
@@ -133,8 +135,10 @@ class Fuser(Walk):
 
 
 def _simplified(program: Program, costs: Costs) -> Program:
-    equations, results = with_inputs(program, costs)
-    return Program([*map(gathering, equations)] if any(map(takes_epilogue, equations)) else equations, results)
+    program = with_inputs(program, costs)
+    if not any(map(takes_epilogue, program.equations)):
+        return program
+    return with_slices_of_pieces(with_pooling(with_padded_stores(program, costs)))
 
 
 def _without_marks(program: Program) -> Program:

@@ -15,6 +15,7 @@ _OPERAND_INSTRUCTIONS = {
     Varies.NOTHING: 0,
     Varies.CHANNEL: 0,
     Varies.EXAMPLE_CHANNEL: 3,
+    Varies.POSITION: 3,
     Varies.PIXEL: 3,
     Varies.ALL: 1,
     Varies.BORDER: 3,

@@ -47,7 +47,7 @@ def load_of(problem: Problem, index: int) -> Load:
     if not problem.prologues or not (record := problem.prologue(problem.kind.operands[index])):
         return Load()
     images, by_example = len(record.varying(Varies.ALL)), len(record.varying(Varies.EXAMPLE_CHANNEL))
-    by_pixel = len(record.varying(Varies.PIXEL)) + by_example * (problem.batch > 1)
+    by_pixel = len(record.varying(Varies.POSITION, Varies.PIXEL)) + by_example * (problem.batch > 1)
     conversions = (ITEMSIZE[problem.dtype] == 2) * (1.5 + images) * _CONVERSION
     instructions = record.instructions + conversions + _SELECTION + by_pixel * _BY_PIXEL
     return Load(record, instructions, len(record.varying(Varies.CHANNEL)) + by_example, images, by_pixel)

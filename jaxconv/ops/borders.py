@@ -28,7 +28,6 @@ from jaxconv.problem import ITEMSIZE, Axis, Pass, Problem
 
 # From a convolution with no fills, the result's type and the operands.
 Runner = Callable[..., list[jax.Array]]
-_COPY_SWEEPS = 3  # XLA reads and writes x to pad one axis, and its concatenations are slower than their bytes.
 _ADDED_INSTRUCTIONS = 4  # For each value of the main pass and each border.
 
 
@@ -120,8 +119,8 @@ def takes_strips(problem: Problem, convolution: Convolution, gpu: Gpu) -> bool:
     return False
 
 
-def check_strips_pay(problem: Problem, convolution: Convolution, costs: Costs) -> None:
-    """The weight gradient goes by the forward pass's price, so that the copy is made for both or for neither."""
+def strips_us(problem: Problem, convolution: Convolution, costs: Costs) -> float:
+    """The weight gradient goes by the forward pass's price, so that a copy is made for both or for neither."""
     priced = replace(problem, kind=Pass.FORWARD) if problem.kind is Pass.BACKWARD_WEIGHT else problem
 
     def strip_us(strip: Strip) -> float:
@@ -129,14 +128,17 @@ def check_strips_pay(problem: Problem, convolution: Convolution, costs: Costs) -
         own, values = strip.problem(priced), priced.instances * priced.elements(priced.kind.result)
         return costs.call_us(own) + 2 * costs.copy_us(own.least_bytes) + costs.work_us(_ADDED_INSTRUCTIONS * values)
 
+    return sum(map(strip_us, strips_of(convolution.axes, convolution.fills)))
+
+
+def check_strips_pay(problem: Problem, convolution: Convolution, costs: Costs) -> None:
     require(not convolution.division.has_slabs, "the image is sharded, and a border lies in one shard")
     require(set(convolution.mapped) <= {INSTANCES, BATCH}, "strips serve no vmap that leaves one image unmapped")
     planner.check_served(problem, costs.gpu)
-    strips = strips_of(convolution.axes, convolution.fills)
     planner.check_served(main_problem(problem, convolution), costs.gpu)
-    copy_us = costs.copy_us(_COPY_SWEEPS * problem.instances * problem.elements("x") * ITEMSIZE[problem.dtype])
+    copy_us = costs.filling_us(problem.instances * problem.elements("x") * ITEMSIZE[problem.dtype])
     copies = sum(map(bool, convolution.fills))  # XLA pads one axis after the other.
-    costs.check_pays(Decision.STRIPS, sum(map(strip_us, strips)), copies * copy_us)
+    costs.check_pays(Decision.STRIPS, strips_us(problem, convolution, costs), copies * copy_us)
 
 
 def described(problem: Problem, convolution: Convolution, gpu: Gpu) -> tuple[Problem, str]:

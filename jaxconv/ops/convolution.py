@@ -18,8 +18,9 @@ from jaxconv.epilogue import Epilogue, Prologue, Sink, plain
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.sweep.plans import sweep_plan
 from jaxconv.ops.division import Division
-from jaxconv.ops.epilogue import evaluate_by_example, prepared, wide
+from jaxconv.ops.epilogue import evaluate_by_example, prepared
 from jaxconv.ops.fills import Fill
+from jaxconv.ops.widths import wide
 from jaxconv.plan import Plan, UnservedError, require
 from jaxconv.problem import Axis, Pass, Problem
 from jaxconv.runtime import device, handlers

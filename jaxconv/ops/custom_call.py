@@ -109,7 +109,9 @@ def _aliases(problem: Job, plan: Plan, spent: Sequence[int]) -> Iterator[tuple[i
     """Pairs of an operand of the call and the result that takes its memory."""
     in_place = {buffer for launch in plan.launches for buffer in launch.in_place}
     dtypes = [problem.dtype, problem.dtype, *(operand.dtype for _, operand in problem.further)]
-    free = {index: sink.dtype for index, sink in enumerate(problem.finish.sinks) if not (sink.per_pixel or sink.joint)}
+    free = {
+        index: sink.dtype for index, sink in enumerate(problem.finish.sinks) if not (sink.per_pixel or sink.is_mapped)
+    }
     for index in (each for each in spent if (operand_buffer(each - 2) if each >= 2 else each) in in_place):
         if fitting := [sink for sink, dtype in free.items() if dtype == dtypes[index]]:
             del free[fitting[0]]

@@ -8,16 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
 
+from jaxconv.addressing import Window
 from jaxconv.epilogue import Action, Epilogue, Node, Operand, Prologue, Sink
 from jaxconv.operations import ACROSS, RULES
+from jaxconv.ops.pooling import pooled, unpooled
+from jaxconv.ops.widths import wide
 from jaxconv.problem import Pass
-
-
-def wide(*dtypes: DTypeLike) -> jnp.dtype:
-    """The type in which values of these types are summed."""
-    return jnp.dtype(jnp.float64 if jnp.float64 in dtypes else jnp.float32)
 
 
 def evaluate(epilogue: Epilogue, sums: jax.Array, operands: Sequence[jax.Array]) -> list[jax.Array]:
@@ -32,7 +29,10 @@ def evaluate(epilogue: Epilogue, sums: jax.Array, operands: Sequence[jax.Array])
         if node.operation == "constant":
             return jnp.full_like(sums, node.number)
         if node.operation == "operand":
-            return _spread(epilogue.operands[node.argument], operands[node.argument].astype(sums.dtype), sums.shape)
+            operand, array = epilogue.operands[node.argument], operands[node.argument].astype(sums.dtype)
+            if operand.windows:
+                return unpooled((_for_all_axes(operand.windows, sums), sums.shape), array, operands[node.argument + 1])
+            return _spread(operand, array, sums.shape)
         if node.operation == ACROSS:
             return jnp.broadcast_to(values[node.inputs[0]].sum(-1, keepdims=True), sums.shape)
         return RULES[node.operation].jax(*(values[index] for index in node.inputs)).astype(sums.dtype)
@@ -78,8 +78,16 @@ def _spread(operand: Operand, array: jax.Array, shape: tuple[int, ...]) -> jax.A
     return lax.concatenate([low, jnp.zeros_like(array, shape=gap), high], axis)
 
 
+def _for_all_axes(windows: tuple[Window, ...], image: jax.Array) -> tuple[Window, ...]:
+    return Window(len(image)), *windows, Window(image.shape[-1])
+
+
 def drained(sink: Sink, values: jax.Array) -> jax.Array:
     """It is traced for every sum of a step, so it keeps to lax, where each function of `jax.numpy` is a further jit."""
+    if sink.pooling:
+        values = pooled(replace(sink.pooling, windows=_for_all_axes(sink.pooling.windows, values)), values)
+    for axis, own in enumerate(sink.map, 1):
+        values = lax.slice_in_dim(values, -own.start, own.size - own.start, axis=axis)
     if sink.action is Action.STORE:
         return (values[..., 0] if sink.per_pixel else values).astype(sink.dtype)
     pixels = tuple(range(sink.per_example, values.ndim - 1))

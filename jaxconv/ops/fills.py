@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxconv.ops.epilogue import wide
+from jaxconv.ops.widths import wide
 
 ZERO = -1  # In the place of a pixel's index.
 

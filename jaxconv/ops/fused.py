@@ -19,10 +19,10 @@ from jax.interpreters import ad, batching
 from jaxconv.epilogue import Epilogue, plain
 from jaxconv.ops import primitives
 from jaxconv.ops.convolution import BATCH, INSTANCES, Convolution, shaped_like
-from jaxconv.ops.epilogue import evaluate, wide
+from jaxconv.ops.epilogue import evaluate
 from jaxconv.ops.lowering import on_cuda, on_lax, register_lowering
 from jaxconv.ops.mesh import varying_alike
-from jaxconv.ops.widths import keeps_widths
+from jaxconv.ops.widths import keeps_widths, wide
 from jaxconv.problem import Pass
 
 FUSED = Primitive("jaxconv_fused")

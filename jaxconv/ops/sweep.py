@@ -22,9 +22,9 @@ from jaxconv.internals import partitioned_devices
 from jaxconv.ops.convolution import Options, Shaped, shaped_like
 from jaxconv.ops.custom_call import call_sweep
 from jaxconv.ops.division import Division
-from jaxconv.ops.epilogue import evaluate, evaluate_by_example, wide
+from jaxconv.ops.epilogue import evaluate, evaluate_by_example
 from jaxconv.ops.shards import joined, pieces_of, place_in
-from jaxconv.ops.widths import keeping, keeps_widths
+from jaxconv.ops.widths import keeping, keeps_widths, wide
 from jaxconv.plan import UnservedError
 from jaxconv.problem import Axis
 from jaxconv.rewrites.route import for_instances

@@ -10,7 +10,9 @@ from functools import wraps
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 T = TypeVar("T")
 
@@ -42,3 +44,8 @@ def keeps_widths(rule: Callable[..., T]) -> Callable[..., T]:
             return rule(*args, **kwargs)
 
     return wrapped
+
+
+def wide(*dtypes: DTypeLike) -> jnp.dtype:
+    """The type in which values of these types are summed."""
+    return jnp.dtype(jnp.float64 if jnp.float64 in dtypes else jnp.float32)

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from tests.fuser.stores import STORES
+
 
 @jax.custom_jvp
 def damped(x):
@@ -50,6 +52,7 @@ class Program:
         self.channel_axis = self.rank + 1 if self.is_last else 1
         self.pixel_axes = tuple(axis for axis in range(1, self.rank + 2) if axis != self.channel_axis)
         self.count, self.operations = 0, OPERATIONS | (BETWEEN if between and seed >= 10_000 else {})
+        self.operations |= STORES if between and seed >= 20_000 else {}
         jax.eval_shape(self, None, jax.ShapeDtypeStruct(self.shape, self.dtype))
 
     def arguments(self):
@@ -344,7 +347,7 @@ class Program:
         return self.convolution(jax.image.resize(wide, shape, "nearest").astype(x.dtype))
 
 
-# Only seeds from 10,000 on have these.
+# Only seeds from 10,000 on have these, and those from 20,000 on also the operations of stores.py.
 BETWEEN = {
     Program.dense: 10,
     Program.over_channels: 10,

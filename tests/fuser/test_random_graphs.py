@@ -13,7 +13,7 @@ from jaxconv.ops import borders, group
 from tests import covering
 from tests.fuser import hostile
 from tests.fuser.graphs import FORMS, Program, form_of
-from tests.fuser.layers import always, assert_close, fusing
+from tests.fuser.layers import always, assert_close, fusing, never
 from tests.harness import Pick, running_on
 
 UNFUSED = (2432, 3048, 3200)  # Per-example gradients in which nothing fuses at the real prices.
@@ -25,8 +25,11 @@ NO_YARDSTICK = {
 
 
 def seeds(first, count, quick):
-    """Half as many again have the operations that lie between convolutions."""
-    every = [*range(first, first + count), *range(10_000 + first, 10_000 + first + count // 2)]
+    """Half as many again have the operations that lie between convolutions, and a quarter also pooled stores."""
+    every = [
+        *range(first, first + count),
+        *(10_000 * part + first + each for part in (1, 2) for each in range(count // 2**part)),
+    ]
     return covering.cases(every, lambda _, seed: seed % 10_000 < first + quick)
 
 
@@ -41,7 +44,7 @@ def fuses(seed, monkeypatch):
         monkeypatch.setattr(borders, "on_copy", borders.by_strips)
     groups, bind = [], group.equation
     monkeypatch.setattr(group, "equation", lambda *given: groups.append(None) or bind(*given))
-    with always(*(each.name for each in Decision if seed % 2)):
+    with always(*(each.name for each in Decision if seed % 2)), never(*["padded_store"] * (seed % 4 == 1)):
         yield
     assert groups or seed in (*UNFUSED, *NO_YARDSTICK), "nothing was fused"
 
@@ -76,6 +79,7 @@ def test_in_16_bits_on_hostile_data(seed):
 @pytest.mark.parametrize("seed", seeds(5000, 310, 1))
 def test_on_the_kernels(backend, seed):
     forced = ["strips", *["sweep"] * (seed % 4 < 3), *["prologue", "pieces"] * (seed % 2 == 0), "pass"]
+    forced += ["padded_store"] * (seed >= 20_000)
     check_against_float64(backend, partial(Program, seed), FORMS[form_of(seed)], forced)
 
 

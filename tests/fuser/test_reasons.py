@@ -83,8 +83,8 @@ def test_it_fits_a_terminal_and_has_none_of_our_names():
     rows = explained(training(model), X.update(shape=(256, 32, 32, 128)), W, B)
     assert max(map(len, str(rows).splitlines())) <= 120
     words = " ".join([*(row.source for row in (*rows, *rows.sweeps, *rows.left)), *(op.operation for op in rows.left)])
-    assert "pooling's gradient" in words
-    assert not re.search(r"pixel_sum|pooling_gradient|jit\((_|run)|jaxconv", words)
+    assert "+pooling's gradient" in " ".join(row.layer for row in rows.sweeps)
+    assert not re.search(r"pixel_sum|pooled|jit\((_|run)|jaxconv", words)
 
 
 def test_layers_have_their_path_in_nnx():

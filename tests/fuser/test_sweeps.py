@@ -39,7 +39,7 @@ ENDINGS = {
     "two_results": (lambda y: (z := centred(y), jnp.tanh(z), z > 0), 1),
     "a_sum_between": (lambda y: centred(jnp.tanh(centred(y))), 2),
     "transposed": (lambda y: (z := jnp.tanh(centred(y)), z + z.swapaxes(1, 2)), 1),
-    "pooled": (lambda y: lax.reduce_window(centred(y), -np.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID"), 0),
+    "pooled": (lambda y: lax.reduce_window(centred(y), -np.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID"), 1),
     "layer_norm": (lambda y: conv(jax.nn.standardize(centred(y)), W), 1),
     "with_a_made_operand": (lambda y: conv(centred(y) + jnp.cumsum(y, 1), W), 0),
 }

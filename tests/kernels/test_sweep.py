@@ -7,13 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxconv import addressing
+from jaxconv.addressing import Joint, Pooling, Stretch, Window
 from jaxconv.api import options
 from jaxconv.builder import Builder
-from jaxconv.epilogue import Action, Joint, Stretch, Varies
+from jaxconv.epilogue import Action, Varies
 from jaxconv.gpu import TARGETS
 from jaxconv.kernels.sweep.plans import sweep_plan
 from jaxconv.operations import ACROSS
 from jaxconv.ops.division import Division
+from jaxconv.ops.fills import Fill
 from jaxconv.ops.sweep import Sweeping
 from jaxconv.sweep import Sweep
 from tests import covering
@@ -51,17 +54,21 @@ def test_sums_over_channels(backend, index):
 
 
 def with_maps(dtype, shape, seed):
-    """It reads a strided slice and a repeated array, and stores between two other pieces along one axis."""
+    """It reads a strided slice and a repeated array, and stores between two other pieces and into a crop."""
     builder, (*sizes, channels), axis = Builder(), shape[1:], 1 + seed % (len(shape) - 1)
     cut = (*(Stretch(2 * size + 3, 2, 2) for size in sizes), Stretch(channels + 24, (8, 6, 3)[seed % 3]))
     repeats = [next(each for each in (3, 2, 1) if size % each == 0) for size in sizes]
     small = (*map(lambda size, each: Stretch(size // each, repeats=each), sizes, repeats), Stretch(channels))
-    value = builder.sum * builder.operand("float32", Varies.ALL, cut) + builder.operand(dtype, Varies.ALL, small)
+    value = builder.sum * builder.operand("float32", Varies.ALL, map=cut) + builder.operand(
+        dtype, Varies.ALL, map=small
+    )
     for size in (8, 16):
         builder.operand(
-            dtype, Varies.ALL, tuple(Stretch(size if at == axis else shape[at]) for at in range(1, len(shape)))
+            dtype, Varies.ALL, map=tuple(Stretch(size if at == axis else shape[at]) for at in range(1, len(shape)))
         )
     stored = builder.store(value, dtype, joint=Joint(axis, (2, None, 3), (8, shape[axis], 16)))
+    kept = [Stretch(size // 2, -(size // 3) * (at != axis)) for at, size in enumerate(sizes, 1)]
+    builder.store(value, dtype, map=(*kept, Stretch(channels // 2, -(channels // 4))))
     builder.reduce(Action.SUM, stored, per_example=seed % 2 == 1)
     return builder.build()
 
@@ -70,6 +77,49 @@ def with_maps(dtype, shape, seed):
 def test_maps_and_joints(backend, seed):
     shape = [(3, 12, 10, 32), (2, 75, 24), (2, 3, 4, 5, 7), (2, 6, 2064)][seed % 4]
     check_record(backend, with_maps(DTYPES[seed % 5], shape, seed), shape, seed)
+
+
+def with_windows(dtype, shape, seed):
+    """It pools, or gathers a pooling's gradient. Beside that it stores and sums every pixel, once."""
+    builder, draw, windows = Builder(), np.random.default_rng(seed).integers, []
+    for size in shape[1:-1]:
+        taps, stride = (3, 2) if seed < 2 else map(int, draw(1, 4 + (len(shape) < 5), 2))
+        low, high = map(int, draw(0, taps + 1, 2))
+        windows.append(Window((size + low + high - taps) // stride + 1, taps, stride, low))
+    value = builder.sum * builder.operand("float32", Varies.EXAMPLE_CHANNEL) + builder.operand(dtype, Varies.PIXEL)
+    if seed % 2:
+        value += builder.operand(dtype, Varies.ALL, windows=tuple(windows))
+        builder.operand("int8", Varies.ALL, windows=tuple(windows))
+    value = builder.store(value, dtype)
+    for pick in [*addressing.Pick][seed // 2 % 2 :: 2] * (1 - seed % 2):
+        pooling = Pooling(pick, tuple(windows), has_zeros=seed % 3 == 2)
+        builder.store(value, "int8" if pick.is_choice else dtype, pooling=pooling)
+    builder.reduce(Action.MOMENTS if seed % 3 else Action.SUM, value, per_example=seed % 7 == 3)
+    return builder.build()
+
+
+@pytest.mark.parametrize("seed", covering.cases(range(60), lambda index, _: index < 5))
+def test_pooling_and_its_gradient(backend, seed):
+    shape = [(3, 22, 19, 32), (2, 175, 24), (2, 5, 4, 6, 7), (2, 6, 2064)][seed // 2 % 4]
+    check_record(backend, with_windows(DTYPES[seed % 5], shape, seed), shape, seed)
+
+
+@pytest.mark.parametrize("seed", covering.cases(range(20), lambda index, _: index < 2))
+def test_a_store_with_padding(backend, seed):
+    shape, mode = (
+        [(3, 12, 9, 32), (2, 5, 4, 6, 7), (2, 175, 24)][seed % 3],
+        ["reflect", "wrap", "edge", "symmetric"][seed % 4],
+    )
+    fills = [Fill.in_mode(mode, size, (seed + axis + 2) % 4, (axis + 1) % 3) for axis, size in enumerate(shape[1:-1])]
+    windows = (
+        Window(len(own.before + own.after) + size, 1, 1, len(own.before), own.before, own.after)
+        for own, size in zip(fills, shape[1:], strict=False)
+    )
+    builder, dtype = Builder(), DTYPES[seed % 5]
+    value = builder.store(builder.sum + builder.operand(dtype, Varies.ALL), dtype)
+    builder.store(value, dtype, pooling=Pooling(addressing.Pick.MAXIMUM, tuple(windows)))
+    builder.reduce(Action.SUM, value)
+    check_record(backend, builder.build(), shape, seed)
 
 
 def test_the_rough_functions_over_their_whole_range(backend):
@@ -93,7 +143,11 @@ def check_record(backend, epilogue, shape, seed):
     wide = np.float64 if dtype == "float64" else np.float32
     with jax.enable_x64(dtype == "float64"):
         likes = [(shape, dtype), *((each.shape(shape), each.dtype) for each in epilogue.operands)]
-        arrays = [(draw(-8 * (own != "bool"), 9, (2, *sizes)) / 4).astype(jnp.dtype(own)) for sizes, own in likes]
+        arrays = [
+            draw(-8 * (own not in ("bool", "int8")), 9, (2, *sizes)) / (1 if own == "int8" else 4)
+            for sizes, own in likes
+        ]
+        arrays = [each.astype(jnp.dtype(own)) for each, (_, own) in zip(arrays, likes, strict=True)]
         with running_on(backend, Pick(sms=1 + seed % 2)):
             results = jax.device_get(jax.jit(sweep, static_argnums=0)(epilogue, *arrays))
     for index in range(2):
@@ -108,7 +162,11 @@ def check_record(backend, epilogue, shape, seed):
 def test_pieces_and_vmaps_change_nothing(seed):
     """Each axis is cut as for a mesh, and a vmap maps only some of the operands."""
     random, shape, epilogue = np.random.default_rng(seed), (4, 6, 4, 12), random_epilogue(seed, "float32")
-    epilogue = {1: over_channels("float32"), 2: with_maps("float32", shape, seed)}.get(seed % 4, epilogue)
+    epilogue = {
+        1: over_channels("float32"),
+        2: with_maps("float32", shape, seed),
+        3: with_windows("float32", shape, seed // 4),
+    }.get(seed % 4, epilogue)
     likes = [(shape, "float32"), *((each.shape(shape), each.dtype) for each in epilogue.operands)]
     axes = [None if random.random() < 0.3 else 0 for _ in likes[1:]]
     arrays = [(random.integers(0, 9, (2, *sizes)) / 4).astype(jnp.dtype(own)) for sizes, own in likes]
@@ -131,6 +189,22 @@ def test_the_gradient_of_a_norm_and_an_activation_spills_nothing(target):
     gate = builder.apply("logistic", z * a + b)
     builder.store(builder.sum * gate * c + z * d + e, "bfloat16")
     check_compiles(sweep_plan(Sweep(1, (64, 56, 56, 144), "bfloat16", builder.build()), TARGETS[target]), target)
+
+
+@pytest.mark.parametrize("gathers", [False, True])
+def test_pooling_after_a_norm_and_its_gradient_spill_nothing(gathers):
+    builder, windows = Builder(), (Window(56, 3, 2),) * 2
+    a, b, c, d, e, f = (builder.operand("float32", Varies.CHANNEL) for _ in range(6))
+    value = (builder.sum - a) * b + c
+    if gathers:
+        gradient, _ = (builder.operand(each, Varies.ALL, windows=windows) for each in ("bfloat16", "int8"))
+        builder.store(
+            builder.apply("select", builder.apply("less", 0, value), gradient, 0) * d + builder.sum * e + f, "bfloat16"
+        )
+    for pick in (addressing.Pick.MAXIMUM, addressing.Pick.ARGMAX) * (not gathers):
+        rounded = builder.apply("to_bfloat16", builder.apply("maximum", value, 0))
+        builder.store(rounded, "int8" if pick.is_choice else "bfloat16", pooling=Pooling(pick, windows))
+    check_compiles(sweep_plan(Sweep(1, (64, 112, 112, 64), "bfloat16", builder.build()), TARGETS["sm_90a"]), "sm_90a")
 
 
 @pytest.mark.gpu

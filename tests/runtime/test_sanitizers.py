@@ -77,6 +77,8 @@ def run_sweeps(backend):
     for seed in range(3):
         test_sweep.test_sums_over_channels(backend, seed)
         test_sweep.test_maps_and_joints(backend, seed)
+        test_sweep.test_pooling_and_its_gradient(backend, seed)
+        test_sweep.test_a_store_with_padding(backend, seed)
 
 
 if __name__ == "__main__":

@@ -9,11 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Literal, Var
 
+from jaxconv.addressing import Pooling
 from jaxconv.epilogue import Action
 from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.spaces import Space
@@ -39,6 +40,13 @@ class Role(Enum):
     BROADCAST = auto()
     SUM = auto()  # A sum, or moments, in the form in which an epilogue gives them.
     OTHER = auto()
+
+
+class Pooled(NamedTuple):
+    """A pooling in the space of its operand, and the frame of its result."""
+
+    pooling: Pooling
+    frame: View
 
 
 @dataclass(eq=False, slots=True)
@@ -69,6 +77,7 @@ class Node:
     halvings: int = 0
     summed: View | None = None  # The frame of a sum's terms.
     pixels: View | None = None  # The frame of a statistic over channels, or of what follows from one for each pixel.
+    pooled: Pooled | None = None  # If a sweep could store it as it computes its operand.
     base: "Node" = field(init=False)  # What it is a renaming of, or else itself.
     name: str = field(init=False)  # That of its primitive.
     size: int = field(init=False)

@@ -15,7 +15,7 @@ from jax.extend.core import Var
 
 from jaxconv.fusion.assign.graph import Graph, Node, Role, framed_inputs
 from jaxconv.fusion.indexing.views import View
-from jaxconv.ops.epilogue import wide
+from jaxconv.ops.widths import wide
 
 _SUMS = ("add", "add_any")
 _ARITHMETIC = (*_SUMS, "sub", "neg", "mul", "div", "psum", "psum_invariant", "pvary", "stop_gradient")

@@ -31,6 +31,7 @@ from jaxconv.epilogue import Action
 from jaxconv.fusion.assign import totals
 from jaxconv.fusion.assign.channels import note_channel_sum
 from jaxconv.fusion.assign.graph import Graph, Node, Role, framed_inputs
+from jaxconv.fusion.assign.pooling import note_pooling
 from jaxconv.fusion.assign.roots import placed_for_sums
 from jaxconv.fusion.assign.shifts import Affine, Parts
 from jaxconv.fusion.assign.statistics import Reach, fed_back, rounds
@@ -39,7 +40,8 @@ from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.spaces import Space
 from jaxconv.fusion.indexing.views import IrregularError, View
 from jaxconv.fusion.jaxprs.atoms import is_viewable
-from jaxconv.ops.epilogue import wide
+from jaxconv.fusion.jaxprs.pending import pending
+from jaxconv.ops.widths import wide
 
 _FEWEST_TERMS = 4  # A sum of fewer pixels saves no bytes.
 _FURTHEST = 60  # How many equations back the terms of one sum are sought.
@@ -65,6 +67,8 @@ def graph_of(equations: Sequence[JaxprEqn]) -> Graph:
         if equation.primitive is lax.reduce_sum_p and is_viewable(equation.invars[0]):
             outputs[0].is_statistic = reach[outputs[0].atom].size >= outputs[0].inputs[0].size
             note_channel_sum(outputs[0])
+        elif len(outputs) == 1 and outputs[0].role is Role.OTHER:
+            note_pooling(outputs[0], reach[outputs[0].atom])
     return graph
 
 
@@ -285,7 +289,7 @@ class _Sums:
         return result
 
     def _call(self, function: Callable[..., Any], settings: Hashable, *inputs: Any) -> Node:
-        return self.graph.add(totals.pending(self.place, function, settings, [each.atom for each in inputs]))[0]
+        return self.graph.add(pending(self.place, function, settings, [each.atom for each in inputs]))[0]
 
 
 def _axes_of(space: Space) -> list[Axes]:

@@ -1,6 +1,6 @@
 """The small arithmetic on sums that sums.py writes. Each function takes its static settings first."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -9,14 +9,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn, Primitive, Var
+from jax.extend.core import JaxprEqn
 
 from jaxconv.epilogue import Action, Sink
 from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.views import View
 from jaxconv.fusion.jaxprs.atoms import type_of
-from jaxconv.fusion.jaxprs.equations import Equations
-from jaxconv.fusion.jaxprs.splicing import calling, inlined, traced, typed_like
+from jaxconv.fusion.jaxprs.pending import PENDING_SUM, pending
+from jaxconv.fusion.jaxprs.splicing import typed_like
 from jaxconv.ops.epilogue import drained, scaled
 
 
@@ -56,34 +56,12 @@ class Axes:
         return frames.varying(frame) <= set(self.kept)
 
 
-PENDING = Primitive("jaxconv_pending")  # It stands for a call of one of the functions below, until the last stage.
-
-
-def pending(place: JaxprEqn, function: Callable[..., Any], settings: Hashable, atoms: Sequence[Any]) -> JaxprEqn:
-    return _pending(place, function, settings, atoms, traced(place, function, settings, atoms).out_avals[0])
-
-
 def pending_sum(place: JaxprEqn, frame: View, axes: Axes, action: Action, value: Any) -> JaxprEqn:
     """Kernels take most sums, so one is not traced for its type."""
     shape = (*axes.shape[: axes.instances], *axes.sink(action).shape(axes.shape[axes.instances :]))
     sharding = type_of(place.outvars[0]).sharding.update(spec=jax.P())
     aval = value.aval.update(shape=shape, dtype=axes.dtype, weak_type=False, sharding=sharding)
-    return _pending(place, pixel_sum, (frame, axes, action), [value], aval)
-
-
-def _pending(place: JaxprEqn, function: Any, settings: Hashable, atoms: Sequence[Any], aval: Any) -> JaxprEqn:
-    parameters = {"function": function, "settings": settings}
-    return place.replace(invars=[*atoms], outvars=[Var(aval)], primitive=PENDING, params=parameters)
-
-
-def spell_out(written: Equations, equation: JaxprEqn) -> None:
-    """Adds the equations of a pending call. A sum stays one, by which `explain` knows it."""
-    function, settings, atoms = *equation.params.values(), written.read(equation.invars)
-    if function is pixel_sum:
-        written.list += calling(equation, function, settings, atoms)
-        written.replace(equation.outvars, written.list[-1].outvars)
-    else:
-        written.replace(equation.outvars, inlined(written, equation, function, settings, atoms))
+    return pending(place, pixel_sum, (frame, axes, action), [value], primitive=PENDING_SUM, aval=aval)
 
 
 def pixel_sum(settings: tuple[View, Axes, Action], value: jax.Array) -> jax.Array:

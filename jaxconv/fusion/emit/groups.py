@@ -11,12 +11,12 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxconv.epilogue import Action, Epilogue, Sink
-from jaxconv.fusion.assign import totals
 from jaxconv.fusion.assign.graph import Node
 from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.views import View
 from jaxconv.fusion.jaxprs.atoms import dtype_name, type_of
 from jaxconv.fusion.jaxprs.equations import Equations, Program, closed
+from jaxconv.fusion.jaxprs.pending import spell_out
 from jaxconv.fusion.jaxprs.splicing import for_checkify, here, inlined, traced, typed_like
 from jaxconv.fusion.schedule.calls import Call
 from jaxconv.fusion.schedule.expressions import Leaf
@@ -35,15 +35,8 @@ def emitted(schedule: Schedule) -> Program:
     """Each fused call becomes a `group`, which also holds the equations that it replaced."""
     written = Equations(inlines=False, merges=False)
     for step in schedule.steps:
-        _add_call(written, step) if isinstance(step, Placed) else _add(written, step)
+        _add_call(written, step) if isinstance(step, Placed) else spell_out(written, step)
     return Program(written.list, written.read(schedule.results))
-
-
-def _add(written: Equations, equation: JaxprEqn) -> None:
-    if equation.primitive is totals.PENDING:
-        totals.spell_out(written, equation)
-    else:
-        written.add(equation)
 
 
 def _add_call(written: Equations, step: Placed) -> None:
@@ -193,7 +186,7 @@ def _as_written(
 
     body = Equations(inlines=False, merges=False)
     for _, node in sorted({node.index: node for node in replaced if node.atom not in given}.items()):
-        _add(body, equation(node))
+        spell_out(body, equation(node))
     jaxpr = closed([*given], Program(body.list, body.read(node.atom for node in outputs)))
     results = evaluated(jaxpr, *(typed_like(each, atom.aval) for atom, each in given.items()))
     return [here(lax.convert_element_type(each, each.dtype)) for each in results]

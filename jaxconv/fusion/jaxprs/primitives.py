@@ -213,7 +213,8 @@ ROWS: dict[str, Row] = {
         "precision preferred_element_type out_sharding",
     ),
     **{each.name: _other(Kind.PURE, "convolution out_dtype") for each in KINDS},
-    "jaxconv_pending": _other(Kind.PURE, "function settings"),
+    **dict.fromkeys(("jaxconv_pending", "jaxconv_pending_sum"), _other(Kind.PURE, "function settings")),
+    "jaxconv_pending_window": _other(Kind.WINDOW, "function settings"),
     **dict.fromkeys(("jit", "custom_jvp_call"), _other(Kind.CALL, traits=Trait.EXACT)),
 }
 _UNKNOWN = Row(Kind.UNKNOWN)

@@ -23,7 +23,7 @@ from jaxconv.fusion.jaxprs.splicing import typed_like
 from jaxconv.fusion.read.images import Images, Product
 from jaxconv.fusion.read.likeness import EXACT, Likeness, Offer, convolution_of
 from jaxconv.ops.convolution import Options
-from jaxconv.ops.epilogue import wide
+from jaxconv.ops.widths import wide
 from jaxconv.problem import Axis, Pass
 
 _XLA_KERNELS = 2  # For each product, as XLA transposes the image for it.

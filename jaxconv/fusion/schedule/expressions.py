@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax.extend.core import Literal
 
 from jaxconv.builder import Builder, Input, Value
-from jaxconv.epilogue import Action, Epilogue, Stretch, Varies
+from jaxconv.epilogue import Action, Epilogue, Varies
 from jaxconv.fusion.assign.graph import Node, Role
 from jaxconv.fusion.indexing import frames
 from jaxconv.fusion.indexing.spaces import Space
@@ -39,16 +39,17 @@ class Expression:
 
     def __init__(self, storage: Storage, space: Space, result: Node | None, outputs: Sequence[Node]) -> None:
         stores, sums = ([each for each in outputs if (each.role is Role.SUM) == is_sum] for is_sum in (False, True))
-        self._storage, self._result, self._stores, self.outputs = storage, result, stores, [*stores, *sums]
+        self._storage, self._result, self._stores = storage, result, stores
         self.space, self._instances = space, space.instances
         self._builder, self._values = Builder(), dict[Hashable, Input]()
-        self._written: list[Node] = []
+        self._written: list[Node] = []  # What each store gives.
         self.leaves: list[Leaf] = []
         self.replaced: dict[Node, None] = {}
-        self.frames = {each: each.frame or each.pixels for each in stores}
+        self.frames = {each: each.pooled.frame if each.pooled else each.frame or each.pixels for each in stores}
         for node in stores:
             self._in_frame(node, self.frames[node])
-        self.places = [self._written.index(node) for node in stores]
+        written = [each for node in stores for each in self._destinations(node)]
+        self.outputs, self.places = [*written, *sums], [*map(self._written.index, written)]
         # If one sum is for each example, no tile spans two of them. Then all are, so that equal ones become one.
         self.per_example = any(each.per_example for each in sums)
         values = [self._in_frame(each.inputs[0], each.summed) for each in sums]
@@ -59,7 +60,7 @@ class Expression:
             else:
                 halvings = max(each.halvings for each in wanted)
                 self._builder.reduce(Action.SUM, value, per_example=self.per_example, halvings=halvings)
-        self.places += [len(stores) + [*dict.fromkeys(values)].index(value) for value in values]
+        self.places += [len(written) + [*dict.fromkeys(values)].index(value) for value in values]
         self.replaced.update(dict.fromkeys(sums))
         epilogue = self._builder.build()
         self.epilogue = replace(epilogue, label=self._label(epilogue))
@@ -89,11 +90,14 @@ class Expression:
             value = self._builder.sum if node is self._result else self._computed(node, frame)
             if node in self._stores:
                 value = self._store(node, self._as_value(value))
-                self._written.append(node)
+                self._written += self._destinations(node)
             elif node in self._storage.guarded and (node is self._result or node in self.replaced):
                 value = rounded(self._builder, value, node.atom)
             self._values[key] = value
         return self._values[key]
+
+    def _destinations(self, node: Node) -> list[Node]:
+        return [node]
 
     def _store(self, node: Node, value: Value) -> Value:
         return self._builder.store(value, node.aval.dtype.name, per_pixel=bool(node.pixels))
@@ -116,10 +120,10 @@ class Expression:
         return translated(self._builder, equation, inputs)[0] if node.role is Role.POINTWISE else inputs[0]
 
     def _is_inside(self, node: Node, frame: View) -> bool:
-        """What is smaller than the result is left to XLA, which computes it once, unless it is a mere constant."""
+        """What is smaller than the result is left to XLA, which computes it once, unless it is a constant or folded."""
         if node.role is not Role.POINTWISE:
             return node.role in (Role.RENAMING, Role.BROADCAST)
-        if _is_silent(node) and isinstance(node.inputs[0].atom, Literal):
+        if node in self._storage.folded or (_is_silent(node) and isinstance(node.inputs[0].atom, Literal)):
             return True
         return frames.is_full(frame) and (self._is_own(node) or node.is_free or self._storage.is_computed(node))
 
@@ -135,12 +139,12 @@ class Expression:
         used = {axis - self._instances for axis in frames.varying(frame) if axis >= self._instances}
         return Varies.ALL if frames.is_full(frame) else next(each for each in Varies if used <= {*each.axes(rank)})
 
-    def _leaf(self, node: Node, frame: View, stretches: tuple[Stretch, ...] = ()) -> Value:
+    def _leaf(self, node: Node, frame: View, **addressing: Any) -> Value:
         dtype, rank, varies = node.aval.dtype.name, len(frame.base_shape) - self._instances, self._varies(frame)
         require(dtype in RECORD_TYPES, f"an epilogue takes no {dtype}")
         axes = (*range(self._instances), *(self._instances + axis for axis in varies.axes(rank)))
         self.leaves.append(Leaf(node, frame, axes))
-        return self._builder.operand(dtype, varies, stretches)
+        return self._builder.operand(dtype, varies, **addressing)
 
     def _label(self, epilogue: Epilogue) -> str:
         nodes = sorted((node for node in self.replaced if node.role is Role.POINTWISE), key=lambda node: node.index)
@@ -148,6 +152,8 @@ class Expression:
         words = [*names][:_MOST_NAMES] or ["cast"] * bool(nodes and not epilogue.reductions)
         others, sums = sum([*names.values()][_MOST_NAMES:]), len(epilogue.reductions)
         words += [f"{others} more"] * (others > 0) + [f"{sums} sum{'s' * (sums > 1)}"] * (sums > 0)
+        words += ["pooling's gradient"] * bool(epilogue.gathered)
+        words += dict.fromkeys("pooling" if each.taps > 1 else "padding" for each in epilogue.poolings)
         across = sum(node.is_channel_sum for node in self.replaced)
         words += [f"{across} sum{'s' * (across > 1)} over channels"] * (across > 0)
         return " ".join(f"+{word}" for word in words)

@@ -12,6 +12,7 @@ from jaxconv.fusion.assign.graph import Entry, Node, Role
 from jaxconv.fusion.jaxprs.atoms import variables
 from jaxconv.fusion.jaxprs.equations import reading
 from jaxconv.fusion.jaxprs.notes import noted
+from jaxconv.fusion.jaxprs.pending import pending
 from jaxconv.fusion.jaxprs.primitives import is_pure
 from jaxconv.fusion.jaxprs.splicing import separately
 from jaxconv.fusion.schedule.calls import Call
@@ -104,7 +105,7 @@ class Placer:
         first = self._sums.setdefault((total.inputs[0], total.summed.factors, total.action, total.per_example), total)
         if first.halvings <= total.halvings:
             return equation
-        doubled = totals.pending(equation, totals.doubled, first.halvings - total.halvings, [first.atom])
+        doubled = pending(equation, totals.doubled, first.halvings - total.halvings, [first.atom])
         return doubled.replace(outvars=equation.outvars)
 
     def _read(self, node: Node, site: int, copy: Node | None = None) -> Any:

@@ -21,7 +21,9 @@ from jaxconv.plan import UnservedError
 from jaxconv.problem import ITEMSIZE, Pass, Problem
 from jaxconv.sweep import Sweep
 
-_PROLOGUE_MARGIN = 1.04  # A pass's price is less certain than a sweep's.
+_PROLOGUE_MARGIN = 1.03  # A pass's price is less certain than a sweep's.
+_TAP_INSTRUCTIONS = (4, 12)  # XLA's, for each tap of a window's extreme and of its choice.
+_GATHER_INSTRUCTIONS = 4  # XLA's, for each window over a pixel and each of the two arrays.
 _REPEAT_SLOWDOWN = 2  # Of a prologue's instructions, as few warps run them.
 
 
@@ -69,11 +71,27 @@ def check_sweep_pays(call: Call, costs: Costs) -> None:
 
 
 def _xla_us(sweep: Sweep, costs: Costs) -> float:
-    record, size = sweep.finish, sweep.instances * prod(sweep.result_shape)
-    written = size * sum(ITEMSIZE[str(sink.dtype)] for sink in record.stores if not sink.per_pixel)
-    read = sweep.least_bytes - written
+    record, size, read = sweep.finish, sweep.instances * prod(sweep.result_shape), sweep.read_bytes
     first_us = record.sums_channels * costs.xla_us(min(read, 2 * size * ITEMSIZE[sweep.dtype]))  # XLA sums those apart.
-    return first_us + costs.xla_us(read, written, record.instructions * size, len(record.reductions))
+    instructions = record.instructions * size + _window_instructions(sweep)
+    own_us = costs.xla_us(read, sweep.written_bytes, instructions, len(record.reductions))
+    # Each pooling is a kernel of its own, and so is the padding of each axis with pixels.
+    kernels, image_bytes = (
+        len(record.poolings) + any(not each.pooling for each in record.sinks),
+        size * ITEMSIZE[sweep.dtype],
+    )
+    fills = sum(bool(own.before or own.after) for each in record.poolings for own in each.windows)
+    return first_us + own_us + (kernels - 1) * costs.xla_us(image_bytes) + fills * costs.filling_us(image_bytes)
+
+
+def _window_instructions(sweep: Sweep) -> float:
+    """XLA's, which computes a pooling's operand again for each window."""
+    record, pixels = sweep.finish, prod(sweep.result_shape[1:-1])
+    total: float = pixels * _GATHER_INSTRUCTIONS * sum(prod(e.covers for e in each.windows) for each in record.gathered)
+    for each in record.poolings:
+        taps = prod(own.count * own.taps for own in each.windows)
+        total += taps * _TAP_INSTRUCTIONS[each.pick.is_choice] + max(0, taps - pixels) * record.instructions
+    return sweep.instances * sweep.batch * sweep.channels * total
 
 
 def check_prologue_pays(changed: Mapping[Call, Call], saved_us: float, costs: Costs) -> None:

@@ -57,7 +57,7 @@ def _without(
 
 
 def _is_plain(sweep: Expression) -> bool:
-    return not (sweep.epilogue.sums_channels or sweep.epilogue.copied)
+    return not (sweep.epilogue.sums_channels or any(each.is_mapped for each in sweep.epilogue.sinks))
 
 
 def _stores_several(call: Call) -> bool:

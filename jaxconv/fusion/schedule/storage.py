@@ -9,12 +9,14 @@ from collections.abc import Iterable, Sequence
 
 from jax import lax
 
+from jaxconv.costs import Costs
 from jaxconv.fusion.assign.graph import Entry, Graph, Node, Role
 from jaxconv.fusion.assign.guards import guarded
 from jaxconv.fusion.assign.statistics import computed_once
 from jaxconv.fusion.jaxprs.primitives import Trait, has_trait, is_pure, is_widening, row_of
 from jaxconv.fusion.loops.seam import SEAM
 from jaxconv.fusion.schedule.cut import BARRED, cheapest_cut
+from jaxconv.fusion.schedule.parameters import folded
 from jaxconv.ops.fused import kind_of
 
 _MOST_REPEATS = 9
@@ -33,7 +35,7 @@ class Storage:
     might fuse a copy of its own.
     """
 
-    def __init__(self, graph: Graph, results: Sequence[Node]) -> None:
+    def __init__(self, graph: Graph, results: Sequence[Node], costs: Costs) -> None:
         self.entries = _live(graph.entries, results)
         nodes = [node for entry in self.entries for node in entry.outputs]
         self.movable = _joined_to_passes(nodes)
@@ -54,6 +56,7 @@ class Storage:
         for use in (*self.entries, None):
             for node in use.inputs if use else results:
                 self.uses[node].append(use)
+        self.folded = folded(self.entries, self.uses, costs)
         for entry in self.entries:
             self._note_reads(entry)
         self._store([*results, *(node for node in nodes if node.ends_chain)])
@@ -139,8 +142,8 @@ class Storage:
             if _may_compare_with_itself(node):
                 self._store(node.inputs, entry)
         else:
-            is_sum = node and (node.role is Role.SUM or Trait.STREAMS in row_of(entry.equation).traits)
-            read = [each.base for each in entry.inputs] if is_sum else []
+            streams = node and (node.role is Role.SUM or node.pooled or Trait.STREAMS in row_of(entry.equation).traits)
+            read = [entry.inputs[0].base] if streams else []
         for each in read:
             self.readers[each].append(node)  # type: ignore[arg-type]
         self._store((each for each in entry.inputs if each.base not in read), entry)

@@ -1,108 +1,43 @@
-"""Gathers the pointwise work and the sums that no epilogue can take into *sweeps*, which are kernels of ours.
+"""The expression of a sweep or of a prologue, which reads arrays in the place of a pass's sums."""
 
-What follows a pass in its turn comes in *rounds*. Odd rounds have pointwise work and sums over pixels, and even ones
-all else, such as the small arithmetic that finishes a sum. So nothing in one round waits for such a sum of the same
-round. A sum over channels is finished within a sweep, so it and its arithmetic stay in the round of its terms.
-"""
+from collections.abc import Container, Sequence
+from contextlib import suppress
 
-from collections import defaultdict
-from collections.abc import Container, Hashable, Iterator, Sequence
-from functools import cache
-from typing import NamedTuple
-
-from jaxconv.builder import Value
-from jaxconv.epilogue import Joint, Stretch, Varies
-from jaxconv.fusion.assign.graph import Entry, Node, Role
+from jaxconv.addressing import Joint, Stretch
+from jaxconv.builder import Input, Value
+from jaxconv.epilogue import Varies
+from jaxconv.fusion.assign.graph import Node, Role
 from jaxconv.fusion.assign.roots import gives_array
 from jaxconv.fusion.indexing import frames
-from jaxconv.fusion.indexing.views import View
-from jaxconv.fusion.jaxprs.pointwise import operation_name
+from jaxconv.fusion.indexing.views import IrregularError, View
+from jaxconv.fusion.indexing.windows import in_space
+from jaxconv.fusion.jaxprs.primitives import rounded
 from jaxconv.fusion.schedule.expressions import Expression, Leaf
-from jaxconv.fusion.schedule.mapped import joint_after, through_map
-from jaxconv.fusion.schedule.storage import Storage
-from jaxconv.fusion.simplify.pooling import pooling_gradient
-from jaxconv.ops.epilogue import wide
+from jaxconv.fusion.schedule.mapped import cut_of, destinations, through_map
+from jaxconv.fusion.schedule.storage import SLICES, Storage
+from jaxconv.ops.pooling import unpooled
+from jaxconv.ops.widths import wide
 from jaxconv.plan import require
 from jaxconv.problem import FLOATS
 
 _MADE_BY_XLA = "XLA makes one of its operands as it reads it"
 
 
-class Round(NamedTuple):
-    """`sweeps` has the results of each that could take the place of entries.
-
-    `shared` are the sums over channels, and the values that follow from those for all of a pixel's channels alike.
-    """
-
-    entries: list[Entry]
-    sweeps: list[list[Node]]
-    shared: set[Node]
+def _is_gathered(node: Node) -> bool:
+    return bool(node.equation and node.equation.params.get("function") is unpooled)
 
 
-def in_rounds(entries: Sequence[Entry], storage: Storage) -> Iterator[Round]:
-    """Those of one turn."""
-    numbers, shared = dict[Node, int](), set[Node]()
-    rounds, effects = defaultdict[int, list[Entry]](list), 0
-    for entry in entries:
-        node = entry.outputs[0] if entry.outputs else None
-        frame = node and _frame(node, storage)
-        number = max((numbers.get(each, 0) for each in entry.inputs), default=0)
-        latest = [each for each in entry.inputs if numbers.get(each) == number]
-        if node and frame:  # A value that lies otherwise is not at hand in the same thread.
-            are_near = all(each in shared or (each.frame and frames.are_alike(each.frame, frame)) for each in latest)
-            number = number + 2 * (not are_near) if number % 2 else number + 1
-            shared.update([node] * node.is_channel_sum)
-        elif node and (node.pixels or node.is_free) and latest and shared.issuperset(latest):
-            shared.add(node)
-        elif not (node and node.role is Role.RENAMING):
-            number += number % 2
-        if entry.equation.effects:
-            number = effects = max(number, effects)
-        numbers.update(dict.fromkeys(entry.outputs, number))
-        rounds[number].append(entry)
-    for _, own in sorted(rounds.items()):
-        nodes, results = [node for entry in own for node in entry.outputs], defaultdict[Hashable, list[Node]](list)
-        kept = [each for each in nodes if (each.role is Role.SUM or each in storage.stored) and _frame(each, storage)]
-        for node in (*kept, *(_needed_later(nodes, kept, shared, storage) if shared else ())):
-            frame = node.pixels or _frame(node, storage)
-            results[frame and frame.base_shape, node.space and node.space.instances].append(node)
-        yield Round(own, [*results.values()], shared.intersection(nodes))
-
-
-def _needed_later(nodes: Sequence[Node], kept: Sequence[Node], shared: set[Node], storage: Storage) -> list[Node]:
-    """The values for each pixel that more than the round's own results need."""
-    offered = [each for each in nodes if each in shared and each.pixels and each.role is not Role.RENAMING]
-    ends, inside = {*kept, *offered}, {*nodes}
-
-    @cache
-    def is_needed(node: Node) -> bool:
-        readers = (entry.outputs[0] if entry and entry.outputs else None for entry in storage.uses[node])
-        return any(not each or (each not in ends and (not is_on_the_way(each) or is_needed(each))) for each in readers)
-
-    def is_on_the_way(node: Node) -> bool:
-        return node in inside and (node in shared or node.role is Role.RENAMING or storage.is_computed(node))
-
-    return [*filter(is_needed, offered)]
-
-
-def _frame(node: Node, storage: Storage) -> View | None:
-    """That of the value or of its terms, if a sweep could compute it."""
-    is_pointwise = node.role is Role.POINTWISE and node in storage.movable
-    frame = node.frame if is_pointwise else node.inputs[0].frame if node.is_channel_sum else node.summed
-    return frame if frame and frames.is_full(frame) and not node.is_owned else None
-
-
-def _is_materialized(node: Node) -> bool:
-    """Whether a value that is joined to no pass is in memory. XLA would gather a pooling's gradient for each reader."""
-    is_gathered = node.equation and node.name == "jit" and operation_name(node.equation) == pooling_gradient.__name__
-    return bool(is_gathered) or node.role is Role.PASS or gives_array(node.equation)
+def _is_only_passed_on(node: Node, storage: Storage) -> bool:
+    """Whether all its readers are pointwise work that stays with XLA."""
+    readers = (each.outputs[0] if each and each.outputs else None for each in storage.uses[node])
+    return all(each and each.role is Role.POINTWISE and each not in storage.movable for each in readers)
 
 
 class SweepExpression(Expression):
     """Its `source`, in the place of a pass's sums, is the first full-size float that it reads, or else a mask.
 
     `shared` is that of its round. A prologue has none, and reads nothing through a map. A store that is only
-    concatenated goes straight into that whole, which `joints` has, and which is the output in its place.
+    concatenated or sliced goes straight into those results, which are the outputs in its place.
 
     Raises UnservedError where XLA would move fewer bytes, by taking the work into the operations before or after it.
     """
@@ -112,11 +47,12 @@ class SweepExpression(Expression):
         assert outputs[0].space
         self.source: Leaf | None = None
         stores, sums = ([each for each in outputs if (each.role is Role.SUM) == is_sum] for is_sum in (False, True))
-        found = ((each, joint_after(each, storage)) for each in stores if shared is not None)
-        self.joints = {each: whole for each, whole in found if whole}
-        # Beside a sum over channels, XLA would not spare a read by computing the value within another reader too.
-        for_passes = {each for each in stores if shared and storage.is_read_by_pass(each)}
-        are_written = all(e.pixels or e in self.joints or e in for_passes or storage.is_written(e) for e in stores)
+        self._copies = {each: [each] if shared is None else destinations(each, storage) for each in stores}
+        # Beside a sum over channels or a slice, XLA would spare no read by computing it within another reader too.
+        for_passes = {each for each in stores if (shared or self._copies[each][1:]) and storage.is_read_by_pass(each)}
+        whole = [each for each in stores if not (each.pixels or each.pooled) and each in self._copies[each]]
+        are_written = all(each in for_passes or storage.is_written(each) for each in whole)
+        are_written &= not all(each.pooled and _is_only_passed_on(each, storage) for each in outputs)
         require(are_written, "XLA computes it within the operation that reads it")
         for self._source_types in (FLOATS, ("bool",))[: 1 + (shared is not None)]:
             if not self.source:
@@ -125,15 +61,14 @@ class SweepExpression(Expression):
         assert self.source
         aval = self.source.node.aval
         for node in self.replaced:
-            others = (each for each in storage.readers.get(node, ()) if each.role is Role.OTHER and not each.pixels)
-            is_read = any(each.turn >= outputs[0].turn for each in others)
+            others = (each for each in storage.readers.get(node, ()) if not (each.pixels or each.pooled))
+            is_read = any(each.role is Role.OTHER and each.turn >= outputs[0].turn for each in others)
             require(not is_read, "XLA takes it together with a sum over other axes")
             require(node in stores or not storage.is_needed_whole(node), "it must be rounded as XLA rounds it")
             require(self.source.node.is_double or not node.is_double, "a sweep of this type has no float64")
         is_alike = all(each.aval.mat == aval.mat for each in outputs)
         require(is_alike and all(each.aval.dtype == wide(aval.dtype) for each in sums), "its types differ")
-        self.outputs = [self.joints.get(each, each) for each in self.outputs]
-        self.replaced.update(dict.fromkeys(self.joints.values()))
+        self.replaced.update(dict.fromkeys(self.outputs))
 
     @property
     def inputs(self) -> list[Leaf]:
@@ -143,9 +78,28 @@ class SweepExpression(Expression):
     def _is_inside(self, node: Node, frame: View) -> bool:
         return node in self._stores or node in (self._shared or ()) or super()._is_inside(node, frame)
 
+    def _destinations(self, node: Node) -> list[Node]:
+        return self._copies[node]
+
+    def _computed(self, node: Node, frame: View) -> Input:
+        if not (node.pooled and node in self._stores):
+            return super()._computed(node, frame)
+        image = node.inputs[0]
+        value = self._in_frame(image, image.frame)
+        return rounded(self._builder, value, image.atom) if node.pooled.pooling.pick.is_choice else value  # For ties.
+
     def _store(self, node: Node, value: Value) -> Value:
-        if not (whole := self.joints.get(node)):
+        if node.pooled:
+            return self._builder.store(value, node.aval.dtype.name, pooling=node.pooled.pooling)
+        stored, *_ = (self._into(each, node, value) for each in self._copies[node])
+        return stored
+
+    def _into(self, whole: Node, node: Node, value: Value) -> Value:
+        if whole is node:
             return super()._store(node, value)
+        if whole.name in SLICES:
+            self.frames[whole], stretches = cut_of(whole)
+            return self._builder.store(value, node.aval.dtype.name, map=stretches)
         assert node.frame
         assert whole.equation
         axis, pieces = whole.equation.params["dimension"], list[int | None]()
@@ -153,21 +107,37 @@ class SweepExpression(Expression):
             pieces.append(None if each is node else len(self.leaves))
             if each is not node:
                 frame = frames.resized(node.frame, each.aval.shape)
-                self._leaf(each, frame, tuple(map(Stretch, frame.base_shape[self._instances + 1 :])))
+                self._leaf(each, frame, map=tuple(map(Stretch, frame.base_shape[self._instances + 1 :])))
         self.frames[whole] = frames.resized(node.frame, whole.aval.shape)
         sizes = tuple(each.aval.shape[axis] for each in whole.inputs)
         joint = Joint(frames.whole_axis(node.frame, axis) - self._instances, tuple(pieces), sizes)
         return self._builder.store(value, node.aval.dtype.name, joint=joint)
 
     def _is_in_memory(self, node: Node) -> bool:
-        return self._storage.is_written(node) if node in self._storage.movable else _is_materialized(node)
+        """XLA would gather a pooling's gradient as it reads it."""
+        if node in self._storage.movable:
+            return self._storage.is_written(node)
+        if node.name in SLICES:
+            return node in destinations(node.inputs[0], self._storage)
+        return not _is_gathered(node) and (node.role is Role.PASS or bool(node.pooled) or gives_array(node.equation))
+
+    def _gathered(self, node: Node, frame: View) -> Value:
+        assert node.equation
+        windows, own = in_space(node.equation.params["settings"][0], frame, self._instances)
+        self.replaced[node] = None
+        values, _ = (self._leaf(each, own, windows=windows) for each in node.inputs)
+        return values
 
     def _operand(self, node: Node, frame: View) -> Value:
         if self._varies(frame) is Varies.ALL:
-            if self._shared is not None and (found := through_map(node, frame, self._instances)):
+            takes_maps = self._shared is not None and not (frames.is_full(frame) and self._is_in_memory(node))
+            if takes_maps and _is_gathered(node) and frames.is_full(frame):
+                with suppress(IrregularError):
+                    return self._gathered(node, frame)
+            if takes_maps and (found := through_map(node, frame, self._instances)):
                 require(self._is_in_memory(found[0].base) or not frames.is_full(frame), _MADE_BY_XLA)
                 self.replaced.update({node: None} if found[0] is not node else {})
-                return self._leaf(*found)
+                return self._leaf(*found[:2], map=found[2])
             is_in_order = (
                 frames.are_alike(node.frame, frame) if node.frame else not frame.is_copy(range(len(frame.base_shape)))
             )

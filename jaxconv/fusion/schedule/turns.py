@@ -13,16 +13,17 @@ from jaxconv.fusion.schedule.head_start import head_start
 from jaxconv.fusion.schedule.placing import Placer, Refusals
 from jaxconv.fusion.schedule.prices import check_epilogue_pays, check_sweep_pays
 from jaxconv.fusion.schedule.prologues import give_prologues
+from jaxconv.fusion.schedule.rounds import in_rounds
 from jaxconv.fusion.schedule.shortcuts import with_shortcuts_first
 from jaxconv.fusion.schedule.steps import Schedule
 from jaxconv.fusion.schedule.storage import Storage, site_of
-from jaxconv.fusion.schedule.sweeps import SweepExpression, in_rounds
+from jaxconv.fusion.schedule.sweeps import SweepExpression
 from jaxconv.plan import UnservedError
 
 
 def scheduled(graph: Graph, results: Sequence[Any], costs: Costs) -> Schedule:
     outputs, refusals = [*map(graph.node, results)], Refusals({}, {})
-    storage = Storage(graph, outputs)
+    storage = Storage(graph, outputs, costs)
     work: list[Entry | Call] = []
     with head_start() as start:
         for each in _work(storage, refusals, costs):
@@ -60,10 +61,11 @@ def _work(storage: Storage, refusals: Refusals, costs: Costs) -> Iterator[Entry 
 
 
 def _pays(sweep: Call, refusals: Refusals, costs: Costs) -> bool:
+    assert sweep.expression
     try:
         check_sweep_pays(sweep, costs)
     except UnservedError as reason:
-        refusals.of_sweeps.update(dict.fromkeys(sweep.outputs, str(reason)))
+        refusals.of_sweeps.update(dict.fromkeys((*sweep.outputs, *sweep.expression.frames), str(reason)))
         return False
     return True
 

@@ -21,9 +21,9 @@ from jaxconv.fusion.simplify.accumulation import with_one_accumulator
 from jaxconv.fusion.simplify.pieces import in_pieces
 from jaxconv.fusion.simplify.upsampling import Upsampled
 from jaxconv.internals import placement
-from jaxconv.ops.epilogue import wide
 from jaxconv.ops.fills import Fill
 from jaxconv.ops.primitives import KINDS
+from jaxconv.ops.widths import wide
 from jaxconv.plan import UnservedError
 from jaxconv.problem import Pass
 

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import starmap
 from typing import Any
 
@@ -31,8 +30,8 @@ from jaxconv.fusion.jaxprs.primitives import name_of
 from jaxconv.fusion.jaxprs.splicing import inlined, typed_like
 from jaxconv.fusion.simplify.regions import Region, Regions, is_channelwise
 from jaxconv.ops.convolution import Convolution
-from jaxconv.ops.epilogue import wide
 from jaxconv.ops.primitives import KINDS, bind
+from jaxconv.ops.widths import wide
 from jaxconv.plan import UnservedError, require
 from jaxconv.problem import MOST_PIECES, Pass, Problem
 
@@ -75,10 +74,10 @@ def _is_resizable(region: Region) -> bool:
 
 
 def _check_pays(region: Region, costs: Costs) -> None:
-    """A joint costs XLA a copy. In a norm it costs at most a write, beside the work that waits for the norm's sums."""
+    """A joint costs XLA a copy. A split after a norm's gradient costs nothing, as the sweep stores its parts."""
     pieces, makers = region.pieces, region.program.makers
     require(len(pieces) <= MOST_PIECES, f"it has {len(pieces)} pieces, and at most {MOST_PIECES} get their own passes")
-    moves = {each: (each in region.frames) if region.has_statistics else 2 for each in region.joints}
+    moves = {each: 2 * (each in region.frames or not region.has_statistics) for each in region.joints}
     moved = sum(moves[each] * bytes_of(part.value) for each, parts in region.joints.items() for part in parts)
     whole_us = costs.copy_us(moved)
     pieces_us = costs.launches_us((len(pieces) - 1) * (len(region.sums) + len(region.windows)))
@@ -210,10 +209,16 @@ def _divided(settings: tuple[Pass, Convolution, str, Pieces, Any], *arrays: jax.
 
 def _by_channels(settings: tuple[Pass, Convolution, str, Pieces, Any], *arrays: jax.Array) -> list[jax.Array]:
     kind, convolution, tensor, pieces, out = settings
-    *images, w = arrays
-    cut = partial(lax.split, sizes=[end - start for start, end in pieces], axis=w.ndim - 1)
-    parts = zip(cut(images[0]) if tensor == kind.result else images, cut(w), strict=True)
-    results = [bind(kind, replace(convolution, groups=own.shape[-1]), out.dtype, image, own) for image, own in parts]
+    sizes, given = [end - start for start, end in pieces], iter(arrays)
+
+    def parts(name: str) -> list[jax.Array]:
+        if name == tensor:
+            return [next(given) for _ in sizes]
+        whole = next(given)
+        return [*lax.split(whole, sizes, whole.ndim - 1)]
+
+    pairs = zip(sizes, *[*map(parts, kind.operands)], strict=True)
+    results = [bind(kind, replace(convolution, groups=size), out.dtype, *pair) for size, *pair in pairs]
     return results if tensor == kind.result else [typed_like(jnp.concatenate(results, -1), out)]
 
 

@@ -1,106 +1,105 @@
-"""Writes the gradient of max and min pooling as a gather.
+"""Cuts the gradient of max and min pooling in two: the choices, which the forward pass can make, and a gather.
 
-XLA scatters it, with an index of 32 bits for each axis, into an array of zeros, and adds in no fixed order. Here each
-window notes its choice in one byte, and each pixel asks the windows that cover it. Ties go to the first, as in lax.
+Zeros that the program puts around the image become the pooling's own, and so does the crop that is their gradient.
+Zeros around a pass's operand that it has not taken over become a pooling of one tap, which a sweep can store.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxconv.fusion.jaxprs.atoms import is_viewable, type_of
-from jaxconv.fusion.jaxprs.primitives import name_of
-from jaxconv.fusion.jaxprs.splicing import calling
-from jaxconv.internals import placement
-from jaxconv.kernels.geometry import ceil_div
-from jaxconv.ops.epilogue import wide
-from jaxconv.problem import FLOATS
+from jaxconv.addressing import Pick, Pooling, Window
+from jaxconv.fusion.indexing.windows import is_plain, is_unsharded, pooling_of
+from jaxconv.fusion.jaxprs.atoms import is_viewable, shape_of, type_of, variables
+from jaxconv.fusion.jaxprs.constants import Constants
+from jaxconv.fusion.jaxprs.equations import Equations, Program
+from jaxconv.fusion.jaxprs.pending import PENDING_WINDOW, pending
+from jaxconv.fusion.jaxprs.primitives import Kind, name_of, row_of
+from jaxconv.ops.fused import kind_of
+from jaxconv.ops.pooling import pooled, unpooled
 
-_MOST_TAPS, _MOST_WINDOWS = 127, 9  # In a window, and over one pixel.
-
-
-class _Axis(NamedTuple):
-    taps: int
-    stride: int
-    low: int
-    high: int
-
-    @property
-    def windows(self) -> int:
-        return ceil_div(self.taps, self.stride)
+_MOST_WINDOWS = 9  # Over one pixel.
 
 
-def gathering(equation: JaxprEqn) -> JaxprEqn:
-    """Any other equation is returned as it is."""
-    if name_of(equation) != "select_and_scatter_add" or not all(map(is_viewable, equation.invars)):
-        return equation
-    given, aval = equation.params, type_of(equation.outvars[0])
-    steps = zip(given["window_dimensions"], given["window_strides"], given["padding"], strict=True)
-    axes = tuple(_Axis(*map(int, (taps, stride, *padding))) for taps, stride, padding in steps)
-    is_small = prod(axis.taps for axis in axes) <= _MOST_TAPS and prod(axis.windows for axis in axes) <= _MOST_WINDOWS
-    is_whole = all(name is None or axis == (1, 1, 0, 0) for name, axis in zip(aval.sharding.spec, axes, strict=True))
-    is_plain = aval.dtype.name in FLOATS and min(map(min, axes)) >= 0 and not any(placement(equation))
-    if not (is_small and is_whole and is_plain):
-        return equation
-    settings = axes, given["select_prim"] is lax.ge_p
-    (call,) = calling(equation, pooling_gradient, settings, equation.invars)
-    return call.replace(outvars=equation.outvars)
+def with_pooling(program: Program) -> Program:
+    if not any(row_of(each).kind is Kind.WINDOW or name_of(each) == "pad" for each in program.equations):
+        return program
+    writer = _Writer(program)
+    for equation in program.equations:
+        if equation.invars and is_viewable(equation.invars[0]) and (new := writer.instead_of(equation)):
+            writer.written.replace(equation.outvars, new.outvars)
+        else:
+            writer.written.add(equation)
+    return writer.written.program(program.results)
 
 
-def pooling_gradient(settings: tuple[tuple[_Axis, ...], bool], cotangent: jax.Array, operand: jax.Array) -> jax.Array:
-    axes, is_maximum = settings
-    chosen = lax.optimization_barrier(_choices(axes, is_maximum, lax.stop_gradient(operand)))
-    counts = [ceil_div(axis.low + size, axis.stride) for axis, size in zip(axes, operand.shape, strict=True)]
+class _Writer:
+    def __init__(self, program: Program) -> None:
+        self.written = Equations(inlines=False, merges=False)
+        self._makers: dict[Any, JaxprEqn] = {each: own for own in program.equations for each in own.outvars}
+        self._images = {value for each in program.equations if kind_of(each) for value in variables(each.invars)}
+        self._constants, self._gathers = Constants(self._makers), dict[Any, JaxprEqn]()
 
-    def covering(array: jax.Array, backs: tuple[int, ...], fill: int) -> jax.Array:
-        """For each pixel, what its window has that is so many windows ahead of its last."""
-        widths = [(back, count - size - back, 0) for back, count, size in zip(backs, counts, array.shape, strict=True)]
-        array = lax.pad(array, np.asarray(fill, array.dtype), widths)
-        for index, axis in enumerate(axes):
-            array = jnp.repeat(array, axis.stride, index) if axis.stride > 1 else array
-        starts = [axis.low for axis in axes]
-        return lax.slice(array, starts, np.add(starts, operand.shape).tolist())
+    def instead_of(self, equation: JaxprEqn) -> JaxprEqn | None:
+        """The last of the equations that it has written in this one's place, if any."""
+        if (found := pooling_of(equation)) and prod(each.covers for each in found.windows) <= _MOST_WINDOWS:
+            image = equation.invars[-1]
+            own, inner = _within_zeros(found, image, self._makers.get(image), self._constants)
+            if found.pick.is_choice:
+                choices = self._added(equation, pooled, own, [inner]).outvars
+                return self._gather(equation, found.windows, [equation.invars[0], *choices])
+            return self._added(equation, pooled, own, [inner], type_of(equation.outvars[0])) if own.has_zeros else None
+        if (whole := self._gathers.get(equation.invars[0])) and (starts := _crop_starts(equation)):
+            pairs = zip(whole.params["settings"][0], starts, strict=True)
+            windows = tuple(replace(each, low=each.low + start) for each, start in pairs)
+            return self._gather(equation, windows, whole.invars) if is_unsharded(windows, equation.outvars[0]) else None
+        if not self._images.isdisjoint(equation.outvars) and (found := _zeros_around(equation, self._constants)):
+            return self._added(equation, pooled, found, equation.invars[:1], type_of(equation.outvars[0]))
+        return None
 
-    positions = [_positions(operand.shape, index) + np.int32(axis.low) for index, axis in enumerate(axes)]
-    total = None
-    for backs in np.ndindex(*(axis.windows for axis in axes)):
-        is_chosen = covering(chosen, backs, -1) == _codes(axes, positions)
-        for axis, back, position in zip(axes, backs, positions, strict=True):
-            if (reach := axis.taps - back * axis.stride) < axis.stride:
-                is_chosen &= lax.rem(position, np.int32(axis.stride)) < reach
-        term = jnp.where(is_chosen, covering(cotangent, backs, 0), 0).astype(wide(cotangent.dtype))
-        total = term if total is None else total + term
-    return lax.convert_element_type(total, cotangent.dtype)  # type: ignore[arg-type]
+    def _gather(self, place: JaxprEqn, windows: tuple[Window, ...], atoms: Sequence[Any]) -> JaxprEqn:
+        (result,) = place.outvars
+        self._gathers[result] = self._added(place, unpooled, (windows, shape_of(result)), atoms, type_of(result))
+        return self._gathers[result]
 
-
-def _choices(axes: tuple[_Axis, ...], is_maximum: bool, operand: jax.Array) -> jax.Array:
-    """The code of each window's extreme. As in lax, the padding can be chosen too."""
-    worst = np.asarray(-np.inf if is_maximum else np.inf, operand.dtype)
-    padded = lax.pad(operand, worst, [(axis.low, axis.high, 0) for axis in axes])
-    codes = _codes(axes, [_positions(padded.shape, index) for index in range(len(axes))])
-
-    def better(first: Any, second: Any) -> tuple[jax.Array, jax.Array]:
-        stays = (first[1] >= 0) & (first[0] >= second[0] if is_maximum else first[0] <= second[0])
-        return lax.select(stays, first[0], second[0]), lax.select(stays, first[1], second[1])
-
-    windows = [axis.taps for axis in axes], [axis.stride for axis in axes]
-    return lax.reduce_window((padded, jnp.zeros_like(padded, "int8") + codes), (worst, np.int8(-1)), better, *windows)[
-        1
-    ]
+    def _added(self, place: JaxprEqn, function: Any, settings: Any, atoms: Sequence[Any], aval: Any = None) -> JaxprEqn:
+        self.written.add(new := pending(place, function, settings, atoms, primitive=PENDING_WINDOW, aval=aval))
+        return new
 
 
-def _positions(shape: tuple[int, ...], index: int) -> jax.Array:
-    return lax.broadcasted_iota("int32", [size if axis == index else 1 for axis, size in enumerate(shape)], index)
+def _zeros_around(equation: JaxprEqn, constants: Constants) -> Pooling | None:
+    """A `pad` with zeros, as windows of one tap."""
+    if name_of(equation) != "pad" or not is_plain(equation, equation.invars[0]):
+        return None
+    widths, fill = equation.params["padding_config"], constants.of(equation.invars[1])
+    if fill is None or any(fill.tobytes()) or not all(min(each[:2]) >= 0 == each[2] for each in widths):
+        return None
+    windows = tuple(
+        Window(size, low=int(each[0])) for size, each in zip(shape_of(equation.outvars[0]), widths, strict=True)
+    )
+    return Pooling(Pick.MAXIMUM, windows, has_zeros=True) if is_unsharded(windows, equation.invars[0]) else None
 
 
-def _codes(axes: tuple[_Axis, ...], positions: list[jax.Array]) -> jax.Array:
-    """A number for each pixel, which no other in the same window has."""
-    code = jnp.zeros((1,) * len(axes), "int32")
-    for axis, position in zip(axes, positions, strict=True):
-        code = code * axis.taps + lax.rem(position, np.int32(axis.taps)) if axis.taps > 1 else code
-    return code.astype("int8")
+def _within_zeros(pooling: Pooling, image: Any, maker: JaxprEqn | None, constants: Constants) -> tuple[Pooling, Any]:
+    """The same pooling of the image that was padded, if the pooling has no padding of its own."""
+    has_padding = any(
+        each.low or each.high(size) > 0 for each, size in zip(pooling.windows, shape_of(image), strict=True)
+    )
+    if has_padding or not maker or not (zeros := _zeros_around(maker, constants)):
+        return pooling, image
+    windows = (replace(each, low=own.low) for each, own in zip(pooling.windows, zeros.windows, strict=True))
+    return Pooling(pooling.pick, tuple(windows), has_zeros=True), maker.invars[0]
+
+
+def _crop_starts(equation: JaxprEqn) -> list[int]:
+    """Where the result starts in the operand, if it is a plain part of that."""
+    name, given = name_of(equation), equation.params
+    if name not in ("slice", "pad") or not is_plain(equation, equation.outvars[0]):
+        return []
+    if name == "slice":
+        return [*map(int, given["start_indices"])] if max(given["strides"] or [1]) == 1 else []
+    widths = given["padding_config"]
+    return [-int(each[0]) for each in widths] if all(max(each[:2]) <= 0 == each[2] for each in widths) else []

@@ -26,10 +26,10 @@ from jaxconv.fusion.jaxprs.splicing import typed_like
 from jaxconv.kernels.geometry import ceil_div
 from jaxconv.ops.borders import check_strips_pay
 from jaxconv.ops.convolution import Convolution
-from jaxconv.ops.epilogue import wide
 from jaxconv.ops.fills import Fill, filled, folded
 from jaxconv.ops.folding import swap_filter
 from jaxconv.ops.primitives import bind
+from jaxconv.ops.widths import wide
 from jaxconv.plan import UnservedError, require
 from jaxconv.problem import ITEMSIZE, Axis, Pass
 

@@ -15,7 +15,7 @@
 
 namespace jaxconv {
 
-enum class Varies { nothing, channel, example_channel, pixel, all, border };
+enum class Varies { nothing, channel, example_channel, position, pixel, all, border };
 
 // A border is added to the sums. Of every `period` pixels in a row, it lacks the `gap` that follow the first `kept`.
 struct BoundOperand {
@@ -78,7 +78,10 @@ struct RecordOperands {
   using Loaded = Named<C::operands[k].type>;
 
   template <int k>
-  static constexpr bool by_pixel = C::operands[k].varies == Varies::all || C::operands[k].varies == Varies::pixel ||
+  static constexpr bool lacks_channels =
+      C::operands[k].varies == Varies::position || C::operands[k].varies == Varies::pixel;
+  template <int k>
+  static constexpr bool by_pixel = C::operands[k].varies == Varies::all || lacks_channels<k> ||
                                    (C::operands[k].varies == Varies::example_channel && C::examples > 1);
 
   const Arguments& arguments;
@@ -111,6 +114,14 @@ struct RecordOperands {
     return place - kept < gap ? no_pixel : pixel - (pixel / period + is_past(place, kept)) * gap;
   }
 
+  // Where an operand that lacks channels has one of the instance's pixels.
+  template <int k, class Index>
+  JAXCONV_INLINE i64 pixel_index(Index pixel) const {
+    constexpr Index pixels = C::result_elements / C::channels, positions = pixels / C::examples;
+    return C::operands[k].varies == Varies::pixel ? instance * pixels + pixel
+                                                  : i64(u32(instance) / C::siblings) * positions + pixel % positions;
+  }
+
   template <int k, int count, class Index>
   JAXCONV_INLINE Vector<Sum, count> load(const Run<Index>& run) const {
     constexpr BoundOperand operand = C::operands[k];
@@ -127,7 +138,7 @@ struct RecordOperands {
         const Index offset = run.offset + first;
         const i64 owner = u32(instance) / C::siblings;
         // The address of a channel's value leaves out the pixel, so that the compiler loads it once for them all.
-        constexpr int loaded = operand.varies == Varies::nothing || operand.varies == Varies::pixel ? 1 : piece;
+        constexpr int loaded = operand.varies == Varies::nothing || lacks_channels<k> ? 1 : piece;
         // Loads with predicates are not merged, so a channel that does not exist takes the value of the first.
         const u32 existing = run.channel_exists ? channel : 0;
         i64 index = owner;
@@ -135,9 +146,7 @@ struct RecordOperands {
         if constexpr (operand.varies == Varies::example_channel) {
           index = (instance * C::examples + (by_pixel<k> ? offset / example_elements : 0)) * C::channels + existing;
         }
-        if constexpr (operand.varies == Varies::pixel) {
-          index = instance * (C::result_elements / C::channels) + offset / C::channels;
-        }
+        if constexpr (lacks_channels<k>) index = pixel_index<k>(offset / C::channels);
         bool exists = !by_pixel<k> || run.exists;
         if constexpr (operand.varies == Varies::border) {
           const auto pixel = border_pixel<k>(offset, channel);

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import gcd
 
+from jaxconv.addressing import Joint, Stretch
 from jaxconv.builder import Builder
-from jaxconv.epilogue import Joint, Stretch, Varies
+from jaxconv.epilogue import Varies
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import LAUNCH_US, kernel_us
 from jaxconv.kernels.epilogue import (
@@ -21,12 +23,14 @@ from jaxconv.kernels.geometry import ceil_div, round_up
 from jaxconv.kernels.limits import check_job, ways_by_example
 from jaxconv.kernels.second_launch import second_launch_us, with_merge
 from jaxconv.kernels.source import Config, CType, launch_of
+from jaxconv.kernels.sweep.cells import Cells, Pick, Tiles
 from jaxconv.plan import Buffer, Launch, Plan, require
 from jaxconv.problem import FLOATS, ITEMSIZE
 from jaxconv.sweep import Sweep
 
 _THREADS, _RESIDENT = 256, 2  # That leaves each thread 128 registers.
 _MOST_KEPT = 56  # Registers for what a thread keeps for its channels.
+_MOST_HELD = 80  # Registers for that, and for the cells that it has loaded.
 _LOADING_BYTES = 96  # Of one thread at a time. Together they cover the latency of memory.
 _FEWEST_ROWS = 8  # Of one thread, for which it loads its channels' operands.
 _WAVES = 4  # With reductions each block leaves partial results, so there are only enough to keep the GPU full.
@@ -35,13 +39,17 @@ _ACCESS = 6  # Instructions, for a load or a store with its address.
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """A thread takes `vector` channels of `depth` pixels, in each of `rounds`."""
+    """A thread takes `vector` channels of `depth` cells, in each of `rounds`."""
 
     sweep: Sweep
     gpu: Gpu
     vector: int
     depth: int
     rounds: int
+
+    @cached_property
+    def cells(self) -> Cells:
+        return Cells.of(self.sweep)
 
     @property
     def row_vectors(self) -> int:
@@ -67,7 +75,7 @@ class Layout:
 
     @property
     def down(self) -> int:
-        return ceil_div(self.sweep.pixels, self.rounds * self.depth * self.slots)
+        return ceil_div(self.sweep.batch * self.cells.count, self.rounds * self.depth * self.slots)
 
     @property
     def shared_bytes(self) -> int:
@@ -86,6 +94,13 @@ class SweepConfig(Config):
     copied: tuple[bool, ...]
     mapped: tuple[bool, ...]
     stretches: tuple[Stretch, ...]
+    gathered: tuple[bool, ...]
+    picks: tuple[Pick, ...]
+    has_zeros: tuple[bool, ...]
+    tiles: tuple[Tiles, ...]
+    pools: bool
+    span: int
+    covers: int
     vector: int
     row_vectors: int
     lanes: int
@@ -120,13 +135,17 @@ def _layout(sweep: Sweep, gpu: Gpu) -> Layout:
     kept = len(epilogue.varying(Varies.CHANNEL, Varies.EXAMPLE_CHANNEL)) + len(epilogue.reductions)
     vector = gcd(sweep.channels, 16 // max(2, min(loaded)), 8 // words)
     vector = gcd(vector, *(at for each in _maps(sweep) for own in each[-1:] for at in (own.size, own.start)))
-    while vector > 1 and vector * words * (kept + moments_count(epilogue)) > _MOST_KEPT:
+    cells = Cells.of(sweep)
+    cell_bytes = cells.span * sum(loaded) + cells.covers * sum(ITEMSIZE[each.dtype] for each in epilogue.gathered)
+    registers = words * (kept + moments_count(epilogue))
+    while vector > 1 and (vector * registers > _MOST_KEPT or vector * (registers + cell_bytes / 4) > _MOST_HELD):
         vector //= 2
-    depth = max(1, min(_LOADING_BYTES // (vector * sum(loaded)), 32 // vector, _FEWEST_ROWS))
+    loading_bytes = max(_LOADING_BYTES, cells.pools * 4 * (_MOST_HELD - vector * registers))
+    depth = max(1, min(loading_bytes // (vector * cell_bytes), 32 // (vector * cells.span), _FEWEST_ROWS))
     layout = Layout(sweep=sweep, gpu=gpu, vector=vector, depth=depth, rounds=1)
     require(layout.across == 1 or not epilogue.sums_channels, "a pixel has more channels than a block can sum")
-    blocks = sweep.instances * layout.across * layout.down
-    rounds = max(ceil_div(_FEWEST_ROWS, depth), bool(epilogue.reductions) * blocks // (_WAVES * _RESIDENT * gpu.sms))
+    blocks, fewest = sweep.instances * layout.across * layout.down, ceil_div(_FEWEST_ROWS, depth * cells.span)
+    rounds = max(fewest, bool(epilogue.reductions) * blocks // (_WAVES * _RESIDENT * gpu.sms))
     return replace(layout, rounds=ceil_div(layout.down, ceil_div(layout.down, rounds)))
 
 
@@ -134,7 +153,7 @@ def _cost_us(layout: Layout) -> float:
     sweep = layout.sweep
     each = 2 + instructions(sweep) + _ACCESS * (1 + len(sweep.finish.full_dtypes)) / layout.vector
     values = layout.across * layout.down * layout.threads * layout.rounds * layout.depth * layout.vector
-    cycles = sweep.instances * values * each / (128 * layout.gpu.sms)
+    cycles = sweep.instances * values * (each * layout.cells.span + layout.cells.instructions) / (128 * layout.gpu.sms)
     return (
         kernel_us(cycles, sweep.least_bytes)
         + len(sweep.finish.copied) * LAUNCH_US
@@ -144,20 +163,22 @@ def _cost_us(layout: Layout) -> float:
 
 def _maps(sweep: Sweep) -> list[tuple[Stretch, ...]]:
     """That of each operand and then of each sink, which may be empty."""
-    joints = (each.joint for each in sweep.finish.sinks)
-    stored = (each.stretches(each.operands.index(None), sweep.result_shape) if each else () for each in joints)
+    pairs = ((each.joint, each.map) for each in sweep.finish.sinks)
+    stored = (joint.stretches(joint.operands.index(None), sweep.result_shape) if joint else own for joint, own in pairs)
     return [*(each.map for each in sweep.finish.operands), *stored]
 
 
 def _built(layout: Layout) -> Plan:
     sweep, operands = layout.sweep, layout.sweep.finish.operands
-    full = (operand_buffer(i) for i, each in enumerate(operands) if each.varies is Varies.ALL and not each.map)
+    full = (i for i, each in enumerate(operands) if each.varies is Varies.ALL and not (each.map or each.windows))
+    in_place = (Buffer.FIRST.value, *map(operand_buffer, full)) * (not layout.cells.overlap)
     launch = _launch(layout, epilogue_config(sweep, partials=layout.down))
-    plan = with_merge([replace(launch, in_place=(Buffer.FIRST.value, *full))], sweep, layout.gpu, 1, layout.down)
+    plan = with_merge([replace(launch, in_place=in_place)], sweep, layout.gpu, 1, layout.down)
     sinks = enumerate(sweep.finish.sinks)
     copies = (each for index, sink in sinks if sink.joint for each in _copies(sweep, index, sink.joint, layout.gpu))
     plan = replace(plan, launches=(*copies, *plan.launches))
-    tile = f"{layout.rounds}x{layout.depth}x{layout.slots} pixels, vectors of {layout.vector}"
+    rows = "cells" if layout.cells.pools else "pixels"
+    tile = f"{layout.rounds}x{layout.depth}x{layout.slots} {rows}, vectors of {layout.vector}"
     return replace(plan, family="sweep", tile=tile + " by example" * (sweep.siblings > 1), cost_us=_cost_us(layout))
 
 
@@ -175,16 +196,24 @@ def _copies(sweep: Sweep, sink: int, joint: Joint, gpu: Gpu) -> Iterator[Launch]
 
 def _launch(layout: Layout, epilogue: EpilogueConfig, source: int = Buffer.FIRST.value) -> Launch:
     sweep, sizes, maps = layout.sweep, layout.sweep.result_shape[1:], _maps(layout.sweep)
+    cells, poolings = layout.cells, [each.pooling for each in sweep.finish.sinks]
     config = SweepConfig.of(
         layout,
         epilogue=epilogue,
         In=CType[sweep.dtype],
-        stores=bool(sweep.finish.stores),
+        stores=bool(sweep.finish.stores) and not cells.overlap,
         source_buffer=source,
         rank=len(sizes),
         sizes=sizes,
         copied=tuple(index in sweep.finish.copied for index in range(len(maps))),
         mapped=tuple(map(bool, maps)),
         stretches=tuple(own for each in maps for own in each or map(Stretch, sizes)),
+        gathered=(*(bool(each.windows) for each in sweep.finish.operands), False),
+        picks=tuple(Pick(each.pick if each else "none") for each in poolings),
+        has_zeros=tuple(bool(each and each.has_zeros) for each in poolings),
+        tiles=(*cells.tiles, Tiles()),  # No C++ array is empty.
+        pools=cells.pools,
+        span=cells.span,
+        covers=cells.covers,
     )
     return launch_of("sweep/sweep", "sweep", config, layout.across * layout.down, _RESIDENT)

@@ -1,7 +1,8 @@
 // Runs the epilogue with x in the place of the sums.
 //
-// An instance is rows of C::row_vectors vectors, one row for each pixel. A block takes C::lanes vectors of C::slots
-// rows, C::depth times in each of C::rounds. So a thread keeps to its channels, and holds their operands in registers.
+// An instance is rows of C::row_vectors vectors, one row for each pixel, or for each cell if it pools. A block takes
+// C::lanes vectors of C::slots rows, C::depth times in each of C::rounds. So a thread keeps to its channels, and holds
+// their operands in registers.
 //
 // Blocks go from the last row to the first. The pass before has left the end of its result in L2, and the next one
 // wants the start of ours. So if we store any, L2 drops what we read first. A thread loads all its values of a round
@@ -13,22 +14,26 @@
 #pragma once
 
 #include "common/reductions.cuh"
+#include "sweep/cells.cuh"
 
 namespace jaxconv {
 
-// jaxconv/epilogue.py describes it.
+// jaxconv/addressing.py describes it.
 struct Stretch {
   i64 size, start, step, repeats;
 };
 
 // Each operand, and then each sink, has C::rank stretches for the axes after the batch, whose sizes are C::sizes. They
-// count if it is C::mapped. An operand that is C::copied is for another launch.
+// count if it is C::mapped. An operand that is C::copied is for another launch. One that is C::gathered has a value
+// for each window, and so has a sink with one of C::picks.
 template <class C>
 concept SweepConfig = EpilogueConfig<C> && requires {
   typename C::In;
-  are<bool>(C::stores, C::mapped[0], C::copied[0]);
+  are<bool>(C::stores, C::mapped[0], C::copied[0], C::gathered[0], C::has_zeros[0], C::pools);
+  are<const Pick*>(C::picks);
+  are<const Tiles*>(C::tiles);
   are<const Stretch*>(C::stretches);
-  are_counts(C::source_buffer, C::rank, C::sizes[0]);
+  are_counts(C::source_buffer, C::rank, C::sizes[0], C::span, C::covers);
   are_counts(C::vector, C::row_vectors, C::lanes, C::slots, C::depth, C::rounds, C::threads, C::shared_bytes);
 };
 
@@ -43,10 +48,14 @@ struct Packed {
     memcpy(&bits, &values, sizeof values);
   }
   template <class T>
-  JAXCONV_INLINE auto widened() const {
+  JAXCONV_INLINE auto as() const {
     Vector<T, C::vector> values;
     memcpy(&values, &bits, sizeof values);
-    return convert_all<typename C::Sum, C::vector>(values.at);
+    return values;
+  }
+  template <class T>
+  JAXCONV_INLINE auto widened() const {
+    return convert_all<typename C::Sum, C::vector>(as<T>().at);
   }
 };
 
@@ -54,18 +63,33 @@ struct Packed {
 template <class C, int k>
 constexpr bool is_kept = C::operands[k].varies <= (C::examples > 1 ? Varies::channel : Varies::example_channel);
 
-// Where an operand or a sink that has a map holds a channel of one of an instance's rows.
+struct Mapped {
+  i64 offset;
+  bool exists;
+};
+
+// Where an operand or a sink that has a map holds a channel of one of an instance's pixels.
 template <class C, int k, class Index>
-JAXCONV_INLINE i64 mapped_offset(i64 instance, Index row, int channel) {
-  constexpr Stretch channels = C::stretches[(k + 1) * C::rank - 1];
-  i64 offset = channels.start + channel, pitch = channels.size;
-  unroll_down<C::rank - 1>([&](auto a) {
+JAXCONV_INLINE Mapped mapped(i64 instance, Index row, int channel) {
+  Mapped found{0, true};
+  i64 pitch = 1;
+  unroll_down<C::rank>([&](auto a) {
     constexpr Stretch own = C::stretches[k * C::rank + a];
     constexpr Index size = C::sizes[a], repeats = own.repeats;
-    offset += (own.start + i64(row % size / repeats) * own.step) * pitch;
-    row /= size, pitch *= own.size;
+    const i64 place = own.start + i64(a == C::rank - 1 ? channel : row % size / repeats) * own.step;
+    if constexpr (own.start < 0 || (size - 1) / repeats >= own.size) found.exists &= u64(place) < own.size;
+    found.offset += place * pitch, pitch *= own.size;
+    if constexpr (a < C::rank - 1) row /= size;
   });
-  return offset + (instance * C::examples + row) * pitch;
+  return {found.offset + (instance * C::examples + row) * pitch, found.exists};
+}
+
+// The product of one member of C::tiles, for all of an instance's examples.
+template <class C>
+constexpr i64 in_all(int Tiles::* member) {
+  i64 count = C::examples;
+  for (const Tiles& each : C::tiles) count *= each.*member;
+  return count;
 }
 
 template <class Sum>
@@ -104,7 +128,8 @@ template <SweepConfig C>
 JAXCONV_INLINE void sweep(const Arguments& arguments) {
   using Finish = Epilogue<C>;
   constexpr int block_rows = C::rounds * C::depth * C::slots, x = C::operand_count;
-  constexpr i64 rows = C::result_elements / C::channels;
+  constexpr i64 pixels = C::result_elements / C::channels;
+  constexpr i64 rows = in_all<C>(&Tiles::cells), windows = in_all<C>(&Tiles::count);
   constexpr u64 across = ceil_div(C::row_vectors, C::lanes), down = ceil_div<i64>(rows, block_rows);
   const int slot = u32(ptx::thread_index()) / C::lanes, lane = u32(ptx::thread_index()) % C::lanes;
 
@@ -124,61 +149,97 @@ JAXCONV_INLINE void sweep(const Arguments& arguments) {
 #pragma unroll 1
     for (int row = block_rows - C::depth * C::slots; row >= 0; row -= C::depth * C::slots) {
       const i64 start = first + i64(row) * C::channels;
-      const auto run = [&](int i) {
-        return Run<i64>{start + i64(i) * C::slots * C::channels, row + i * C::slots < own_rows, channel, true};
+      const auto cell = [&](int i) {
+        return Cell<C>(band * block_rows + slot + row + i * C::slots, row + i * C::slots < own_rows);
       };
-      const auto own_row = [&](int i) -> decltype(+Finish::no_pixel) {
-        return band * block_rows + slot + row + i * C::slots;
+      // The j-th of the thread's pixels.
+      const auto spot = [&](auto j) { return cell(j / C::span).template pixel<j % C::span>(); };
+      const auto run = [&](auto j) {
+        const i64 offset =
+            C::pools ? i64(spot(j).row) * C::channels + channel : start + i64(j) * C::slots * C::channels;
+        return Run<i64>{offset, spot(j).exists, channel, true};
       };
-      const auto pixel = [&](int i) { return instance * rows + own_row(i); };
-      Packed<C> packed[C::depth][C::operand_count + 1];
-      [[maybe_unused]] typename C::Sum of_pixel[C::depth][C::operand_count + 1];
-      unroll<C::depth>([&](auto i) {
-        const i64 offset = instance * C::result_elements + run(i).offset;
-        packed[i][x].load(arguments.buffer<typename C::In>(C::source_buffer) + offset, run(i).exists);
+      const auto of_window = [&](auto window) { return (instance * windows + window.row) * C::channels + channel; };
+      const auto operands = [&](auto k) {
+        return arguments.buffer<typename Finish::template Loaded<k>>(Constant<C::operands[k].buffer>());
+      };
+      Packed<C> packed[C::depth * C::span][C::operand_count + 1];
+      [[maybe_unused]] Packed<C> pooled[C::depth][C::covers][C::operand_count + 1];
+      [[maybe_unused]] typename C::Sum of_pixel[C::depth * C::span][C::operand_count + 1];
+      unroll<C::depth * C::span>([&](auto j) {
+        [[maybe_unused]] constexpr bool is_first = decltype(j)() % C::span == 0;
+        const i64 offset = instance * C::result_elements + run(j).offset;
+        packed[j][x].load(arguments.buffer<typename C::In>(C::source_buffer) + offset, run(j).exists);
         unroll<C::operand_count>([&](auto k) {
-          [[maybe_unused]] const auto* from =
-              arguments.buffer<typename Finish::template Loaded<k>>(Constant<C::operands[k].buffer>());
           if constexpr (C::copied[k]) {
+          } else if constexpr (C::gathered[k]) {
+            unroll<is_first ? C::covers : 0>([&](auto back) {
+              const auto window = cell(j / C::span).template window<back>();
+              pooled[j / C::span][back][k].template load<false>(operands(k) + of_window(window), window.exists);
+            });
           } else if constexpr (C::mapped[k]) {
-            packed[i][k].template load<false>(from + mapped_offset<C, k>(instance, own_row(i), channel), run(i).exists);
+            packed[j][k].template load<false>(operands(k) + mapped<C, k>(instance, spot(j).row, channel).offset,
+                                              run(j).exists);
           } else if constexpr (C::operands[k].varies == Varies::all) {
-            packed[i][k].load(from + offset, run(i).exists);
-          }
-          if constexpr (C::operands[k].varies == Varies::pixel) {
-            of_pixel[i][k] = Finish::template widened<1>(from + pixel(i), run(i).exists).at[0];
+            packed[j][k].load(operands(k) + offset, run(j).exists);
+          } else if constexpr (Finish::template lacks_channels<k>) {
+            const auto* from = operands(k) + epilogue.template pixel_index<k>(spot(j).row);
+            of_pixel[j][k] = Finish::template widened<1>(from, run(j).exists).at[0];
           }
         });
       });
-      unroll<C::depth>([&](auto i) {
+      [[maybe_unused]] Extremes<C, C::vector> extremes[C::sink_count];
+      unroll<C::depth * C::span>([&](auto j) {
+        constexpr int tap = decltype(j)() % C::span;
         const auto operand = [&](auto k) {
-          if constexpr (is_kept<C, k> || C::copied[k]) {
+          using Loaded = typename Finish::template Loaded<k>;
+          if constexpr (is_kept<C, k> || C::copied[k] || (C::gathered[k] && is_same<Loaded, i8>)) {
             return kept[k];
+          } else if constexpr (C::gathered[k]) {
+            Vector<typename C::Sum, C::vector> total = {};
+            unroll<C::covers>([&](auto back) {
+              if constexpr (Cell<C>::holds(back, tap)) {
+                const auto values = pooled[j / C::span][back][k].template widened<Loaded>();
+                const auto choices = pooled[j / C::span][back][k + 1].template as<i8>();
+#pragma unroll
+                for (int i = 0; i < C::vector; ++i) total.at[i] += choices.at[i] == spot(j).code ? values.at[i] : 0;
+              }
+            });
+            return total;
           } else if constexpr (C::operands[k].varies == Varies::all) {
-            return packed[i][k].template widened<typename Finish::template Loaded<k>>();
-          } else if constexpr (C::operands[k].varies == Varies::pixel) {
+            return packed[j][k].template widened<Loaded>();
+          } else if constexpr (Finish::template lacks_channels<k>) {
             Vector<typename C::Sum, C::vector> same;
-            for (auto& each : same.at) each = of_pixel[i][k];
+            for (auto& each : same.at) each = of_pixel[j][k];
             return same;
           } else {
-            return epilogue.template load<k, C::vector>(run(i));
+            return epilogue.template load<k, C::vector>(run(j));
           }
         };
+        const bool is_own = spot(j).exists && !spot(j).is_repeated;
         typename Finish::template Values<C::vector> values;
-        Finish::template evaluate<C::vector>(packed[i][x].template widened<typename C::In>().at, operand, values);
+        Finish::template evaluate<C::vector>(packed[j][x].template widened<typename C::In>().at, operand, values);
         for_sinks<C, Action::store>([&](auto s) {
           using Stored = typename Finish::template Stored<s>;
           [[maybe_unused]] Stored* const to = arguments.buffer<Stored>(Constant<C::sinks[s].buffer>());
-          if constexpr (C::sinks[s].per_pixel) {
-            ptx::store_global(to + pixel(i), convert_all<Stored, 1>(values[s]), run(i).exists && lane == 0);
+          if constexpr (C::picks[s] != Pick::none) {
+            if constexpr (Cell<C>::holds(0, tap)) extremes[s].template add<s, tap>(values[s], spot(j));
+            if constexpr (tap == C::span - 1) {
+              const auto window = cell(j / C::span).template window<0>();
+              ptx::store_global(to + of_window(window), extremes[s].template result<Stored>(), window.exists);
+            }
+          } else if constexpr (!Cell<C>::is_own(tap)) {
+          } else if constexpr (C::sinks[s].per_pixel) {
+            ptx::store_global(to + instance * pixels + spot(j).row, convert_all<Stored, 1>(values[s]),
+                              is_own && lane == 0);
           } else if constexpr (C::mapped[x + s]) {
-            ptx::store_global(to + mapped_offset<C, x + s>(instance, own_row(i), channel),
-                              convert_all<Stored, C::vector>(values[s]), run(i).exists);
+            const Mapped place = mapped<C, x + s>(instance, spot(j).row, channel);
+            ptx::store_global(to + place.offset, convert_all<Stored, C::vector>(values[s]), is_own && place.exists);
           } else {
-            epilogue.template store<s, C::vector>(values[s], run(i));
+            epilogue.template store<s, C::vector>(values[s], Run<i64>{run(j).offset, is_own, channel, true});
           }
         });
-        reductions.add([&](auto&& take) { take(values, run(i).exists); });
+        if constexpr (Cell<C>::is_own(tap)) reductions.add([&](auto&& take) { take(values, is_own); });
       });
     }
     if constexpr (C::partials > 0) {

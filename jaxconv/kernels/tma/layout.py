@@ -333,7 +333,7 @@ class Layout:
         epilogue, warpgroups = self.epilogue, self.tiling.warpgroups
         if epilogue.is_plain:
             return 0
-        is_direct = len(epilogue.varying(Varies.ALL, Varies.PIXEL)) > len(self.fetched)
+        is_direct = len(epilogue.varying(Varies.ALL, Varies.POSITION, Varies.PIXEL)) > len(self.fetched)
         loading = 64 if is_direct else min(64, 24 * len(self.fetched))
         channels = warpgroups.columns // (32 if warpgroups.swapped else 4)
         kept = channels * (len(epilogue.reductions) + moments_count(epilogue))
