@@ -38,7 +38,7 @@ def compare(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
     with tqdm(total=5, desc="jaxconv.compare", bar_format="{desc} {bar:10} {elapsed}", leave=False) as progress:
 
         def begin(stage: str) -> None:
-            progress.update(progress.desc != "jaxconv.compare")
+            progress.update(stage != "compiling for lax")
             progress.set_description_str(f"jaxconv.compare: {stage}")
 
         pair, loops, first_calls_s = Pair(flat), [], []

@@ -1,5 +1,6 @@
 """compare. Without a GPU the programs run on the CPU, whose profile has no device work."""
 
+import sys
 from functools import partial
 
 import jax
@@ -9,6 +10,7 @@ import optax
 import pytest
 from flax import nnx
 from jax import lax
+from tqdm import tqdm
 
 import jaxconv
 from jaxconv.api import compare as module
@@ -69,6 +71,12 @@ def test_a_training_step_agrees_and_keeps_its_arguments(on_gpu, dtype, capsys):
         print(text)
         assert 0 < found.kernels_ms < found.jaxconv.busy_ms
         assert any(each.source.startswith(("test_compare.py:", "layers.py:")) for each in found.xla_kernels)
+
+
+def test_with_progress_bars_turned_off(on_gpu, monkeypatch):
+    """As TQDM_DISABLE does it."""
+    monkeypatch.setattr(sys.modules["jaxconv.api.compare"], "tqdm", partial(tqdm, disable=True))
+    assert jaxconv.compare(conv, X, W).agrees
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
