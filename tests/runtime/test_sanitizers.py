@@ -21,7 +21,8 @@ from tests.kernels.test_prologues import check_prologues, with_every_operand
 from tests.kernels.test_stacks import check_family
 from tests.layers import LAYERS, showcase
 
-OTHERS = [("loop", "memcheck"), ("stacks", "memcheck"), ("sweeps", "memcheck"), ("sweeps", "racecheck")]
+OTHERS = [("loop", "memcheck"), ("sweeps", "memcheck"), ("sweeps", "racecheck")]
+OTHERS += covering.every(4, [(f"{family} on stacks", "memcheck") for family in FAMILIES])
 MORE = ["strided", "instances", "tf32", "exact_f32", "odd_channels"]
 
 
@@ -68,11 +69,6 @@ def run_loop(backend):
     check_on_the_kernels(backend)
 
 
-def run_on_stacks(backend):
-    for family in FAMILIES:
-        check_family(backend, family)
-
-
 def run_sweeps(backend):
     for seed in range(3):
         test_sweep.test_sums_over_channels(backend, seed)
@@ -83,6 +79,9 @@ def run_sweeps(backend):
 
 if __name__ == "__main__":
     covering.EXHAUSTIVE = "all" in sys.argv
-    other = {"loop": run_loop, "stacks": run_on_stacks, "sweeps": run_sweeps}.get(sys.argv[1])
-    other("gpu") if other else run_plans(sys.argv[1])
+    if sys.argv[1].endswith(" on stacks"):
+        check_family("gpu", sys.argv[1].split()[0])
+    else:
+        other = {"loop": run_loop, "sweeps": run_sweeps}.get(sys.argv[1])
+        other("gpu") if other else run_plans(sys.argv[1])
     print("plans ran")
