@@ -31,6 +31,7 @@ from jaxconv.fusion.schedule.turns import scheduled
 from jaxconv.fusion.simplify.inputs import with_inputs
 from jaxconv.fusion.simplify.padding import with_padded_stores
 from jaxconv.fusion.simplify.pooling import with_pooling
+from jaxconv.fusion.simplify.repeats import with_plain_repeats
 from jaxconv.fusion.simplify.slices import with_slices_of_pieces
 from jaxconv.internals import is_transposed
 from jaxconv.ops.convolution import Options
@@ -138,7 +139,7 @@ def _simplified(program: Program, costs: Costs) -> Program:
     program = with_inputs(program, costs)
     if not any(map(takes_epilogue, program.equations)):
         return program
-    return with_slices_of_pieces(with_pooling(with_padded_stores(program, costs)))
+    return with_slices_of_pieces(with_pooling(with_padded_stores(with_plain_repeats(program), costs)))
 
 
 def _without_marks(program: Program) -> Program:

@@ -1,5 +1,6 @@
 """Operations for the random programs, whose results a sweep can store pooled, padded or cropped."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -82,4 +83,21 @@ def frozen_norm(program, x):
     return program.activation(z.astype(y.dtype))
 
 
-STORES = {pooled: 14, met_by_its_maximum: 3, padded: 10, cropped: 10, shuffled: 3, gated_depthwise: 4, frozen_norm: 8}
+def pyramid(program, x):
+    """Nearest upsampling that no pass reads."""
+    y = _made(program, x)
+    factors = _on_pixels(program, lambda: program.chance.choice([1, 2, 3, 1.5]) if y.size < 500 else 1, 1)
+    large = jax.image.resize(y, [int(size * each) for size, each in zip(y.shape, factors, strict=True)], "nearest")
+    return program.joined(program.activation(program.affine(large)))
+
+
+STORES = {
+    pyramid: 6,
+    pooled: 14,
+    met_by_its_maximum: 3,
+    padded: 10,
+    cropped: 10,
+    shuffled: 3,
+    gated_depthwise: 4,
+    frozen_norm: 8,
+}

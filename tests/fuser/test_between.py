@@ -163,6 +163,14 @@ def test_upsampling_between_casts_is_a_transposed_layer():
     check(model, X.astype(jnp.bfloat16), W, tolerance=2e-2)
 
 
+@pytest.mark.parametrize("factor", [2, 3])
+def test_nearest_upsampling_into_a_sum_is_not_scattered(factor):
+    step = training(lambda x, w, b: conv(conv(x, w) + resized(conv(x, w, factor) + b, factor, "nearest"), w))
+    with fusing():
+        assert "scatter" not in str(jax.jit(jaxconv.accelerate(step)).trace(X, W, B).jaxpr)
+    check(step, X, W, B)
+
+
 def test_nested_pieces_are_summed_once_and_their_gradients_are_not_copied_out():
     image = jax.ShapeDtypeStruct((64, 64, 64, 8), "float32")
     with never("pieces"):
