@@ -34,6 +34,7 @@ MORE = ["strided", "instances", "tf32", "exact_f32", "odd_channels"]
 def test_sanitizer(tool, subject):
     # XLA probes the driver with calls that may fail, so errors of the API are no findings.
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no"]
+    command += ["--target-processes", "application-only"]  # NVRTC's helpers launch no kernel.
     command += [
         "--kernel-name",
         "kns=jaxconv_",
