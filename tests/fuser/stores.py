@@ -62,7 +62,7 @@ def shuffled(program, x):
 
 
 def gated_depthwise(program, x):
-    """As in NAFNet, where all of the layer's passes can run on the halves."""
+    """As in NAFNet."""
     y = program.convolution(x, changed=lambda w: w)
     taps, image = (*(2,) * program.rank, 1, program.channels), (0, program.channel_axis, *program.pixel_axes)
     numbers = lax.ConvDimensionNumbers(image, (program.rank + 1, program.rank, *range(program.rank)), image)

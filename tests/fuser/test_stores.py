@@ -52,19 +52,6 @@ def test_slices_are_stored_by_the_sweep(parts):
         check(model, X, W, B)
 
 
-def test_all_passes_of_a_gated_depthwise_layer_run_on_its_halves():
-    def model(x, w, b):
-        numbers = ("NHWC", "HWIO", "NHWC")
-        y = lax.conv_general_dilated(conv(x, w), w[:, :, :1], (1, 1), "SAME", None, None, numbers, 8)
-        return conv(jnp.multiply(*jnp.split(y, 2, -1)), w[:, :, :4]) + b
-
-    with always("pieces"):
-        rows = explained(training(model), LARGE, W, B)
-        check(training(model), X, W, B)
-    assert sum("groups 4" in row.layer for row in rows) == 6
-    assert not {"split", "concatenate"} & {each.operation for each in rows.left}
-
-
 def frozen(x, w, mean, variance, scale):
     factor = lax.rsqrt(variance + 1e-3) * scale
     return jax.nn.relu(conv(x, w) * factor + (1 - mean * factor))

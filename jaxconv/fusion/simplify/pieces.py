@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import starmap
 from typing import Any
 
@@ -209,16 +210,10 @@ def _divided(settings: tuple[Pass, Convolution, str, Pieces, Any], *arrays: jax.
 
 def _by_channels(settings: tuple[Pass, Convolution, str, Pieces, Any], *arrays: jax.Array) -> list[jax.Array]:
     kind, convolution, tensor, pieces, out = settings
-    sizes, given = [end - start for start, end in pieces], iter(arrays)
-
-    def parts(name: str) -> list[jax.Array]:
-        if name == tensor:
-            return [next(given) for _ in sizes]
-        whole = next(given)
-        return [*lax.split(whole, sizes, whole.ndim - 1)]
-
-    pairs = zip(sizes, *[*map(parts, kind.operands)], strict=True)
-    results = [bind(kind, replace(convolution, groups=size), out.dtype, *pair) for size, *pair in pairs]
+    *images, w = arrays
+    cut = partial(lax.split, sizes=[end - start for start, end in pieces], axis=w.ndim - 1)
+    parts = zip(cut(images[0]) if tensor == kind.result else images, cut(w), strict=True)
+    results = [bind(kind, replace(convolution, groups=own.shape[-1]), out.dtype, image, own) for image, own in parts]
     return results if tensor == kind.result else [typed_like(jnp.concatenate(results, -1), out)]
 
 

@@ -190,9 +190,9 @@ class Region:
 
 
 def is_channelwise(equation: JaxprEqn) -> bool:
-    """Whether each channel of the pass's result follows from that one of its operands."""
+    """Whether the pass gives an image, each of whose channels follows from that one of its operand."""
     channels = {shape_of(value)[-1] for tensor, value in tensors_of(equation).items() if tensor != "w"}
-    return 1 not in channels == {equation.params["convolution"].groups}
+    return 1 not in channels == {equation.params["convolution"].groups} and KINDS[equation.primitive].result != "w"
 
 
 def _leaves_alone(windows: JaxprEqn, axis: int) -> bool:
