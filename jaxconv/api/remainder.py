@@ -170,5 +170,7 @@ def _is_part(equation: JaxprEqn) -> bool:
 
 
 def _is_transparent(equation: JaxprEqn) -> bool:
-    is_marker = equation.primitive.name in ("broadcast_in_dim", "optimization_barrier", "sharding_constraint", "iota")
-    return is_marker or renaming(equation) is not None
+    """A broadcast that has a note is an upsampling that a pass refused, and so a copy."""
+    name = equation.primitive.name
+    is_marker = name in ("optimization_barrier", "sharding_constraint", "iota")
+    return is_marker or (name == "broadcast_in_dim" and not note_of(equation)) or renaming(equation) is not None
