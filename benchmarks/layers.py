@@ -21,7 +21,7 @@ from benchmarks import results, tables, workloads
 from benchmarks.workloads import Workload
 from jaxconv import planner
 from jaxconv.api import options
-from jaxconv.gpu import TARGETS, Gpu, floor_us
+from jaxconv.gpu import Gpu, floor_us
 from jaxconv.plan import Plan
 from jaxconv.problem import Pass, Problem
 from jaxconv.runtime.timing import device_times_us, normal_operands
@@ -62,14 +62,12 @@ class Trial:
 
 
 class Choice(NamedTuple):
-    """Which plans run. `limits` plans as for another architecture, but with this GPU's SMs."""
+    """Which plans run."""
 
     every_candidate: bool = False
     family: str | None = None
-    limits: str | None = None
 
     def plans(self, problem: Problem, gpu: Gpu) -> list[Plan]:
-        gpu = gpu.held_to(TARGETS[self.limits]) if self.limits else gpu
         plans = [plan for plan in planner.candidates(problem, gpu) if self.family in (None, plan.family)]
         if not plans:
             raise SystemExit(f"--family {self.family} does not serve {problem}")
@@ -187,12 +185,11 @@ def time_torch(trials: Sequence[Trial], repeats: int) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = results.parser(__doc__, "layers, as family/name,")
+    parser = results.parser(__doc__, "layers, as family/name,", limits=True)
     parser.add_argument("--no-lax", action="store_true", help="leave lax out, which takes minutes to compile")
     parser.add_argument("--torch", action="store_true", help="also time PyTorch's cuDNN")
     parser.add_argument("--candidates", action="store_true", help="time every candidate plan, not only the cheapest")
     parser.add_argument("--family", choices=planner.FAMILIES, help="use only this family's kernels")
-    parser.add_argument("--limits", choices=TARGETS, help="plan within the instructions and memory of this GPU")
     files = parser.add_mutually_exclusive_group()
     files.add_argument("--held-out", action="store_true", help="run held_out.csv: layers that nothing was tuned on")
     files.add_argument("--csv", type=Path, help="run the layers of this file, such as benchmarks/cliffs.csv")
@@ -211,7 +208,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if any(each.dtype == "float64" for each in chosen):
         jax.config.update("jax_enable_x64", True)
 
-    choice = Choice(arguments.candidates, arguments.family, arguments.limits)
+    choice = Choice(arguments.candidates, arguments.family)
     section = arguments.csv.stem if arguments.csv else name if arguments.held_out else arguments.limits or "layers"
     trials = [
         lower(each, kind, choice, with_lax=not arguments.no_lax and (each.name, kind) not in _ENDLESS)

@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 
 import jax
 
+from benchmarks import held
+from jaxconv.gpu import TARGETS
 from jaxconv.runtime import device, nvrtc
 
 T = TypeVar("T")
@@ -25,13 +27,26 @@ _NAMES = ("job", "family", "name", "pass", "model")
 _OF_PEERS = re.compile("lax_|torch_|first_call_s$")  # A first call means little without lax's on the same host.
 
 
-def parser(description: str | None, subject: str, *, json: bool = True) -> argparse.ArgumentParser:
+def parser(
+    description: str | None, subject: str, *, json: bool = True, limits: bool = False
+) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description)
     made.add_argument("patterns", nargs="*", help=f"run only the {subject} that match one of these regexes")
     if json:
         made.add_argument("--json", type=Path, default=Path("build/results.json"), help="the file for the results")
         made.add_argument("--in-turn", action="store_true", help="compile, and then wait until the input is closed")
+    if limits:
+        made.add_argument(
+            "--limits", choices=TARGETS, action=_Hold, help="keep to this card's instructions and shared memory"
+        )
     return made
+
+
+class _Hold(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        if device.present_gpu():
+            held.hold(values)
+        setattr(namespace, self.dest, values)
 
 
 def chosen(

@@ -58,6 +58,7 @@ LAYERS = {
     "large_stencil": (layer(2, (21, 40), 1, 1, (9, 8)), {"dtype": "float32"}),
     "two_channels": (layer(2, (19, 37), 2, 2, (3, 3)), {"dtype": "float16", "maps": BOTH}),
     "strided_head": (layer(2, (7, 21, 18), 8, 1, (3, 5, 3), window_strides=(1, 2, 1)), {}),
+    "depthwise_cube": (layer(1, (10, 5, 18), 8, 8, (7, 5, 7), groups=8, padding=[(3, 2), (2, 2), (1, 3)]), {}),
     "depthwise_strided_volume": (layer(1, (7, 8, 9), 8, 8, (5, 3, 5), groups=8, window_strides=(2, 3, 4)), {}),
     "instances": (layer(2, (9, 7), 64, 32, (3, 3)), {"maps": BOTH, "count": 3}),
     "wide_result": (layer(2, (14, 13), 32, 80, (2, 3), preferred_element_type="float32"), {}),

@@ -47,7 +47,7 @@ def measure(name: str, options: argparse.Namespace) -> results.Row:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = results.parser(__doc__, "steps")
+    parser = results.parser(__doc__, "steps", limits=True)
     parser.add_argument("--no-lax", action="store_true", help="leave lax out")
     parser.add_argument(
         "--unchecked", action="store_true", help="do not judge the results, which takes a third program"
@@ -60,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             jax.config.update("jax_enable_compilation_cache", False)
         for name in results.chosen(parser, arguments.patterns, STEPS):
             rows.append(measure(name, arguments))
-            shown = results.write(arguments.json, "steps", rows)
+            shown = results.write(arguments.json, "_".join(filter(None, ["steps", arguments.limits])), rows)
     print(tables.steps(shown), tables.waiting(shown), sep="\n\n")
     if wrong := {row["model"]: row["disagree"] for row in rows if row.get("disagree")}:
         sys.exit(f"these results differ from lax's: {wrong}")

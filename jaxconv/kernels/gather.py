@@ -1,11 +1,12 @@
 """What the families on common/gather.cuh share: the widths of their loads, and their kernels' config."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from math import gcd
 from typing import NamedTuple
 
-from jaxconv.kernels.epilogue import EpilogueConfig, epilogue_config
-from jaxconv.kernels.geometry import Gemm, GemmConfig, ceil_div, index_type
+from jaxconv.kernels.epilogue import EpilogueConfig, epilogue_config, operand_buffer
+from jaxconv.kernels.geometry import Gemm, GemmConfig, ceil_div, index_type, round_up
 from jaxconv.kernels.mending import MendingConfig, mending_config
 from jaxconv.kernels.source import Config, CType
 from jaxconv.problem import ITEMSIZE, Pass
@@ -27,6 +28,19 @@ class GatherConfig(Config):
     first_vector: int
     second_vector: int
     blocks: int
+    shared_taps: int
+    patch_positions: int
+    patch_start: int
+    pieces: int
+    piece_buffer: int
+    piece_starts: tuple[int, ...]
+
+
+def sharing_taps(gemm: Gemm) -> int:
+    """How many taps of the last axis could share a patch. Each row of the source must start within the patch."""
+    last = gemm.walks[-1]
+    low, high = last.span
+    return last.taps if last.stride == 1 and high >= 0 and last.positions - 1 + low <= last.source else 1
 
 
 class GemmTile(NamedTuple):
@@ -34,6 +48,7 @@ class GemmTile(NamedTuple):
     rows: int
     columns: int
     depth: int
+    shared_taps: int = 1
 
     @property
     def tiles(self) -> int:
@@ -47,13 +62,36 @@ class GemmTile(NamedTuple):
 
     @property
     def steps(self) -> int:
-        return ceil_div(self.gemm.depth, self.depth)
+        return ceil_div(self.gemm.depth, self.depth * self.second_tiles)
+
+    @property
+    def second_tiles(self) -> int:
+        """Those of the second operand in one step."""
+        return 1 if self.gemm.is_weight else self.shared_taps
+
+    @property
+    def patch_positions(self) -> int:
+        """Those of the source that a step loads. Its rows may be longer than the target's."""
+        last, own = self.gemm.walks[-1], self.depth if self.gemm.is_weight else self.rows
+        if self.shared_taps == 1:
+            return own
+        skipped = max(0, last.source - last.positions) * ceil_div(own - 1, last.positions)
+        return round_up(own + (last.taps - 1) * last.tap_distance + skipped, 8)
+
+    @property
+    def patch_channels(self) -> int:
+        return self.rows // self.shared_taps if self.gemm.is_weight else self.depth
+
+    @property
+    def elements(self) -> tuple[int, int]:
+        """Of each operand, in one step."""
+        return self.patch_positions * self.patch_channels, self.second_tiles * self.depth * self.columns
 
     @property
     def vectors(self) -> tuple[int, int]:
         """The elements in one load of each operand: as many as its channels and the tile allow."""
         gemm, most = self.gemm, 16 // ITEMSIZE[self.gemm.problem.dtype]
-        first = gcd(gemm.source_channels, self.rows if gemm.is_weight else self.depth, most)
+        first = gcd(gemm.source_channels, self.patch_channels, most, *gemm.problem.pieces)
         along_depth = gemm.problem.kind is Pass.BACKWARD_DATA or gemm.problem.dtype == "int8"
         second = first if along_depth else gcd(gemm.columns, self.columns)
         return first, gcd(second, 16 // ITEMSIZE[gemm.problem.filter_dtype])
@@ -61,8 +99,7 @@ class GemmTile(NamedTuple):
     @property
     def loads(self) -> float:
         """In one step."""
-        first, second = self.vectors
-        return self.depth * (self.rows / first + self.columns / second)
+        return sum(elements / vector for elements, vector in zip(self.elements, self.vectors, strict=True))
 
     def config(self, splits: int) -> GatherConfig:
         problem = self.gemm.problem
@@ -81,4 +118,10 @@ class GemmTile(NamedTuple):
             first_vector=self.vectors[0],
             second_vector=self.vectors[1],
             blocks=self.tiles * splits,
+            shared_taps=self.shared_taps,
+            patch_positions=self.patch_positions,
+            patch_start=self.gemm.walks[-1].span[0],
+            pieces=len(problem.pieces) or 1,
+            piece_buffer=operand_buffer(len(problem.further)),
+            piece_starts=(0, *accumulate(problem.pieces or [self.gemm.source_channels])),
         )

@@ -166,6 +166,11 @@ class Gemm:
         )
 
 
+def is_flat(gemm: Gemm) -> bool:
+    """Whether the source is a plain matrix, as in a 1x1 layer without stride or padding."""
+    return all(w.taps == w.phases == w.step == 1 and w.low == 0 and w.source == w.positions for w in gemm.walks)
+
+
 def index_type(gemm: Gemm) -> CType:
     """32 bits if they hold every offset in one instance, those of the padding and of the tiles' tails too."""
     problem, tail = gemm.problem, 512

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from jaxconv.epilogue import Epilogue, Varies
 from jaxconv.kernels.epilogue import UNUSED, BoundOperand, RecordConfig, operand_buffer, sink_buffer
+from jaxconv.kernels.geometry import Gemm, is_flat
 from jaxconv.kernels.source import Config, CType
+from jaxconv.plan import require
 from jaxconv.problem import ITEMSIZE, Problem
 
 # Instructions, for each value.
@@ -37,6 +39,12 @@ class Load(NamedTuple):
     by_pixel: int = 0
 
     @property
+    def image_bytes(self) -> int:
+        """Of one element of each further image."""
+        operands = self.record.operands if self.record else ()
+        return sum(ITEMSIZE[each.dtype] for each in operands if each.varies is Varies.ALL)
+
+    @property
     def unshared(self) -> float:
         """The instructions of a thread that keeps nothing."""
         return self.instructions + self.channel_values * _OPERAND_LOAD
@@ -51,6 +59,11 @@ def load_of(problem: Problem, index: int) -> Load:
     conversions = (ITEMSIZE[problem.dtype] == 2) * (1.5 + images) * _CONVERSION
     instructions = record.instructions + conversions + _SELECTION * (1 + problem.stores_source) + by_pixel * _BY_PIXEL
     return Load(record, instructions, len(record.varying(Varies.CHANNEL)) + by_example, images, by_pixel)
+
+
+def check_stored(gemm: Gemm) -> None:
+    is_read_once = is_flat(gemm) and not gemm.is_weight
+    require(is_read_once or not gemm.problem.stores_source, "only a plain 1x1 pass stores what its prologue gives")
 
 
 def image_buffers(problem: Problem, index: int) -> list[int]:

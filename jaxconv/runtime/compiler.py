@@ -27,7 +27,7 @@ def submit(source: str, architecture: str) -> Future[bytes]:
         _unclaimed.discard((source, architecture))
         future = _cubins.get((source, architecture))
         if future is None or (future.done() and future.exception()):
-            future = _cubins[source, architecture] = _pool().submit(_compile, source, architecture)
+            future = _cubins[source, architecture] = _pool().submit(compiled, source, architecture)
         return future
 
 
@@ -39,7 +39,7 @@ def ahead() -> Iterator[Callable[[str, str], None]]:
     def start(source: str, architecture: str) -> None:
         with _lock:
             if (key := (source, architecture)) not in _cubins:
-                _cubins[key] = _pool().submit(_compile, source, architecture)
+                _cubins[key] = _pool().submit(compiled, source, architecture)
                 _unclaimed.add(key)
                 keys.append(key)
 
@@ -59,7 +59,7 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(len(os.sched_getaffinity(0)), thread_name_prefix="jaxconv")
 
 
-def _compile(source: str, architecture: str) -> bytes:
+def compiled(source: str, architecture: str) -> bytes:
     architecture = nvrtc.nearest(architecture)
     if folder := os.environ.get("JAXCONV_DUMP_DIR"):
         return _compile_dumped(source, architecture, Path(folder))

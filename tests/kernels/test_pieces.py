@@ -62,10 +62,9 @@ WIDE = Problem(Pass.FORWARD, 1, 8, 1, 128, 128, (Axis(32, 3),) * 2, "bfloat16", 
 @pytest.mark.parametrize(
     ("problem", "gpu", "reason"),
     [
-        (replace(WIDE, pieces=(8, 120)), H100, "no kernel reads pieces"),
+        (replace(WIDE, dtype="float32", out_dtype="float32"), TARGETS["sm_75"], "no kernel reads pieces"),
         (replace(WIDE, pieces=(64, 32)), H100, "must be all channels"),
         (replace(WIDE, kind=Pass.BACKWARD_WEIGHT), H100, "only a dense pass"),
-        (WIDE, TARGETS["sm_80"], "no kernel reads pieces"),
     ],
 )
 def test_what_no_kernel_takes_is_refused(problem, gpu, reason):

@@ -32,6 +32,7 @@ NAMES = [
         "patches",
     ),
     *("narrow_groups", "depthwise_strided", "depthwise_large", "stencil", "tf32", "exact_f32", "f64", "long_rows"),
+    *("depthwise_7x7", "depthwise_cube"),
 ]
 SEEDED = [(name, kind, 3 * i + j) for i, name in enumerate(NAMES) for j, kind in enumerate(Pass)]
 

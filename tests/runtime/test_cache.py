@@ -144,7 +144,7 @@ def test_a_guess_that_has_not_begun_is_dropped(monkeypatch):
     pool, release = ThreadPoolExecutor(1), threading.Event()
     monkeypatch.setattr(compiler, "_pool", lambda: pool)
     monkeypatch.setattr(compiler, "_cubins", {})
-    monkeypatch.setattr(compiler, "_compile", lambda source, _: release.wait() and source.encode())
+    monkeypatch.setattr(compiler, "compiled", lambda source, _: release.wait() and source.encode())
     compiler.submit("first", "sm_90a")
     with compiler.ahead() as start:
         for source in ("first", "claimed", "idle"):

@@ -11,13 +11,16 @@
 // filter each step, until they are whole. In the second each diagonal of the result is the gradient of one tap, and it
 // is y that moves on.
 //
-// Shared memory: C::stages x [a row of the source for each slice of the filter, and for the weight gradient a row of
-// y]. Then, for the other passes, 2 x [a row of sums], which threads finish a step later, with neighbouring channels.
+// A block takes C::slices of the filter's slices: all of them, unless a weight gradient's sums would not fit.
+//
+// Shared memory: C::stages x [a row of the source for each slice, for the weight gradient a row of y, and the full-size
+// operands of the prologues]. Then, for the other passes, 2 x [a row of sums], which threads finish a step later, with
+// neighbouring channels.
 #pragma once
 
 #include "banded/cursor.cuh"
+#include "common/landing.cuh"
 #include "common/mending.cuh"
-#include "common/ptx/copy.cuh"
 #include "common/ptx/mma.cuh"
 #include "common/reductions.cuh"
 
@@ -25,11 +28,12 @@ namespace jaxconv {
 
 // An eight reads C::bands eights of the source. Position 0 of each axis reads the source from C::start on.
 template <class C>
-concept BandedConfig = GemmConfig<C> && EpilogueConfig<C> && MendingConfig<C> && requires {
+concept BandedConfig = GemmConfig<C> && EpilogueConfig<C> && MendingConfig<C> && OperandsConfig<C> && requires {
+  are<bool>(C::shares_planes, C::folds_bands);
   are<const int*>(C::start);
   are<Pitches>(C::source_pitches, C::target_pitches);
   are_counts(C::vector, C::block_channels, C::bands, C::line_pixels, C::lines_across, C::period, C::rows, C::shares);
-  are_counts(C::stages, C::stage_bytes, C::threads, C::shared_bytes);
+  are_counts(C::slices, C::stages, C::stage_bytes, C::threads, C::shared_bytes);
 };
 
 template <class C>
@@ -37,26 +41,35 @@ struct Banded {
   using In = typename C::In;
   using Pixel = Vector<u32, C::vector / 2>;
   static constexpr bool weight = C::kind == Pass::backward_weight;
-  static constexpr int slices = C::walks[0].taps, tap_rows = C::walks[1].taps, tap_columns = C::walks[2].taps;
-  static constexpr int taps = slices * tap_rows * tap_columns, pairs = ceil_div(C::bands, 2);
+  static constexpr int slices = C::slices, tap_rows = C::walks[1].taps, tap_columns = C::walks[2].taps;
+  static constexpr int taps = C::walks[0].taps * tap_rows * tap_columns, pairs = ceil_div(C::bands, 2);
   static constexpr Pitches source = C::source_pitches, target = C::target_pitches;
-  static constexpr u32 source_bytes = source.bytes, target_bytes = target.bytes;
   using Source = Cursor<C, true, 8>;
   using Target = Cursor<C, false, weight ? 8 : 4>;
+  static constexpr u32 source_bytes = Source::slices * source.bytes, target_bytes = target.bytes;
+  static constexpr u32 slice_pitch = C::shares_planes ? source.line : source.bytes;
+  using FirstLanding = Landing<C, 0, 8, source_bytes / 2>;
+  using SecondLanding = Landing<C, 1, 8, target_bytes / 2>;
+  static constexpr u32 further_start = source_bytes + weight * target_bytes;
+  static_assert(further_start + FirstLanding::further_bytes + SecondLanding::further_bytes == C::stage_bytes);
 
   const Arguments& arguments;
   u32 work = ptx::block_index();  // The members that follow take its digits in turn.
   int first_channel = take_digit(work, ceil_div(C::groups, C::block_channels)) * C::block_channels;
+  int first_slice = take_digit(work, ceil_div(C::walks[0].taps, slices)) * slices;
   int block = take_digit(work, C::shares);
   i64 instance = work;
   u32 warp = ptx::thread_index() / 32, lane = ptx::thread_index() % 32, quad = lane / 4, member = lane % 4;
   int channel = first_channel + warp * C::vector;
   Share<int> share{C::rows, block, C::shares};
-  Source sources{first_channel, share.first, share.end - share.first + tap_rows - 1};
-  Target targets{first_channel, share.first, share.end - share.first};
+  Source sources{first_channel, first_slice, share.first, share.end - share.first + tap_rows - 1};
+  Target targets{first_channel, 0, share.first, share.end - share.first};
+  Source landed_sources = sources;  // The prologues follow the copies at a distance.
+  Target landed_targets = targets;
 
-  // The weight gradient keeps the last rows of y in `held`, and the other passes the filter.
-  u32 held[weight ? 1 : slices][tap_rows][C::vector][weight ? 2 : 2 * pairs] = {};
+  // The weight gradient keeps the last rows of y in `held`, and the other passes the filter. With up to 7 taps in a
+  // row, each lane has only zeros in one of its two bands, so C::folds_bands keeps both in one register.
+  u32 held[weight ? 1 : slices][tap_rows][C::vector][weight ? 2 : C::folds_bands ? 1 : 2 * pairs] = {};
   float sums[weight ? slices : 1][tap_rows][C::vector][weight ? pairs : 1][4] = {};
   Reductions<C, 4> reductions = {};
 
@@ -84,16 +97,24 @@ struct Banded {
         both[side] = ptx::load_global<Pixel>(filter + offset, u32(column) < tap_columns && channel < C::groups);
       }
 #pragma unroll
-      for (int c = 0; c < C::vector; ++c) held[row / tap_rows][row % tap_rows][c][band] = paired(both[0], both[1], c);
+      for (int c = 0; c < C::vector; ++c)
+        held[row / tap_rows][row % tap_rows][c][C::folds_bands ? 0 : band] |= paired(both[0], both[1], c);
     }
   }
 
-  template <Pitches pitches, class Rows>
-  JAXCONV_INLINE void load_row(u32 to, const In* image, Rows& rows) const {
+  // Calls body(offset in the row's shared memory, run) for each of the thread's runs in the next row.
+  template <Pitches pitches, class Rows, class Body>
+  static JAXCONV_INLINE void take_row(Rows& rows, Body&& body) {
     rows.template for_runs<pitches>(true, [&](int slice, u32 place, i64 offset, bool exists) {
-      ptx::copy_async<16>(to + slice * Constant<pitches.bytes>() + place + 16 * rows.lane, image + offset, exists);
+      body(slice * Constant<pitches.bytes>() + place + 16 * rows.lane,
+           Run<i64>{offset, exists, rows.channel, rows.channel < C::groups});
     });
     rows.advance();
+  }
+
+  JAXCONV_INLINE FirstLanding first(u32 stage) const { return {arguments, instance, stage + further_start}; }
+  JAXCONV_INLINE SecondLanding second(u32 stage) const {
+    return {arguments, instance, stage + further_start + FirstLanding::further_bytes};
   }
 
   template <class Rows>
@@ -103,14 +124,35 @@ struct Banded {
   }
 
   JAXCONV_INLINE void load(u32 stage) {
-    load_row<source>(stage, image<Source>(Arguments::first), sources);
-    if constexpr (weight) load_row<target>(stage + slices * source_bytes, image<Target>(Arguments::second), targets);
+    take_row<source>(sources, [&](u32 at, const Run<i64>& run) {
+      first(stage).copy(stage + at, at / 2, image<Source>(Arguments::first) + run.offset, run);
+    });
+    if constexpr (weight) {
+      take_row<target>(targets, [&](u32 at, const Run<i64>& run) {
+        second(stage).copy(stage + source_bytes + at, at / 2, image<Target>(Arguments::second) + run.offset, run);
+      });
+    }
     ptx::copy_commit();
+  }
+
+  JAXCONV_INLINE void land([[maybe_unused]] u32 stage) {
+    ptx::copy_wait<C::stages - 2>();
+    if constexpr (C::First::has_prologue) {
+      take_row<source>(landed_sources,
+                       [&](u32 at, const auto& run) { first(stage).transform(stage + at, at / 2, run, false); });
+    }
+    if constexpr (C::Second::has_prologue) {
+      take_row<target>(landed_targets, [&](u32 at, const auto& run) {
+        second(stage).transform(stage + source_bytes + at, at / 2, run, false);
+      });
+    }
   }
 
   // Adds a row of the source to the rows of the target that it reaches. A quad of lanes has two neighbouring eights.
   JAXCONV_INLINE void convolve(u32 stage) {
     const u32 own = stage + sixteen<source>(quad) + 2 * member * Constant<source.pixel>() + warp * sizeof(Pixel);
+    // If the compiler could see that this never changes, it would keep both bands after all.
+    [[maybe_unused]] const u32 first_band = C::folds_bands ? ptx::settled(2 * member + 1 >= quad ? ~0u : 0) : 0;
 #pragma unroll
     for (int i = tap_rows * C::vector * 4 - 1; i >= 0; --i) {
       const int row = i / 4 / C::vector, c = i / 4 % C::vector;
@@ -121,7 +163,7 @@ struct Banded {
       Pixel pixels[2 * pairs + 1][2] = {};
       unroll<2 * (C::bands + 1)>([&](auto i) {
         constexpr u32 place = source.of(0, i / 2 * 8 + i % 2);
-        pixels[i / 2][i % 2] = ptx::load_shared<Pixel>(own + slice * source_bytes + place);
+        pixels[i / 2][i % 2] = ptx::load_shared<Pixel>(own + slice * slice_pitch + place);
       });
 #pragma unroll
       for (int i = 0; i < pairs * C::vector; ++i) {
@@ -131,7 +173,12 @@ struct Banded {
         const u32 a[] = {eight(band), eight(band + 1), has_both ? eight(band + 1) : 0, eight(band + 2)};
 #pragma unroll
         for (int row = tap_rows - 1; row >= 0; --row) {
-          ptx::mma<In>(sums[0][row][c][0], a, held[slice][row][c][band], held[slice][row][c][band + 1]);
+          const auto& bands = held[slice][row][c];
+          if constexpr (C::folds_bands) {
+            ptx::mma<In>(sums[0][row][c][0], a, bands[0] & first_band, bands[0] & ~first_band);
+          } else {
+            ptx::mma<In>(sums[0][row][c][0], a, bands[band], bands[band + 1]);
+          }
         }
       }
     }
@@ -195,7 +242,7 @@ struct Banded {
       });
     };
     Pixel y[2][2 * pairs + 1];
-    eights.template operator()<target, 2>(stage + slices * source_bytes, y);
+    eights.template operator()<target, 2>(stage + source_bytes, y);
 #pragma unroll
     for (int i = tap_rows * C::vector * 2 - 1; i >= 0; --i) {
       const int row = i / 2 / C::vector, c = i / 2 % C::vector, half = i % 2;
@@ -204,7 +251,7 @@ struct Banded {
 #pragma unroll
     for (int slice = 0; slice < slices; ++slice) {
       Pixel x[2][2 * pairs + 1] = {};
-      eights.template operator()<source, C::bands + 1>(stage + slice * source_bytes, x);
+      eights.template operator()<source, C::bands + 1>(stage + slice * slice_pitch, x);
 #pragma unroll
       for (int i = 0; i < pairs * C::vector; ++i) {
         const int pair = i / C::vector, c = i % C::vector;
@@ -243,9 +290,9 @@ struct Banded {
       }
     }
     const auto offset_of = [&](int i) {
-      const int tap = i % eights * 8 + quad;
-      const bool exists = member == 0 && tap < tap_columns && channel < C::groups;
-      return exists ? i64(i / eights * tap_columns + tap) * C::groups + channel : -i64(C::vector);
+      const int column = i % eights * 8 + quad, tap = (first_slice * tap_rows + i / eights) * tap_columns + column;
+      const bool exists = member == 0 && column < tap_columns && tap < taps && channel < C::groups;
+      return exists ? i64(tap) * C::groups + channel : -i64(C::vector);
     };
     mend<C>(arguments, instance, all, [&](int i) { return offset_of(i / C::vector) + i % C::vector; });
 #pragma unroll
@@ -263,7 +310,7 @@ struct Banded {
     u32 stage = 0, spent = C::stages - 1;
 #pragma unroll 1
     for (int step = 0; step < share.end - share.first + tap_rows - weight; ++step) {
-      ptx::copy_wait<C::stages - 2>();
+      land(stage_at(stage));
       ptx::sync_block();
       load(stage_at(spent));
       if constexpr (weight) {

@@ -13,6 +13,11 @@ _SHARED = 0.57  # Moving 128 bytes to or from shared memory.
 _ISSUE = 0.11  # One instruction of a warp.
 _PIXEL = 0.54  # Loading or storing a block's channels of one pixel, however few they are.
 
+# The instructions, as `_ISSUE` counts them, for:
+_FOLDED = 2.0  # Unfolding the bands of one product.
+_PROLOGUE = 2.5  # One instruction of a prologue.
+_LANDING = 4.0  # Finding, reading and writing back a value for it.
+
 # The cycles that a block waits for:
 _STEP_WAIT = 170  # A step's barrier and its first loads from shared memory.
 _LOAD_WAIT = 1100  # A row to arrive from memory.
@@ -28,12 +33,17 @@ _TRAFFIC = 0.05  # Memory's time grows by this share of the bytes that are loade
 def cost_us(layout: Layout) -> float:
     problem, is_weight, warps, vector = layout.gemm.problem, layout.gemm.is_weight, layout.warps, layout.vector
     products = layout.block_channels * layout.slices * layout.tap_rows * ceil_div(layout.bands, 2)
-    loaded_pixels = layout.slices * layout.source_pixels + is_weight * TILE_PIXELS
+    loaded_pixels = layout.source_pixels + is_weight * TILE_PIXELS
     # A lane's access takes as long as one of 16 bytes, whatever its size.
     reads = 2 * layout.slices * (layout.bands + 1) + (4 if is_weight else 4 * ceil_div(vector, 4) + vector)
     shared = 4 * warps * reads + loaded_pixels * layout.block_channels / 32
     own = 2 * vector * (layout.slices * (layout.bands + 1) + is_weight * layout.tap_rows) + loaded_pixels * vector / 40
     own = own + vector * (8 + 4 * instructions(problem)) + 20 * vector / layout.period + 40
+    own = own + layout.folds_bands * vector * layout.slices * layout.tap_rows * _FOLDED
+    for count, load in zip((layout.source_pixels, TILE_PIXELS), layout.prologues, strict=True):
+        if load.record:
+            own = own + count * vector / 32 * (load.instructions * _PROLOGUE + _LANDING)
+            shared = shared + count * layout.block_channels / 32 * (1 + load.further_images)
     pixels = loaded_pixels + (not is_weight) * TILE_PIXELS
     busy = overlap(
         2,
@@ -49,7 +59,7 @@ def cost_us(layout: Layout) -> float:
     blocks = problem.instances * layout.other_blocks * layout.shares
     cycles = waves_cycles(layout.gpu, blocks, layout.blocks_an_sm, steps * busy, steps * alone + _BLOCK_WAIT)
     segment = 2 * layout.block_channels
-    waste = (layout.other_blocks > 1) * (_SEGMENT_BYTES / segment + _BROKEN_SECTORS * (segment % 32 > 0))
+    waste = (layout.block_channels < problem.groups) * (_SEGMENT_BYTES / segment + _BROKEN_SECTORS * (segment % 32 > 0))
     memory_bytes = problem.least_bytes * (1 + waste) + blocks * steps * loaded_pixels * segment * _TRAFFIC
     return kernel_us(layout.gpu, cycles, memory_bytes) + second_launch_us(
         layout.gpu, problem, layout.splits, layout.shares

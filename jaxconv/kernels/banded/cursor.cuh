@@ -3,6 +3,9 @@
 // A line is C::line_pixels of one row of the target, a dilation apart. In the source it goes on for the filter's reach.
 // A tile is 128 pixels of lines, from any examples, and it moves down the rows, again a dilation at a time. The rows of
 // all tiles lie end to end, C::period to a tile, so that the zeros below one tile serve as those above the next.
+//
+// If C::shares_planes, a tile's lines lie one behind the other in neighbouring planes. The source then has one line for
+// each plane that they read, where it otherwise has a whole row for each slice of the filter.
 #pragma once
 
 #include "common/geometry.cuh"
@@ -20,9 +23,12 @@ struct Pitches {
 // A thread's share of one row after another. It takes `vector` channels of a few pixels.
 template <class C, bool is_source, int vector>
 struct Cursor {
-  static constexpr int lanes = C::block_channels / vector, slots = C::threads / lanes, lines = 128 / C::line_pixels;
+  static constexpr int lanes = C::block_channels / vector, slots = C::threads / lanes,
+                       tile_lines = 128 / C::line_pixels;
+  static constexpr int lines = tile_lines + (is_source && C::shares_planes ? C::slices - 1 : 0);
   static constexpr int line_pixels = C::line_pixels + is_source * 8 * (C::bands - 1);
-  static constexpr int rounds = ceil_div(lines * line_pixels, slots), slices = is_source ? C::walks[0].taps : 1;
+  static constexpr int rounds = ceil_div(lines * line_pixels, slots),
+                       slices = is_source && !C::shares_planes ? C::slices : 1;
 
   static constexpr int extent(int a) { return is_source ? C::walks[a].source : C::walks[a].target; }
   static constexpr int start(int a) { return is_source ? C::start[a] : 0; }
@@ -33,11 +39,12 @@ struct Cursor {
   }
 
   u32 lane = ptx::thread_index() % lanes, slot = ptx::thread_index() % C::threads / lanes;
-  int channel, rows_left, tile, row, top;
+  int channel, first_plane, rows_left, tile, row, top;
   int pixels[slices][rounds];  // In the first row of their image, or -1.
 
-  JAXCONV_INLINE Cursor(int first_channel, int first_row, int rows)
+  JAXCONV_INLINE Cursor(int first_channel, int first_slice, int first_row, int rows)
       : channel(first_channel + lane * vector),
+        first_plane(first_slice * Constant<C::walks[0].dilation>() + Constant<start(0)>()),
         rows_left(rows),
         tile(first_row / C::period),
         row(first_row % C::period) {
@@ -56,17 +63,20 @@ struct Cursor {
     for (int round = 0; round < rounds; ++round) {
       u32 rest = round * slots + slot;
       const int place = take_digit(rest, line_pixels);
-      rest += group * lines;
+      const int line = rest;
+      rest = C::shares_planes ? group : group * lines + line;
       const int position = take_digit(rest, C::lines_across) * C::line_pixels + place;
       const u32 column = position * Constant<C::walks[2].dilation>() + take_digit(rest, Constant<residues(2)>()) +
                          Constant<start(2)>();
-      const int front = take_digit(rest, Constant<C::walks[0].target>()) + Constant<start(0)>();
+      constexpr int together = C::shares_planes ? tile_lines : 1;
+      const int front = take_digit(rest, Constant<ceil_div(C::walks[0].target, together)>()) * together +
+                        C::shares_planes * line + first_plane;
       const bool exists = rest < C::batch && channel < C::groups && column < u32(Constant<greater(end(2), 0)>());
 #pragma unroll
       for (int slice = 0; slice < slices; ++slice) {
         const u32 depth = front + slice * Constant<C::walks[0].dilation>();
         const u32 pixel = (rest * Constant<extent(0)>() + depth) * Constant<extent(1) * extent(2)>() + column;
-        pixels[slice][round] = exists && depth < u32(Constant<extent(0)>()) ? int(pixel) : -1;
+        pixels[slice][round] = exists && depth < u32(Constant<greater(end(0), 0)>()) ? int(pixel) : -1;
       }
     }
   }

@@ -10,8 +10,9 @@ from jaxconv.kernels.banded.cost import cost_us
 from jaxconv.kernels.banded.layout import Layout, Pitches, Tiling
 from jaxconv.kernels.epilogue import EpilogueConfig, epilogue_config
 from jaxconv.kernels.family import Family
-from jaxconv.kernels.geometry import Gemm, GemmConfig
+from jaxconv.kernels.geometry import Gemm, GemmConfig, ceil_div
 from jaxconv.kernels.mending import MendingConfig, mending_config
+from jaxconv.kernels.prologue import OperandsConfig, operands_config
 from jaxconv.kernels.second_launch import completed, split_words
 from jaxconv.kernels.source import Config, launch_of
 from jaxconv.kernels.truncation import longest_run
@@ -27,6 +28,10 @@ class BandedConfig(Config):
     gemm: GemmConfig
     epilogue: EpilogueConfig
     mending: MendingConfig
+    images: OperandsConfig
+    shares_planes: bool
+    folds_bands: bool
+    slices: int
     start: tuple[int, ...]
     source_pitches: Pitches
     target_pitches: Pitches
@@ -62,6 +67,8 @@ def _refusal(layout: Layout) -> str | None:
     problem = layout.gemm.problem
     if layout.block_channels % 8:
         return "a block's channels must come in eights"
+    if layout.shares_planes and (layout.gemm.walks[0].dilation > 1 or layout.slices == 1 or layout.lines == 1):
+        return "only several lines can share planes, with several slices and no dilation between those"
     if layout.registers > 255 or not layout.blocks_an_sm:
         return "it does not fit in registers and shared memory"
     if (
@@ -75,13 +82,21 @@ def _refusal(layout: Layout) -> str | None:
     return "its sums are too long for the accuracy of the result" if additions > longest_run(problem) else None
 
 
+def _slice_shares(gemm: Gemm) -> list[int]:
+    """The least count for each number of slices that a block could take."""
+    slices = gemm.walks[0].taps
+    return sorted({ceil_div(slices, own) for own in range(1, min(slices, 7) + 1)}) if gemm.is_weight else [1]
+
+
 def layouts(problem: Problem, gpu: Gpu) -> Iterator[Layout]:
     """Lines are as long as wastes least, and the blocks fill the GPU once."""
     first = Layout(gemm=_served_gemm(problem, gpu), gpu=gpu, vector=2, warps=4, line_pixels=16, stages=2)
-    lined = [replace(first, line_pixels=count) for count in _LINE_PIXELS]
-    shortest = sorted(lined, key=lambda each: each.rows * (each.source_pixels + 256))[:2]
-    for line, vector, warps, stages in product(shortest, _VECTORS, _WARPS, (2, 4, 6)):
-        layout = replace(line, vector=vector, warps=warps, stages=stages)
+    shortest = []
+    for is_shared in (False, True)[: first.slices]:
+        lined = [replace(first, line_pixels=count, shares_planes=is_shared) for count in _LINE_PIXELS]
+        shortest += sorted(lined, key=lambda each: each.rows * (each.source_pixels + 256 * each.slices))[:2]
+    for line, vector, warps, stages, parts in product(shortest, _VECTORS, _WARPS, (2, 4, 6), _slice_shares(first.gemm)):
+        layout = replace(line, vector=vector, warps=warps, stages=stages, slice_shares=parts)
         if layout.block_channels < 2 * problem.groups:
             shares = gpu.sms * layout.blocks_an_sm // (problem.instances * layout.other_blocks)
             fewest = ceil(layout.rows / longest_run(problem)) if layout.gemm.is_weight else 1
@@ -91,7 +106,8 @@ def layouts(problem: Problem, gpu: Gpu) -> Iterator[Layout]:
 
 def lay_out(problem: Problem, gpu: Gpu, tiling: Tiling) -> Layout:
     layout = Layout(gemm=_served_gemm(problem, gpu), gpu=gpu, **vars(tiling))
-    for name, allowed in {"vector": _VECTORS, "warps": _WARPS, "line_pixels": _LINE_PIXELS, "stages": _STAGES}.items():
+    choices = {"vector": _VECTORS, "warps": _WARPS, "line_pixels": _LINE_PIXELS, "stages": _STAGES}
+    for name, allowed in {**choices, "slice_shares": tuple(sorted({1, *_slice_shares(layout.gemm)}))}.items():
         require(getattr(tiling, name) in allowed, f"{name} must be one of {allowed}")
     require(tiling.shares >= 1, "shares must be positive")
     require(not (reason := _refusal(layout)), str(reason))
@@ -99,7 +115,8 @@ def lay_out(problem: Problem, gpu: Gpu, tiling: Tiling) -> Layout:
 
 
 def describe(layout: Layout) -> str:
-    size = f"{layout.line_pixels}x{layout.block_channels}"
+    size = f"{layout.line_pixels}x{layout.block_channels}" + " planes" * layout.shares_planes
+    size += f" slices {layout.slices}" * (layout.slice_shares > 1)
     return f"{size} warps {layout.warps} stages {layout.stages}{split_words(layout.splits)}"
 
 
@@ -110,6 +127,7 @@ def build(layout: Layout) -> Plan:
         gemm=gemm.config(),
         epilogue=epilogue_config(problem, layout.splits, layout.shares),
         mending=mending_config(problem, layout.splits, adds_zeros=True),
+        images=operands_config(problem),
         start=tuple(walk.span[0] for walk in gemm.walks),
     )
     blocks = layout.other_blocks * layout.shares
@@ -125,5 +143,6 @@ FAMILY = Family(
     cost_us=cost_us,
     describe=describe,
     build=build,
-    kind=lambda layout: layout.vector,
+    kind=lambda layout: (layout.vector, layout.shares_planes),
+    takes_prologues=True,
 )

@@ -8,7 +8,7 @@
 namespace jaxconv {
 
 // Each says whether it `has_prologue`. If so it is a RecordConfig, and else it has only the `result_elements` of one.
-// A prologue's `stored_buffer` is 0, or the result to which a Hopper kernel also writes what it multiplies.
+// A prologue's `stored_buffer` is 0, or the result to which the kernel also writes what it multiplies.
 template <class C>
 concept OperandsConfig = requires {
   typename C::First;

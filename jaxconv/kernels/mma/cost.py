@@ -3,6 +3,7 @@
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us, overlap, parts_cycles, waves_cycles
 from jaxconv.kernels.epilogue import first_epilogue, instructions
+from jaxconv.kernels.gather import sharing_taps
 from jaxconv.kernels.geometry import Gemm, ceil_div
 from jaxconv.kernels.mma.layout import Layout
 from jaxconv.kernels.second_launch import second_launch_us
@@ -19,11 +20,15 @@ _PADDED_COPY = 0.024  # Checking the bounds for one copy of the first operand.
 _SHORT_COPY = 0.21  # Taking a copy of 1 or 2 bytes through a register.
 _STRAY_COPY = 0.8  # Added to such a copy if no other shares its sector, as in narrow groups.
 _PROMOTION = 0.5  # Moving the sums of one mma into ordinary additions.
+_PATCH_ROW = 1.0  # Finding a fragment's rows in a weight gradient's patch.
+_PROLOGUE = 0.008  # One instruction of a prologue on one value.
+_LANDING = 0.15  # Finding, reading and writing back one copy for it.
 _RESULT_BYTE = 0.06  # One byte that the epilogue loads or stores.
 
 # The cycles that a block waits, unless another block hides them:
 _BLOCK = 120  # At its start.
 _BARRIER = 250  # At each step's barrier.
+_PROLOGUE_WAIT = 150  # For each step's prologues.
 _UNHIDDEN_LOAD = 300  # For each step's loads, with two stages or through registers. A weight gradient waits twice.
 
 _LONE_WARP = 0.61  # The time that one warp takes for a block's work, over the time that it keeps the SM busy.
@@ -37,7 +42,7 @@ def least_us(problem: Problem, gpu: Gpu) -> float:
     """No layout's estimate is less. The largest tile copies least for its products."""
     gemm, itemsize = Gemm.of(problem), ITEMSIZE[problem.dtype]
     sums = problem.instances * problem.groups * gemm.phases * gemm.rows * gemm.columns
-    each = gemm.depth * itemsize / 32 * (_MMA / 128 + 2 * (1 / 128 + 1 / 256) * _COPY)
+    each = gemm.depth * itemsize / 32 * (_MMA / 128 + 2 * (1 / 128 + 1 / 256) / sharing_taps(gemm) * _COPY)
     moved = min(ITEMSIZE[problem.sum_dtype], sum(map(ITEMSIZE.__getitem__, problem.finish.full_dtypes)))
     return kernel_us(gpu, sums * (each + moved * _RESULT_BYTE) / gpu.sms, problem.least_bytes)
 
@@ -46,7 +51,7 @@ def cost_us(layout: Layout) -> float:
     gpu = layout.gpu
     tile, problem = layout.tile, layout.tile.gemm.problem
     itemsize, warps = ITEMSIZE[problem.dtype], layout.threads // 32
-    slices = tile.depth * itemsize // 32
+    slices = tile.second_tiles * tile.depth * itemsize // 32
     reads = slices * warps * (layout.warp_rows + layout.warp_columns * (1 + problem.has_wide_filter)) / 4
     pieces = slices * tile.rows * tile.columns / 128
     mma = (_WIDE_MMA if itemsize == 8 else _MMA) + gpu.rates.mma_delay(itemsize)
@@ -55,9 +60,16 @@ def cost_us(layout: Layout) -> float:
     rounding = (itemsize == 4 or problem.has_wide_filter) * reads * _ROUNDING + layout.promotes * pieces * _PROMOTION
     step = step + tile.loads * _COPY + (parts_cycles(reads, pieces) if layout.in_parts else rounding)
     is_stray = problem.groups > 1 and tile.gemm.source_channels * itemsize < 32
-    step = step + tile.depth * tile.rows / tile.vectors[0] * (
+    step = step + tile.elements[0] / tile.vectors[0] * (
         _PADDED_COPY + is_stray * _STRAY_COPY + (tile.vectors[0] * itemsize <= 2) * _SHORT_COPY
     )
+    step = step + layout.shares_patch * tile.gemm.is_weight * slices * warps * layout.warp_rows / 16 * _PATCH_ROW
+    transforming = sum(
+        elements * (load.instructions * _PROLOGUE + _LANDING / vector)
+        for elements, vector, load in zip(tile.elements, tile.vectors, layout.prologues, strict=True)
+        if load.record
+    )
+    step = step + transforming
     is_hidden = layout.stages > 2 and min(tile.vectors) * itemsize > 2
     steps, epilogue = ceil_div(tile.steps, layout.splits), first_epilogue(problem, layout.splits)
     moved = sum(map(ITEMSIZE.__getitem__, epilogue.full_dtypes))
@@ -65,7 +77,12 @@ def cost_us(layout: Layout) -> float:
     alone = (
         _BLOCK
         + busy * _LONE_WARP / warps
-        + steps * (_BARRIER + (not is_hidden) * (1 + tile.gemm.is_weight) * _UNHIDDEN_LOAD)
+        + steps
+        * (
+            _BARRIER
+            + bool(problem.prologues) * _PROLOGUE_WAIT
+            + (not is_hidden) * (1 + tile.gemm.is_weight) * _UNHIDDEN_LOAD
+        )
     )
     blocks, resident = problem.instances * tile.tiles * layout.splits, layout.blocks_an_sm
     cycles = waves_cycles(gpu, blocks, resident, busy, alone)

@@ -6,8 +6,9 @@ from math import gcd
 
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.epilogue import channel_values, first_epilogue, reduction_shared_bytes, stored_bytes
-from jaxconv.kernels.gather import GemmTile, index_type
+from jaxconv.kernels.gather import GemmTile, index_type, sharing_taps
 from jaxconv.kernels.geometry import Gemm
+from jaxconv.kernels.prologue import Load, load_of
 from jaxconv.kernels.source import CType
 from jaxconv.kernels.truncation import longest_run, may_split
 from jaxconv.problem import ITEMSIZE
@@ -15,7 +16,10 @@ from jaxconv.problem import ITEMSIZE
 
 @dataclass(frozen=True, kw_only=True)
 class Tiling:
-    """A block sums `rows` x `columns`, and takes `depth` of the sum in a step."""
+    """A block sums `rows` x `columns`, and takes `depth` of the sum in a step.
+
+    If it `shares_patch`, it loads the source once for all taps of the last axis.
+    """
 
     rows: int
     columns: int
@@ -23,6 +27,7 @@ class Tiling:
     warp_rows: int
     warp_columns: int
     stages: int
+    shares_patch: bool = False
     splits: int = 1
 
 
@@ -33,13 +38,19 @@ class Layout(Tiling):
 
     @cached_property
     def tile(self) -> GemmTile:
-        return GemmTile(self.gemm, self.rows, self.columns, self.depth)
+        return GemmTile(
+            self.gemm, self.rows, self.columns, self.depth, sharing_taps(self.gemm) if self.shares_patch else 1
+        )
+
+    @cached_property
+    def prologues(self) -> tuple[Load, Load]:
+        return load_of(self.gemm.problem, 0), load_of(self.gemm.problem, 1)
 
     @property
     def rereads(self) -> bool:
         """Whether copies go through L1. That pays where a tap reads only part of a cache line."""
         problem = self.gemm.problem
-        return problem.taps > 1 and self.gemm.source_channels * ITEMSIZE[problem.dtype] < 128
+        return problem.taps > self.tile.shared_taps and self.gemm.source_channels * ITEMSIZE[problem.dtype] < 128
 
     @property
     def in_parts(self) -> bool:
@@ -63,7 +74,8 @@ class Layout(Tiling):
     @property
     def step_bytes(self) -> int:
         problem = self.gemm.problem
-        return (self.rows * ITEMSIZE[problem.dtype] + self.columns * ITEMSIZE[problem.filter_dtype]) * self.depth
+        operands = zip(self.tile.elements, (problem.dtype, problem.filter_dtype), self.prologues, strict=True)
+        return 128 * self.shares_patch + sum(n * (ITEMSIZE[dtype] + load.image_bytes) for n, dtype, load in operands)
 
     @property
     def result_vector(self) -> int:
@@ -85,9 +97,16 @@ class Layout(Tiling):
         sums = width * self.warp_rows * self.warp_columns / 32
         words = 1 + (index_type(gemm) is CType.int64) + (gpu.capability < 80) * 3
         copies = self.tile.loads / self.threads * words
-        lines = self.rows * min(8, self.depth // self.tile.vectors[0]) / self.threads * (len(gemm.walks) + 1)
+        tile = self.tile
+        rows = tile.patch_channels if gemm.is_weight else tile.patch_positions
+        lines = rows * min(8, self.depth // tile.vectors[0]) / self.threads * (len(gemm.walks) + 1 - self.shares_patch)
+        lines += self.shares_patch * tile.second_tiles * self.warp_rows / 16
+        lines += max(
+            bool(load.record) * vector * (1.5 + load.channel_values + load.further_images)
+            for load, vector in zip(self.prologues, tile.vectors, strict=True)
+        )
         rest = (28 if gpu.capability >= 100 else 24) + 16 * self.promotes
-        rest += self.in_parts * (self.warp_rows + self.warp_columns + 16)
+        rest += self.in_parts * (self.warp_rows + self.warp_columns + 24)
         finishing = sums / 2 + width * self.result_vector * channel_values(first_epilogue(gemm.problem, self.splits))
         return int(max(sums + (self.warp_rows + self.warp_columns) / 2 + copies + lines, finishing) + rest)
 

@@ -3,107 +3,44 @@
 // A block computes tile_rows x tile_columns sums, and a warp warp_rows x warp_columns of them. cp.async fills a ring of
 // stages, and each warp loads the next 32 bytes of depth into registers while it multiplies the last.
 //
-// Shared memory: `stages` times a tile of the first operand and one of the second. Afterwards, the staged results.
+// If taps share a patch, a step multiplies it once for each. They stand along the depth or, in a weight gradient, along
+// the rows.
+//
+// Shared memory: `stages` times these, and afterwards the staged results.
+//   a tile of the first operand, or a patch and 128 bytes of zeros
+//   a tile of the second operand, or one of the filter for each shared tap
+//   the full-size operands of the prologues
 #pragma once
 
 #include "common/accumulate.cuh"
 #include "common/gather.cuh"
 #include "common/ptx/copy.cuh"
-#include "common/ptx/mma.cuh"
+#include "mma/tile.cuh"
 
 namespace jaxconv {
 
 // A warp's copies go through L1 if it `rereads`. A run of results is C::result_vector values.
 template <class C>
-concept MmaConfig = GatherConfig<C> && requires {
+concept MmaConfig = GatherConfig<C> && OperandsConfig<C> && requires {
   are<bool>(C::rereads, C::promotes, C::in_parts);
   are_counts(C::warp_rows, C::warp_columns, C::stages, C::result_vector, C::threads, C::shared_bytes);
 };
 
-// One operand's tile in shared memory. Rows follow its contiguous dimension, cut into swizzled panels.
-template <class C, class Gather, int breadth>
-struct MmaTile {
-  using In = typename C::In;
-  static constexpr bool k_major = Gather::depth_contiguous;
-  static constexpr u32 itemsize = sizeof(typename Gather::Element), bytes = breadth * C::tile_depth * itemsize;
-  static constexpr u32 inner_bytes = bytes / Gather::outers, row_bytes = lesser(inner_bytes & -inner_bytes, 128u);
-  // ldmatrix neither transposes 32-bit values nor keeps 64-bit ones whole. Lanes read those one by one, from rows
-  // ordered to fall in different banks.
-  static constexpr bool by_element = itemsize == 8 || (!k_major && sizeof(In) == 4);
-
-  static JAXCONV_INLINE u32 reordered(u32 row) { return by_element ? row % 4 * 2 + row / 4 % 2 : row % 8; }
-
-  // The offset of `within`, which is in the first 8 rows or the first 32 bytes, moved on by `row` and `byte`.
-  static JAXCONV_INLINE u32 offset(u32 row, u32 byte, u32 within) {
-    return (byte / row_bytes * Gather::outers + row) * row_bytes + (swizzled(within, row_bytes) ^ byte % row_bytes);
-  }
-
-  static JAXCONV_INLINE auto copier(u32 tile) {
-    return [=](int, u32 place, u32 depth, const void* from, bool exists) {
-      const u32 row = k_major ? place : depth;
-      const u32 to = offset(row / 8 * 8, (k_major ? depth : place) * itemsize, reordered(row) * row_bytes);
-      ptx::copy_async<sizeof(typename Gather::Piece), C::rereads>(tile + to, from, exists);
-    };
-  }
-
-  // The k-th 32 bytes of depth of 16 places. mma takes the first operand's registers along the places first, and the
-  // second operand's along the depth.
-  template <bool places_first>
-  static JAXCONV_INLINE void load(u32 (&fragment)[4], u32 tile, u32 place, u32 k) {
-    const u32 lane = ptx::thread_index() % 32;
-    const auto far_place = [](u32 i) { return places_first ? i % 2 : i / 2; };
-    const auto far_depth = [](u32 i) { return places_first ? i / 2 : i % 2; };
-    if constexpr (itemsize > sizeof(In)) {  // A wide filter is rounded here.
-#pragma unroll
-      for (u32 i = 0; i < 4; ++i) {
-        const u32 coarse_place = place + 8 * far_place(i), depth = 16 * k + 8 * far_depth(i);
-        Vector<float, 2> pair;
-        if constexpr (k_major) {
-          pair = ptx::load_shared<decltype(pair)>(tile +
-                                                  offset(coarse_place, 4 * depth, lane / 4 * row_bytes + lane % 4 * 8));
-        } else {
-#pragma unroll
-          for (u32 e = 0; e < 2; ++e) {
-            const u32 within = (lane % 4 * 2 + e) * row_bytes + lane / 4 * 4;
-            pair.at[e] = ptx::load_shared<float>(tile + offset(depth, 4 * coarse_place, within));
-          }
-        }
-        fragment[i] = ptx::pack<In>(pair.at[0], pair.at[1]);
-      }
-    } else if constexpr (itemsize == 8) {
-#pragma unroll
-      for (u32 i = 0; i < 2; ++i) {
-        const u32 at =
-            k_major ? offset(place + 8 * i, 32 * k, reordered(lane / 4) * row_bytes + lane % 4 * 8)
-                    : offset(k / 2 * 8, (place + 8 * i) * 8, reordered(4 * k + lane % 4) * row_bytes + lane / 4 * 8);
-        const auto halves = ptx::load_shared<Vector<u32, 2>>(tile + at);
-        fragment[2 * i] = halves.at[0], fragment[2 * i + 1] = halves.at[1];
-      }
-    } else if constexpr (by_element) {
-#pragma unroll
-      for (u32 i = 0; i < 4; ++i) {
-        const u32 within = (lane % 4 * 2 + far_depth(i)) * row_bytes + lane / 4 * 4;
-        fragment[i] = ptx::load_shared<u32>(tile + offset(8 * k, (place + 8 * far_place(i)) * 4, within));
-      }
-    } else {
-      const u32 down = k_major ? far_place(lane / 8) : far_depth(lane / 8);
-      const u32 across = k_major ? far_depth(lane / 8) : far_place(lane / 8);
-      const u32 within = (8 * down + lane % 8) * row_bytes + 16 * across;
-      ptx::load_matrices<!k_major>(
-          fragment, tile + (k_major ? offset(place, 32 * k, within) : offset(16 * k, 2 * place, within)));
-    }
-#pragma unroll
-    for (u32& bits : fragment) bits = as_operand<C>(bits);
-  }
-};
-
 template <class C>
 struct MmaWarp {
-  using First = MmaTile<C, typename GemmTile<C>::Rows, C::tile_rows>;
-  using Second = MmaTile<C, typename GemmTile<C>::Columns, C::tile_columns>;
+  using Tile = GemmTile<C>;
+  using Index = typename C::Index;
+  using First = MmaTile<C, typename Tile::Rows, 0>;
+  using Second = MmaTile<C, typename Tile::Columns, 1>;
+  static constexpr int taps = C::shared_taps, second_tiles = Tile::weight ? 1 : taps;
+  static constexpr int tile_slices = C::tile_depth * sizeof(typename C::In) / 32, slices = second_tiles * tile_slices;
+  static_assert(tile_slices % 2 == 0);
   static constexpr int down = C::warp_rows / 16, across = C::warp_columns / 16,
                        column_warps = C::tile_columns / C::warp_columns;
-  static constexpr u32 stage_bytes = First::bytes + Second::bytes, staged_pitch = C::tile_columns + 8;
+  static constexpr u32 second_start = First::bytes + (taps > 1) * 128,
+                       further_start = second_start + second_tiles * Second::bytes;
+  static constexpr u32 stage_bytes = further_start + First::further_bytes + Second::further_bytes;
+  static constexpr u32 staged_pitch = C::tile_columns + 8;
   static_assert(C::stages * stage_bytes <= C::shared_bytes);
 
   u32 warp = ptx::thread_index() % C::threads / 32, lane = ptx::thread_index() % 32, base = ptx::shared_base();
@@ -111,12 +48,39 @@ struct MmaWarp {
   u32 a[2][down][4], b[2][across][4];
   Accumulator<typename C::In> sums[down][2 * across][4] = {};
 
-  JAXCONV_INLINE void load(u32 stage, int k) {
+  JAXCONV_INLINE First first(const Tile& tile, u32 stage) const {
+    return {{tile.arguments, tile.instance, base + stage + further_start}, base + stage};
+  }
+  JAXCONV_INLINE Second second(const Tile& tile, u32 stage, int tap = 0) const {
+    return {{tile.arguments, tile.instance, base + stage + further_start + First::further_bytes},
+            base + stage + second_start + tap * Second::bytes};
+  }
+
+  // Waits for this thread's copies of a step, and applies the prologues to them.
+  JAXCONV_INLINE void land(const Tile& tile, Index step, u32 stage) const {
+    ptx::copy_wait<C::stages - 2>();
+    if (step >= tile.steps.end) return;
+    if constexpr (C::First::has_prologue) tile.fetch_rows(step, first(tile, stage).transformer(tile.first_column == 0));
+    if constexpr (C::Second::has_prologue) tile.fetch_columns(step, 0, second(tile, stage).transformer(false));
+  }
+
+  JAXCONV_INLINE void load(const Tile& tile, Index step, u32 stage, int slice) {
+    const int tap = slice / tile_slices, k = slice % tile_slices;
 #pragma unroll
-    for (int i = 0; i < down; ++i) First::template load<true>(a[k % 2][i], base + stage, row + 16 * i, k);
+    for (int i = 0; i < down; ++i) {
+      if constexpr (taps == 1) {
+        First::template load<true>(a[k % 2][i], base + stage, row + 16 * i, k);
+      } else if constexpr (Tile::weight) {
+        First::load_from_patch(a[k % 2][i], base + stage, row / taps + i / taps * 16, k,
+                               [&](u32 at) { return Lines<C>::in_patch(step * C::tile_depth, at, i % taps); });
+      } else {
+        First::load_from_patch(a[k % 2][i], base + stage, row + 16 * i, k,
+                               [&](u32 at) { return Lines<C>::in_patch(tile.first_row, at, tap); });
+      }
+    }
 #pragma unroll
     for (int j = 0; j < across; ++j) {
-      Second::template load<false>(b[k % 2][j], base + stage + First::bytes, column + 16 * j, k);
+      Second::template load<false>(b[k % 2][j], second(tile, stage, tap).start, column + 16 * j, k);
     }
   }
 
@@ -129,19 +93,40 @@ struct MmaWarp {
     }
   }
 
-  JAXCONV_INLINE void accumulate(const GemmTile<C>& tile) {
-    constexpr int slices = C::tile_depth * sizeof(typename C::In) / 32;
-    static_assert(slices % 2 == 0);
+  // No warp is spare to load the epilogue's full-size operands ahead, but L2 can hold them by then.
+  JAXCONV_INLINE void prefetch_operands([[maybe_unused]] const Tile& tile) const {
+    unroll<C::operand_count>([&](auto k) {
+      if constexpr (C::operands[k].varies == Varies::all) {
+        using T = Named<C::operands[k].type>;
+        constexpr u32 line = 128 / sizeof(T), lines = ceil_div<u32>(C::tile_columns, line);
+        const T* start = tile.arguments.template buffer<const T>(Constant<C::operands[k].buffer>());
+#pragma unroll 1
+        for (u32 i = 32 * warp + lane; i < C::tile_rows * lines; i += C::threads) {
+          const auto run = tile.run(i / lines, i % lines * line);
+          ptx::prefetch_global(start + tile.instance * C::result_elements + run.offset, run.exists);
+        }
+      }
+    });
+  }
+
+  JAXCONV_INLINE void accumulate(const Tile& tile) {
 #pragma unroll 1
     for (int ahead = 0; ahead < C::stages - 1; ++ahead) {
-      tile.fetch_rows(tile.steps.first + ahead, First::copier(base + ahead * stage_bytes));
-      tile.fetch_columns(tile.steps.first + ahead, Second::copier(base + ahead * stage_bytes + First::bytes));
+      tile.fetch_rows(tile.steps.first + ahead, first(tile, ahead * stage_bytes).copier());
+#pragma unroll
+      for (int tap = 0; tap < second_tiles; ++tap) {
+        tile.fetch_columns(tile.steps.first + ahead, tap, second(tile, ahead * stage_bytes, tap).copier());
+      }
       ptx::copy_commit();
     }
-    ptx::copy_wait<C::stages - 2>();
-    ptx::sync_block();
+    if (taps > 1 && warp == 0) {
+      for (int i = 0; i < C::stages; ++i) ptx::store_shared(base + i * stage_bytes + First::bytes + 4 * lane, 0u);
+    }
+    prefetch_operands(tile);
     u32 stage = 0, free_stage = (C::stages - 1) * stage_bytes;
-    load(stage, 0);
+    land(tile, tile.steps.first, stage);
+    ptx::sync_block();
+    load(tile, tile.steps.first, stage, 0);
 #pragma unroll 1
     for (auto step = tile.steps.first; step < tile.steps.end; ++step) {
 #pragma unroll
@@ -149,14 +134,16 @@ struct MmaWarp {
         // The last slice is in registers, so this barrier both publishes the next stage and frees the present one.
         if (k == slices - 1) {
           ptx::copy_commit();
-          ptx::copy_wait<C::stages - 2>();
-          ptx::sync_block();
           free_stage = stage;
           stage = stage == (C::stages - 1) * stage_bytes ? 0 : stage + stage_bytes;
+          land(tile, step + 1, stage);
+          ptx::sync_block();
         }
-        load(stage, (k + 1) % slices);
-        if (k == 0) tile.fetch_rows(step + C::stages - 1, First::copier(base + free_stage));
-        if (k == slices / 4) tile.fetch_columns(step + C::stages - 1, Second::copier(base + free_stage + First::bytes));
+        load(tile, step + (k == slices - 1), stage, (k + 1) % slices);
+        if (k == 0) tile.fetch_rows(step + C::stages - 1, first(tile, free_stage).copier());
+        if (const int tap = k - tile_slices / 4; tap >= 0 && tap < second_tiles) {
+          tile.fetch_columns(step + C::stages - 1, tap, second(tile, free_stage, tap).copier());
+        }
         multiply(k);
       }
     }

@@ -67,8 +67,8 @@ JAXCONV_INLINE void simt_tile(const GemmTile<C>& tile) {
   typename Columns::Piece columns[Columns::count] = {};
   const auto load_into = [&]<class Piece>(Piece* pieces, auto index) {
     const Operand<C, decltype(index){}> operand{tile.arguments, tile.instance};
-    return [=](int i, int, int, const typename C::In* from, bool exists) {
-      pieces[i] = operand.template load<sizeof(Piece) / sizeof(*from)>(from, exists);
+    return [=](int i, int, int, const typename C::In* from, const auto& run) {
+      pieces[i] = operand.template load<sizeof(Piece) / sizeof(*from)>(from, run.exists);
     };
   };
 
@@ -80,7 +80,7 @@ JAXCONV_INLINE void simt_tile(const GemmTile<C>& tile) {
   for (auto step = tile.steps.first; step <= tile.steps.end; ++step) {
     if (step < tile.steps.end) {
       tile.fetch_rows(step, load_into(rows, Constant<0>()));
-      tile.fetch_columns(step, load_into(columns, Constant<1>()));
+      tile.fetch_columns(step, 0, load_into(columns, Constant<1>()));
     }
     if (step > tile.steps.first) {
       const u32 stage = ptx::shared_base() + (~step & 1) * stage_bytes;

@@ -5,11 +5,11 @@ from itertools import accumulate
 from math import prod
 
 from jaxconv.kernels.epilogue import EpilogueConfig, epilogue_config
-from jaxconv.kernels.geometry import GemmConfig, Walk, ceil_div
+from jaxconv.kernels.geometry import GemmConfig, Walk, ceil_div, is_flat
 from jaxconv.kernels.mending import MendingConfig, mending_config
 from jaxconv.kernels.prologue import OperandsConfig, operands_config
 from jaxconv.kernels.source import Config
-from jaxconv.kernels.tma.layout import Layout, PrologueSlabs, Slab, is_dense, is_flat, swaps_filter
+from jaxconv.kernels.tma.layout import Layout, PrologueSlabs, Slab, is_dense, swaps_filter
 from jaxconv.problem import ITEMSIZE
 
 

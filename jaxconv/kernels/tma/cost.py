@@ -7,9 +7,9 @@ from jaxconv.epilogue import Varies
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us, overlap
 from jaxconv.kernels.epilogue import instructions
-from jaxconv.kernels.geometry import ceil_div
+from jaxconv.kernels.geometry import ceil_div, is_flat
 from jaxconv.kernels.second_launch import second_launch_us
-from jaxconv.kernels.tma.layout import Layout, Slab, is_dense, is_flat
+from jaxconv.kernels.tma.layout import Layout, Slab, is_dense
 from jaxconv.problem import ITEMSIZE
 
 # All constants are fitted to timings on an H100, by `benchmarks.fit`.

@@ -8,13 +8,13 @@ from operator import itemgetter
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.epilogue import operand_buffer
 from jaxconv.kernels.family import Family
-from jaxconv.kernels.geometry import Gemm
+from jaxconv.kernels.geometry import Gemm, is_flat
 from jaxconv.kernels.second_launch import completed, split_counts, split_words
 from jaxconv.kernels.source import kernel_source
 from jaxconv.kernels.tma import transposed
 from jaxconv.kernels.tma.config import convolve_config, weight_config
 from jaxconv.kernels.tma.cost import cost_us, estimate, least_us
-from jaxconv.kernels.tma.layout import Layout, is_flat, operand_dtype, parts, swaps_filter
+from jaxconv.kernels.tma.layout import Layout, operand_dtype, parts, swaps_filter
 from jaxconv.kernels.tma.maps import check_addressable, tensor_maps
 from jaxconv.kernels.tma.tiling import Tiling
 from jaxconv.plan import MAX_GRID, Launch, Plan, require

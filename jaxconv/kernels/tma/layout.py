@@ -79,11 +79,6 @@ class PrologueSlabs:
     vector: int
 
 
-def is_flat(gemm: Gemm) -> bool:
-    """Whether the source is a plain matrix, as in a 1x1 layer without stride or padding."""
-    return all(w.taps == w.phases == w.step == 1 and w.low == 0 and w.source == w.positions for w in gemm.walks)
-
-
 def is_dense(gemm: Gemm) -> bool:
     """Whether the positions are the target's pixels in order."""
     return not gemm.stack and all(walk.positions == walk.target and walk.phases == 1 for walk in gemm.walks)

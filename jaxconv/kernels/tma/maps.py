@@ -10,9 +10,9 @@ from typing import NamedTuple
 from jaxconv.epilogue import Varies
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.epilogue import operand_buffer, sink_buffer
-from jaxconv.kernels.geometry import Gemm, Walk
-from jaxconv.kernels.prologue import image_buffers
-from jaxconv.kernels.tma.layout import CORNER_BITS, Layout, has_k_major_filter, is_dense, is_flat, parts
+from jaxconv.kernels.geometry import Gemm, Walk, is_flat
+from jaxconv.kernels.prologue import check_stored, image_buffers
+from jaxconv.kernels.tma.layout import CORNER_BITS, Layout, has_k_major_filter, is_dense, parts
 from jaxconv.plan import Buffer, Element, TensorMap, UnservedError, require
 from jaxconv.problem import FP8, ITEMSIZE
 
@@ -60,8 +60,7 @@ def check_addressable(gemm: Gemm, gpu: Gpu) -> None:
         is_flat(gemm) and is_dense(gemm) and parts(gemm) == 1 and not (problem.pieces or ITEMSIZE[problem.dtype] == 1)
     )
     require(is_matrix or not problem.finish.gradient, "only a plain 1x1 layer gives both gradients")
-    is_read_once = is_flat(gemm) and not gemm.is_weight
-    require(is_read_once or not problem.stores_source, "only a plain 1x1 pass stores what its prologue gives")
+    check_stored(gemm)
     limit = 2 ** (CORNER_BITS[len(gemm.walks)] - 1)
     for walk in (*gemm.walks, *[gemm.stack] * gemm.is_weight) if gemm.stack else gemm.walks:
         lowest, highest = walk.span
