@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -om1 '^[0-9]\+')
 EXTRAS := dev$(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo ,cuda13 || echo ,cuda12))
-NATIVE := $(shell find ffi jaxconv tests -name '*.cuh' -o -name '*.cc' -o -name '*.h')
+NATIVE := $(shell find benchmarks ffi jaxconv tests -name '*.cuh' -o -name '*.cc' -o -name '*.h')
 
 .PHONY: demo test lint package benchmark reference lock
 

@@ -40,6 +40,7 @@ def sections() -> dict[str, Section]:
     return {
         **{name: Section(command, _labels(name), 3 if name == "sweep" else 1) for name, command in files.items()},
         "sm_80": Section(("layers", "--family=mma", "--limits=sm_80", "--no-lax"), ["^dense2d/(?!resnet50_56)"]),
+        "sm_89": Section(("layers", "--family=mma", "--limits=sm_89", "--no-lax"), ["^dense2d/(?!resnet50_56)"]),
         "fusion": Section(["fusion"]),
         "jobs": Section(["jobs"], alone=()),
         "missing": Section(["missing"]),
@@ -47,7 +48,7 @@ def sections() -> dict[str, Section]:
             ("layers", "--held-out", "--candidates", "--no-lax"), _labels("held_out"), 8, (), ["--torch"]
         ),
         "layers": Section(["layers"], _labels("workloads"), 3, with_peers=["--torch"]),
-        "steps": Section(["steps"], [f"^{name}$" for name in STEPS], len(STEPS)),
+        "steps": Section(["steps", "--held"], [f"^{name}$" for name in STEPS], len(STEPS)),
     }
 
 

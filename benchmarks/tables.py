@@ -1,7 +1,7 @@
 """The rows of each benchmark as Markdown tables. Averages are geometric means."""
 
 from collections.abc import Callable, Iterable, Sequence
-from math import floor
+from math import floor, inf
 from statistics import fmean, geometric_mean
 from typing import Any
 
@@ -178,6 +178,15 @@ def mean_of_steps(rows: Sequence[Row]) -> str:
         f"Without the {len(gains) - len(usual)} on which lax is pathologically slow, "
         f"the mean is {geometric_mean(usual):.1f}."
     )
+
+
+def held(rows: Sequence[Row]) -> str:
+    """The steps on which lax is not pathological, from the least gain on."""
+    usual = [row for row in rows if row["ms"] * _PATHOLOGICAL > row.get("lax_ms", inf)]
+    keys = {"sm_80_ms": "Held to sm_80", "sm_89_ms": "Held to sm_89", "ms": "Not held"}
+    cells = [[row["model"], *(ratio([row], "lax_ms", key) for key in keys)] for row in usual]
+    means = ["**Geometric mean**", *(ratio(usual, "lax_ms", key) for key in keys)]
+    return table(("Speed-up over lax", *keys.values()), [*sorted(cells, key=lambda each: each[1] or 0), means])
 
 
 def mean_of_passes(relation: str, rows: Sequence[Row]) -> str:

@@ -154,14 +154,12 @@ def test_an_exact_match_comes_first():
         assert tuned(tuning_of(*choices), FUSED, H100) == exact
 
 
-@pytest.mark.parametrize(
-    ("family", "reason"), [("toeplitz", "takes no prologue"), ("lax", "timed with another fusion")]
-)
+@pytest.mark.parametrize(("family", "reason"), [("stacked", "takes no prologue"), ("lax", "timed with another fusion")])
 def test_a_choice_that_cannot_carry_over_warns(family, reason):
-    plain = replace(PLAIN, groups=64, channels=1, features=1, axes=(Axis(32, 15, low=7, high=7),) * 2)
-    plan = next((each for each in planner.candidates(plain, H100) if each.family == family), None)
+    narrow = replace(PLAIN, batch=2, channels=32, features=32, axes=(Axis(64, 3, low=1, high=1),) * 3)
+    plan = next((each for each in planner.candidates(narrow, H100) if each.family == family), None)
     with pytest.warns(UserWarning, match=reason):
-        assert tuned(tuning_of((plain, plan)), replace(plain, prologues=(with_every_operand("x"),)), H100) is None
+        assert tuned(tuning_of((narrow, plan)), replace(narrow, prologues=(with_every_operand("x"),)), H100) is None
 
 
 def test_a_stored_choice_reaches_a_fused_step_and_explain_says_so():

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -82,14 +82,15 @@ class Pair:
         with options.options(enabled=is_ours):
             return Loop(accelerate(self.flat.function()), self.arrays, self.fed)
 
-    def differences(self, on_lax: Loop, ours: Loop) -> tuple[Difference, ...]:
-        def widened() -> list[jax.Array]:
-            """It runs once, so XLA need not look for its best kernels."""
-            with options.changed(enabled=False):
-                function = partial(run_widened, self.plain)
-                return jax.jit(function, compiler_options={"xla_gpu_autotune_level": 0})(*self.arrays)
+    @cached_property
+    def widened(self) -> list[jax.Array]:
+        """It runs once, so XLA need not look for its best kernels."""
+        with options.changed(enabled=False):
+            function = partial(run_widened, self.plain)
+            return jax.jit(function, compiler_options={"xla_gpu_autotune_level": 0})(*self.arrays)
 
-        return differences(self.names, ours.once(), self.arrays, on_lax.once, widened)
+    def differences(self, on_lax: Loop, ours: Loop) -> tuple[Difference, ...]:
+        return differences(self.names, ours.once(), self.arrays, on_lax.once, lambda: self.widened)
 
 
 def first_call_s(loop: Loop) -> float:
