@@ -9,8 +9,8 @@ import jax
 import pytest
 
 from jaxconv import disk_cache, planner
-from jaxconv.runtime.device import present_gpu
-from tests import covering
+from jaxconv.runtime import device
+from tests import card, covering
 
 pytest.register_assert_rewrite("tests.harness", "tests.fusion")
 
@@ -21,6 +21,13 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     covering.EXHAUSTIVE = config.getoption("exhaustive")
+    if card.GIB and device.present_gpu() and not hasattr(config, "workerinput"):
+        card.take_other_memory()
+
+
+def pytest_xdist_auto_num_workers(config):
+    """Each process has a CUDA context and a test's arrays on the GPU."""
+    return min(len(os.sched_getaffinity(0)), card.memory_bytes() // (3 << 29)) if device.present_gpu() else None
 
 
 def pytest_collection_modifyitems(config, items):
@@ -29,8 +36,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and getattr(present_gpu(), "capability", None) != 90:
-        pytest.skip("needs a Hopper GPU")
+    backend = "gpu" if item.get_closest_marker("gpu") else "emulated"
+    if card.of(backend) is None:
+        pytest.skip("needs an NVIDIA GPU")
+    for marker in item.iter_markers("instructions"):
+        card.require(backend, *marker.args)
 
 
 @pytest.fixture

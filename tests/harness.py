@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.interpreters import mlir
 
 import jaxconv
@@ -16,7 +17,7 @@ from jaxconv.api import options
 from jaxconv.fusion.layers import alone
 from jaxconv.fusion.layers.primitive import LAYER
 from jaxconv.fusion.loops import primitive as loop
-from jaxconv.gpu import TARGETS
+from jaxconv.gpu import H100, TARGETS
 from jaxconv.kernels.epilogue import sink_buffer
 from jaxconv.kernels.source import kernel_source
 from jaxconv.kernels.sweep.plans import sweep_plan
@@ -25,7 +26,7 @@ from jaxconv.ops.fused import FUSED
 from jaxconv.plan import Buffer, Launch
 from jaxconv.problem import Pass
 from jaxconv.rewrites.route import Route, routes
-from tests import covering, emulator, oracle
+from tests import card, covering, emulator, oracle
 
 CHANNELS_LAST = {1: ("NWC", "WIO", "NWC"), 2: ("NHWC", "HWIO", "NHWC"), 3: ("NDHWC", "DHWIO", "NDHWC")}
 
@@ -51,14 +52,15 @@ class Pick:
     """Stands in for the planner: it takes each problem's candidate `index`, or its last, with the outputs poisoned.
 
     With `sms` it plans for a GPU that small, so that pipelines wrap around in small problems. With `target` it plans as
-    for that architecture, though the plan still runs on Hopper. With `family`, a pass that it does not serve fails.
+    for that architecture, though the plan still runs on the backend's card. With `family`, a pass that it does not
+    serve fails, or skips the test if it would on an H100.
     With `rewritten`, the candidates are the best of each rewrite. `among(problem, plans)` narrows the candidates.
     """
 
     index: int = 0
     sms: int | None = None
     family: str | None = None
-    target: str = "sm_90a"
+    target: str | None = None
     rewritten: bool = False
     among: object = None
     offered: dict = field(default_factory=dict)
@@ -68,6 +70,8 @@ class Pick:
         plans = [planner.cheapest_on(each, gpu) for each in routes(problem)[1:]] if self.rewritten else []
         plans = [*filter(None, plans)]
         plans = [plan for plan in plans or candidates(problem, gpu) if self.family in (None, plan.family)]
+        if not plans and gpu.capability != 90 and self.family in {each.family for each in candidates(problem, H100)}:
+            pytest.skip(f"{gpu.architecture} lacks what {self.family} needs for this pass")
         assert plans, f"{self.family} does not serve {problem.kind} {problem.summary}"
         self.offered[problem] = plans = self.among(problem, plans) if self.among else plans
         plan = plans[min(self.index, len(plans) - 1)]
@@ -78,7 +82,7 @@ class Pick:
         return poisoned(plan, sweep, self.own(gpu))
 
     def own(self, gpu):
-        return replace(gpu if self.target == "sm_90a" else TARGETS[self.target], sms=self.sms or gpu.sms)
+        return replace(TARGETS[self.target] if self.target else gpu, sms=self.sms or gpu.sms)
 
 
 def poisoned(plan, job, gpu):
@@ -124,7 +128,9 @@ def running_on(backend, pick):
         _lower_picks_on_cpu()
     with (
         jax.default_device(jax.local_devices(backend="cuda" if backend == "gpu" else "cpu")[0]),
-        options.changed(strict=True, target="sm_90a", choose=pick, choose_sweep=getattr(pick, "sweep", Pick().sweep)),
+        options.changed(
+            strict=True, target=card.target(backend), choose=pick, choose_sweep=getattr(pick, "sweep", Pick().sweep)
+        ),
     ):
         yield
 
@@ -209,10 +215,10 @@ class Expectation:
                 assert within.all(), f"{name} {label}: {np.count_nonzero(~within)} of {within.size} values are wrong"
 
 
-def offered(function, inputs, **settings):
-    """The candidates for each problem in `function`."""
+def offered(function, inputs, backend=None, **settings):
+    """The candidates for each problem in `function`, on the backend's card or else on an H100."""
     pick = Pick(**settings)
-    with options.changed(target="sm_90a", choose=pick):
+    with options.changed(target=card.target(backend) if backend else "sm_90a", choose=pick):
         jaxconv.explain(function, *inputs)
     return pick.offered
 
@@ -241,7 +247,7 @@ def every_candidate(backend, function, inputs, sms=3, among=covering.two, *, sli
     Only the candidates that `among` keeps are run, unless the tests are exhaustive. With `sliced` they run in a loop.
     """
     settings["among"] = None if covering.EXHAUSTIVE else among
-    plans = offered(function, inputs, sms=sms, **settings)
+    plans = offered(function, inputs, backend, sms=sms, **settings)
     count = max(map(len, plans.values()), default=1)
 
     def on_candidate(index, arguments):
@@ -276,8 +282,8 @@ def abstract_inputs(layer, dtype):
     return [jax.ShapeDtypeStruct(*pair) for pair in zip(shapes, (dtype, dtype, out_dtype), strict=True)]
 
 
-def families_serving(layer, dtype, kind):
-    plans = offered(passes(layer, kinds=[kind]), abstract_inputs(layer, dtype))
+def families_serving(layer, dtype, kind, backend=None):
+    plans = offered(passes(layer, kinds=[kind]), abstract_inputs(layer, dtype), backend)
     return {plan.family for each in plans.values() for plan in each}
 
 

@@ -6,12 +6,13 @@ for equality, on the device.
 """
 
 from functools import partial
+from math import prod
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tests import oracle
+from tests import card, oracle
 
 
 @partial(jax.jit, static_argnums=(1, 2))
@@ -64,6 +65,8 @@ def check(layer, dtype, kind, run):
     """Asserts that `run(lhs, rhs, cotangent)` gives one pass exactly. The input that the pass does not read is None."""
     inputs, results = factored(layer)
     dtypes = (dtype, dtype, layer.given.get("preferred_element_type") or dtype)
+    if jax.default_backend() == "gpu":  # The operands, the result, and a workspace or a copy as large again.
+        card.require_memory(2 * jnp.dtype(dtype).itemsize * (prod(layer.lhs_shape) + prod(layer.out_shape)))
     tensors = zip("xwy", inputs, layer.specs, dtypes, strict=True)
     result = run(*(expand(*rest) if tensor in kind.operands else None for tensor, *rest in tensors))
     place = "xwy".index(kind.result)

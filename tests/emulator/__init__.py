@@ -17,6 +17,7 @@ from pathlib import Path
 from jaxconv import _ffi
 from jaxconv.kernels.source import ROOT
 from jaxconv.runtime import attribute, handlers
+from tests import card
 
 HERE = Path(__file__).parent
 BUILD = Path(os.environ.get("JAXCONV_EMULATOR_DIR", HERE.parents[1] / "build" / "emulator"))
@@ -53,7 +54,9 @@ def driver():
     cuda_h = [f"-isystem{folder}/nvidia/cu13/include" for folder in sys.path if Path(folder, "nvidia").is_dir()]
     source = "".join(f'#line 1 "{path.name}"\n{path.read_text()}' for path in sorted(HERE.glob("*.cc")))
     library = _build(source, *DRIVER_FLAGS, *cuda_h, "-isystem/usr/local/cuda/include")
-    return ctypes.CDLL(library, os.RTLD_GLOBAL)
+    loaded = ctypes.CDLL(library, os.RTLD_GLOBAL)
+    ctypes.c_int.in_dll(loaded, "emulated_capability").value = card.EMULATED.capability
+    return loaded
 
 
 def _compile_kernel(source):

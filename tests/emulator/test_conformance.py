@@ -17,6 +17,7 @@ from jaxconv.runtime import attribute, handlers
 from tests import emulator
 from tests.harness import poison_launch
 
+pytestmark = pytest.mark.instructions(90)
 PROBES = Path(__file__).with_name("probes.cuh")
 RANDOM = np.random.default_rng(0)
 

@@ -15,7 +15,7 @@ import jaxconv
 from benchmarks import absent
 from benchmarks.steps import networks
 from benchmarks.steps.catalog import STEPS, Model
-from tests import covering, plugin
+from tests import card, covering, plugin
 from tests.fuser.layers import batch_norm, block, conv, explained, fusing, training
 
 # The shapes of the inputs, and the gigabytes that the operations left to XLA touch at the real size.
@@ -48,7 +48,7 @@ def test_a_small_step_is_as_close_to_float64_as_on_lax(name, platform):
     """With XLA's autotuner off, lax would run small float32 layers without TF32, and be no fair measure."""
     step = STEPS[name]()
     small = [jax.ShapeDtypeStruct(shape, step.inputs[0].dtype) for shape in CASES[name][0]]
-    with jax.default_device(jax.devices(platform)[0]), jaxconv.options(target="sm_90a", strict=True):
+    with jax.default_device(jax.devices(platform)[0]), jaxconv.options(target=card.target(platform), strict=True):
         arguments = step._replace(inputs=small).arguments()
         ours = jax.jit(jaxconv.accelerate(step.function))
         got, again, on_lax = (flat(each(*arguments)) for each in (ours, ours, jax.jit(step.function)))
@@ -148,7 +148,7 @@ def test_the_losses_of_300_steps_track_those_on_lax(body, platform, size):
             values.append(value)
         return np.reshape(values, (15, 20)).mean(1)
 
-    with jax.default_device(jax.devices(platform)[0]), jaxconv.options(target="sm_90a", strict=True):
+    with jax.default_device(jax.devices(platform)[0]), jaxconv.options(target=card.target(platform), strict=True):
         got, wanted = losses(jax.jit(jaxconv.accelerate(step))), losses(jax.jit(step))
     print(got, wanted)
     np.testing.assert_allclose(got, wanted, 0.03)

@@ -19,7 +19,7 @@ from jaxconv.ops.division import Division
 from jaxconv.ops.fills import Fill
 from jaxconv.ops.sweep import Sweeping
 from jaxconv.sweep import Sweep
-from tests import covering
+from tests import card, covering
 from tests.epilogues import check_results, expected, random_epilogue, tight_share
 from tests.harness import Pick, running_on
 from tests.kernels.test_compile import check_compiles
@@ -209,6 +209,7 @@ def test_pooling_after_a_norm_and_its_gradient_spill_nothing(gathers):
 
 @pytest.mark.gpu
 def test_more_than_2_to_the_31_elements():
+    card.require_memory(10 << 30)
     builder = Builder()
     builder.store(builder.sum + builder.operand("float32", Varies.CHANNEL), "bfloat16")
 

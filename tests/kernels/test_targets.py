@@ -10,7 +10,7 @@ import jaxconv
 from jaxconv import planner
 from jaxconv.gpu import TARGETS
 from jaxconv.runtime import compiler, nvrtc
-from tests import covering
+from tests import card, covering
 from tests.harness import abstract_inputs, check_layer, layer, offered, passes
 from tests.layers import LAYERS
 from tests.ops.test_lowering import lowered
@@ -23,8 +23,11 @@ WIDE = layer(64, (28, 28), 256, 256, (3, 3))
     ("name", "target"), covering.every(10, product(["wide", "head", "depthwise_strided", "thin_tf32"], OTHERS))
 )
 def test_the_plans_run(backend, target, name, monkeypatch):
-    """An older architecture's own instructions run on Hopper as PTX, just as those of the newest do on a later GPU."""
-    if backend == "gpu" and TARGETS[target].capability < 90:
+    """An older architecture's own instructions run as PTX, just as those of the newest do on a later GPU."""
+    own, other = card.of(backend), TARGETS[target]
+    if other.shared_bytes > own.shared_bytes or own.capability < min(90, other.capability):
+        pytest.skip(f"{own.architecture} lacks instructions or shared memory of {target}")
+    if backend == "gpu" and other.capability < 90 and not card.NAMED:
         monkeypatch.setattr(nvrtc, "known_capabilities", lambda: [TARGETS[target].capability])
         monkeypatch.setattr(compiler, "_cubins", {})
     case, settings = LAYERS[name]

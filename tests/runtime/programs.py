@@ -5,7 +5,7 @@ from hashlib import sha256
 import jax
 import numpy as np
 
-from jaxconv.planner import FAMILIES
+from tests import card
 from tests.harness import Expectation, Pick, draw, passes, running_on
 from tests.layers import showcase
 
@@ -30,4 +30,4 @@ def run(family):
 
 
 if __name__ == "__main__":
-    print(*map(run, FAMILIES))
+    print(*map(run, card.families("gpu")))

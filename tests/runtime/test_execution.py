@@ -16,7 +16,7 @@ from jaxconv.epilogue import Action, Varies
 from jaxconv.planner import FAMILIES
 from jaxconv.problem import Pass
 from jaxconv.runtime.nvrtc import bindings
-from tests import covering
+from tests import card, covering
 from tests.epilogues import fused
 from tests.harness import every_candidate, layer
 from tests.runtime import programs
@@ -33,6 +33,7 @@ def test_200_repeats_give_the_same_bits(family):
     assert len(set(map(programs.digest, repeats))) == 1
 
 
+@pytest.mark.instructions(90)
 def test_an_operand_is_read_before_tma_overwrites_it():
     """The store does not need the operand, so nothing else makes the kernel wait for its loads."""
     builder, case = Builder(), layer(128, (14, 14), 480, 112, (1, 1))
@@ -50,16 +51,16 @@ def test_an_operand_is_read_before_tma_overwrites_it():
 
 def test_a_second_process_gives_the_same_bits():
     theirs = subprocess.run([sys.executable, "-m", programs.__name__], capture_output=True, text=True, check=True)
-    assert theirs.stdout.split() == [programs.run(family) for family in FAMILIES]
+    assert theirs.stdout.split() == [programs.run(family) for family in card.families("gpu")]
 
 
 def test_threads_compile_and_run_side_by_side():
-    def work(index):
-        compiled, expectations = programs.program(list(FAMILIES)[index // 2])
+    def work(family):
+        compiled, expectations = programs.program(family)
         return [(expectation, compiled(*expectation.inputs)) for expectation in expectations * 10]
 
     with ThreadPoolExecutor(2 * len(FAMILIES)) as threads:
-        for outcomes in threads.map(work, range(2 * len(FAMILIES))):
+        for outcomes in threads.map(work, sorted(2 * card.families("gpu"))):
             for expectation, results in outcomes:
                 expectation.check(results)
 
@@ -69,7 +70,10 @@ def test_memory_does_not_grow_over_10000_calls():
     """The calls are in CUDA graphs. Some results are held for a while, so the buffers move and XLA records again."""
     held, calls = (
         deque(maxlen=37),
-        [(compiled, jax.device_put(each.inputs)) for compiled, (each, _) in map(programs.program, FAMILIES)],
+        [
+            (compiled, jax.device_put(each.inputs))
+            for compiled, (each, _) in map(programs.program, card.families("gpu"))
+        ],
     )
 
     def memory_after(count):

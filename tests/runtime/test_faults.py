@@ -10,7 +10,7 @@ import pytest
 import jaxconv
 from jaxconv.ops import custom_call
 from jaxconv.runtime import attribute, compiler, handlers, nvrtc
-from tests import emulator
+from tests import card, emulator
 from tests.harness import Expectation, Pick, draw, layer, passes, poison_launch, running_on
 
 CASE = layer(1, (5,), 3, 2, (2,))
@@ -42,15 +42,16 @@ def test_an_old_driver():
 @pytest.mark.emulated
 def test_a_program_for_another_gpu():
     with (
-        emulated("capability", 80),
-        pytest.raises(Exception, match=r"for sm_90, but the GPU is sm_80\. Lower it again"),
+        emulated("capability", 70),
+        pytest.raises(Exception, match=rf"for sm_{card.EMULATED.capability}, but the GPU is sm_70\. Lower it again"),
     ):
         run("emulated")
 
 
 @pytest.mark.gpu
 def test_a_program_for_another_gpu_on_hardware():
-    with jaxconv.options(target="sm_80"), pytest.raises(Exception, match="for sm_80, but the GPU is sm_90"):
+    other = "sm_86" if (own := card.of("gpu").capability) == 80 else "sm_80"
+    with jaxconv.options(target=other), pytest.raises(Exception, match=f"for {other}, but the GPU is sm_{own}"):
         jax.block_until_ready(jax.jit(passes(CASE))(*INPUTS))
 
 

@@ -14,8 +14,8 @@ import pytest
 from jax import lax
 
 import jaxconv
-from jaxconv.planner import FAMILIES
 from jaxconv.runtime import handlers
+from tests import card
 from tests.fuser.layers import B, W, X, block, training
 from tests.harness import abstract_inputs, layer, passes
 from tests.runtime import programs
@@ -46,7 +46,7 @@ def test_graphs_change_no_bit(tmp_path):
 
     with ThreadPoolExecutor() as threads:
         default, without = threads.map(run, ("", "0"))
-    assert [*default] == [*FAMILIES, "step", "scan"]
+    assert [*default] == [*card.families("gpu"), "step", "scan"]
     for name, (recorded, digests) in default.items():
         assert recorded > 0, name
         assert without[name] == [0, digests], name
@@ -80,7 +80,7 @@ def descend(w, x):
 
 def main(folder):
     found = {}
-    for family in FAMILIES:
+    for family in card.families("gpu"):
         compiled, expectations = programs.program(family)
         found[family] = recorded_and_digests(compiled, [each.inputs for each in expectations], folder / family)
     images = jnp.stack([X, -X, 2 * X]).astype("bfloat16")

@@ -11,7 +11,7 @@ import pytest
 from benchmarks.jobs import masked_gradient
 from jaxconv.planner import FAMILIES
 from jaxconv.problem import Pass
-from tests import covering
+from tests import card, covering
 from tests.epilogues import check_epilogue
 from tests.fuser.test_loops import check_on_the_kernels
 from tests.fusion import EVERYTHING, check_fusion
@@ -32,6 +32,8 @@ MORE = ["strided", "instances", "tf32", "exact_f32", "odd_channels"]
     [*covering.every(7, product([*FAMILIES, *MORE], ["memcheck", "racecheck", "synccheck"])), *OTHERS],
 )
 def test_sanitizer(tool, subject):
+    if (family := subject.split()[0]) in FAMILIES and family not in card.families("gpu"):
+        pytest.skip(f"{card.target('gpu')} lacks what {family} needs")
     # XLA probes the driver with calls that may fail, so errors of the API are no findings.
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no"]
     command += ["--target-processes", "application-only"]  # NVRTC's helpers launch no kernel.

@@ -78,6 +78,7 @@ def test_version_4_holds_the_same_plan_in_half_the_text():
 
 
 @pytest.mark.gpu
+@pytest.mark.instructions(90)
 def test_a_plan_of_version_1_still_runs():
     """It is CASE's weight gradient, with tensor maps and a split sum."""
     jaxconv.register()
@@ -88,6 +89,7 @@ def test_a_plan_of_version_1_still_runs():
 
 
 @pytest.mark.gpu
+@pytest.mark.instructions(90)
 @pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_stored_fused_plan_still_runs(version):
     """It is CASE's forward pass with everything, and with the activation's argument as a further result."""
