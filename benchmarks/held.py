@@ -32,7 +32,9 @@ def stand_in(real: Gpu, target: str) -> Gpu:
             replace(each, shared_bytes=int((each.shared_bytes + _RESERVED) * share) - _RESERVED)
             for each in found.plan.launches
         )
-        return found._replace(plan=found.plan._replace(launches=launches, capability=real.capability))
+        # The launcher reserves shared memory once for each cubin, so those of two cards must differ.
+        cubins = [each + bytes(held.capability) for each in found.cubins]
+        return found._replace(plan=found.plan._replace(launches=launches, capability=real.capability), cubins=cubins)
 
     def instead(source: str, architecture: str) -> bytes:
         is_held = architecture == held.architecture

@@ -8,26 +8,26 @@ from jaxconv.kernels.second_launch import second_launch_us
 
 # All constants are fitted to timings on an H100, by `benchmarks.fit`.
 # The cycles that an SM spends on:
-_MMA = 2.8  # One mma instruction.
-_SHARED = 0.57  # Moving 128 bytes to or from shared memory.
+_MMA = 3.1  # One mma instruction.
+_SHARED = 0.41  # Moving 128 bytes to or from shared memory.
 _ISSUE = 0.11  # One instruction of a warp.
-_PIXEL = 0.54  # Loading or storing a block's channels of one pixel, however few they are.
+_PIXEL = 0.98  # Loading or storing a block's channels of one pixel, however few they are.
 
 # The instructions, as `_ISSUE` counts them, for:
-_FOLDED = 2.0  # Unfolding the bands of one product.
-_PROLOGUE = 2.5  # One instruction of a prologue.
-_LANDING = 4.0  # Finding, reading and writing back a value for it.
+_FOLDED = 2.5  # Unfolding the bands of one product.
+_PROLOGUE = 4.2  # One instruction of a prologue.
+_LANDING = 3.4  # Finding, reading and writing back a value for it.
 
 # The cycles that a block waits for:
-_STEP_WAIT = 170  # A step's barrier and its first loads from shared memory.
-_LOAD_WAIT = 1100  # A row to arrive from memory.
-_OPERAND_WAIT = 450  # A step's operands of the epilogue.
-_BLOCK_WAIT = 1500  # The filter and the first rows, or the sums of the diagonals.
+_STEP_WAIT = 110  # A step's barrier and its first loads from shared memory.
+_LOAD_WAIT = 660  # A row to arrive from memory.
+_OPERAND_WAIT = 490  # A step's operands of the epilogue.
+_BLOCK_WAIT = 330  # The filter and the first rows, or the sums of the diagonals.
 
-_ALONE = 0.69  # The time that a block alone takes for a step's work, over the time that it keeps the SM busy.
-_SEGMENT_BYTES = 7.2  # Memory takes as long as if a block's channels of a pixel were longer by so much.
-_BROKEN_SECTORS = 0.72  # It grows by this share if those are no multiple of 32 bytes.
-_TRAFFIC = 0.05  # Memory's time grows by this share of the bytes that are loaded. Many of those come from L2.
+_ALONE = 0.81  # The time that a block alone takes for a step's work, over the time that it keeps the SM busy.
+_SEGMENT_BYTES = 7.1  # Memory takes as long as if a block's channels of a pixel were longer by so much.
+_BROKEN_SECTORS = 0.85  # It grows by this share if those are no multiple of 32 bytes.
+_TRAFFIC = 0.041  # Memory's time grows by this share of the bytes that are loaded. Many of those come from L2.
 
 
 def cost_us(layout: Layout) -> float:

@@ -11,31 +11,31 @@ from jaxconv.problem import ITEMSIZE, Problem
 
 # All constants are fitted to timings on an H100, by `benchmarks.fit`.
 # The cycles that an SM spends on:
-_MMA = 1.3  # One mma instruction.
-_WIDE_MMA = 4.4  # The same piece of a tile in float64.
-_READ = 0.76  # Moving 128 bytes through shared memory.
-_ROUNDING = 0.54  # Rounding 128 bytes of float32 to TF32.
-_COPY = 0.14  # One copy from global to shared memory.
-_PADDED_COPY = 0.024  # Checking the bounds for one copy of the first operand.
-_SHORT_COPY = 0.21  # Taking a copy of 1 or 2 bytes through a register.
-_STRAY_COPY = 0.8  # Added to such a copy if no other shares its sector, as in narrow groups.
-_PROMOTION = 0.5  # Moving the sums of one mma into ordinary additions.
-_PATCH_ROW = 1.0  # Finding a fragment's rows in a weight gradient's patch.
-_PROLOGUE = 0.008  # One instruction of a prologue on one value.
-_LANDING = 0.15  # Finding, reading and writing back one copy for it.
-_RESULT_BYTE = 0.06  # One byte that the epilogue loads or stores.
+_MMA = 1.4  # One mma instruction.
+_WIDE_MMA = 4.5  # The same piece of a tile in float64.
+_READ = 0.83  # Moving 128 bytes through shared memory.
+_ROUNDING = 0.45  # Rounding 128 bytes of float32 to TF32.
+_COPY = 0.068  # One copy from global to shared memory.
+_PADDED_COPY = 0.11  # Checking the bounds for one copy of the first operand.
+_SHORT_COPY = 0.13  # Taking a copy of 1 or 2 bytes through a register.
+_STRAY_COPY = 0.59  # Added to such a copy if no other shares its sector, as in narrow groups.
+_PROMOTION = 0.36  # Moving the sums of one mma into ordinary additions.
+_PATCH_ROW = 0.58  # Finding a fragment's rows in a weight gradient's patch.
+_PROLOGUE = 0.013  # One instruction of a prologue on one value.
+_LANDING = 0.2  # Finding, reading and writing back one copy for it.
+_RESULT_BYTE = 0.069  # One byte that the epilogue loads or stores.
 
 # The cycles that a block waits, unless another block hides them:
-_BLOCK = 120  # At its start.
-_BARRIER = 250  # At each step's barrier.
-_PROLOGUE_WAIT = 150  # For each step's prologues.
-_UNHIDDEN_LOAD = 300  # For each step's loads, with two stages or through registers. A weight gradient waits twice.
+_BLOCK = 94  # At its start.
+_BARRIER = 290  # At each step's barrier.
+_PROLOGUE_WAIT = 250  # For each step's prologues.
+_UNHIDDEN_LOAD = 520  # For each step's loads, with two stages or through registers. A weight gradient waits twice.
 
-_LONE_WARP = 0.61  # The time that one warp takes for a block's work, over the time that it keeps the SM busy.
+_LONE_WARP = 1.5  # The time that one warp takes for a block's work, over the time that it keeps the SM busy.
 
 # Narrow copies read each cache line several times. This share of their bytes adds to the time of memory:
-_KEPT_TRAFFIC = 0.26  # If L1 can keep a line for the next tap.
-_LOST_TRAFFIC = 0.33  # If it cannot.
+_KEPT_TRAFFIC = 0.28  # If L1 can keep a line for the next tap.
+_LOST_TRAFFIC = 0.55  # If it cannot.
 
 
 def least_us(problem: Problem, gpu: Gpu) -> float:

@@ -32,6 +32,7 @@ _LONE_WARP = 2.8  # The time that one warp takes for a block's work, over the ti
 # What adds to the time of memory:
 _SEGMENT_BYTES = 8.4  # These bytes for each run of a pixel's channels, if other blocks take its other channels.
 _BROKEN_SECTORS = 0.11  # This share, if such a run is no multiple of 32 bytes.
+_BROKEN_STORES = 2  # This share of a result in phases, if a warp's run of a pixel's channels is no such multiple.
 _PATCH_TRAFFIC = 0.019  # This share of all bytes that patches load. Most of those come from a cache.
 
 
@@ -57,6 +58,10 @@ def cost_us(layout: Layout) -> float:
     waste = (layout.other_blocks > 1) * (_SEGMENT_BYTES / segment + _BROKEN_SECTORS * (segment % 32 > 0))
     loaded = others * patch.tiles * patch.lines * patch.line * patch.itemsize
     memory_bytes = problem.least_bytes * (1 + waste) + loaded * _PATCH_TRAFFIC
+    breaks_sectors = problem.groups > patch.pack and patch.pack_columns * patch.itemsize % 32
+    if breaks_sectors and patch.phases > 1 and not layout.is_weight:
+        stored = problem.instances * problem.elements(problem.kind.result) * patch.itemsize
+        memory_bytes = memory_bytes + stored * _BROKEN_STORES
     return kernel_us(gpu, cycles, memory_bytes) + second_launch_us(gpu, problem, layout.splits, layout.partials)
 
 
