@@ -36,9 +36,11 @@ def _labels(name: str) -> list[str]:
 
 
 def sections() -> dict[str, Section]:
-    files = {name: ("layers", f"--csv={_HERE / name}.csv") for name in ("cliffs", "sweep", "close")}
+    files = {name: ("layers", f"--csv={_HERE / name}.csv") for name in ("cliffs", "sweep", "close", "unseen")}
+    alone = {name: ("layers", f"--csv={_HERE / name}.csv", "--no-lax") for name in ("slow_kinds", "fp8")}
     return {
         **{name: Section(command, _labels(name), 3 if name == "sweep" else 1) for name, command in files.items()},
+        **{name: Section(command, _labels(name)) for name, command in alone.items()},
         "sm_80": Section(("layers", "--family=mma", "--limits=sm_80", "--no-lax"), ["^dense2d/(?!resnet50_56)"]),
         "sm_89": Section(("layers", "--family=mma", "--limits=sm_89", "--no-lax"), ["^dense2d/(?!resnet50_56)"]),
         "fusion": Section(["fusion"]),

@@ -22,7 +22,7 @@ _TABLES: dict[str, tuple[str, Callable[[Sequence[results.Row]], str]]] = {
     "steps": ("steps", tables.steps),
     "mean_of_steps": ("steps", tables.mean_of_steps),
     "mean_of_layers": ("layers", partial(tables.mean_of_passes, "were fitted to")),
-    "mean_of_held_out": ("held_out", partial(tables.mean_of_passes, "never saw")),
+    "mean_of_unseen": ("unseen", partial(tables.mean_of_passes, "never saw")),
     "waiting": ("steps", tables.waiting),
     "families": ("layers", tables.families),
     "losses": ("layers", tables.losses),
@@ -30,12 +30,17 @@ _TABLES: dict[str, tuple[str, Callable[[Sequence[results.Row]], str]]] = {
     "cliffs": ("cliffs", tables.awkward),
     "sweep": ("sweep", tables.awkward),
     "close": ("close", tables.awkward),
+    "unseen": ("unseen", tables.unseen),
+    "slow_kinds": ("slow_kinds", tables.floors),
+    "fp8": ("fp8", tables.fp8),
     "picks": ("held_out", tables.picks),
     "fusion": ("fusion", tables.fusion),
     "fusion_by_layer": ("fusion", tables.fusion_by_layer),
     "jobs": ("jobs", tables.jobs),
     "jobs_by_layer": ("jobs", tables.jobs_by_layer),
-    "sm_80": ("sm_80", tables.rates),
+    "held": ("steps", tables.held),
+    "sm_80": ("sm_80", partial(tables.rates, "sm_80")),
+    "sm_89": ("sm_89", partial(tables.rates, "sm_89")),
 }
 _BLOCK = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 

@@ -94,6 +94,25 @@ def layers(rows: Sequence[Row]) -> str:
     return table(("Layer", "Forward", "Backward-data", "Weight gradient"), cells)
 
 
+def floors(rows: Sequence[Row]) -> str:
+    cells = ([name, *(ratio([row], "us", "floor_us") for row in own)] for name, own in grouped(rows, "name").items())
+    return table(("Times the floor", "Forward", "Backward-data", "Weight gradient"), cells)
+
+
+def unseen(rows: Sequence[Row]) -> str:
+    cells = (
+        [name, len(own), ratio(own, "lax_us"), ratio(own, "lax_us", mean=min), ratio(own, "us", "floor_us")]
+        for name, own in (grouped(rows, "family") | {"all": list(rows)}).items()
+    )
+    return table(("Layers", "Passes", "Over lax", "Worst pass", "Times the floor"), cells)
+
+
+def fp8(rows: Sequence[Row]) -> str:
+    times = {(row["name"], row["pass"]): row["us"] for row in rows}
+    gains = [times[f"{row['name']}_bf16", row["pass"]] / row["us"] for row in grouped(rows, "family")["fp8"]]
+    return f"fp8 is {min(gains):.2f} to {max(gains):.2f} times as fast."
+
+
 def picks(rows: Sequence[Row]) -> str:
     """How the planner's pick compares with the fastest candidate."""
     rows = [row | {"best_us": min(plan["us"] for plan in row.get("candidates", [row]))} for row in rows]
@@ -221,11 +240,11 @@ def peers(rows: Sequence[Row]) -> str:
     return f"The times of lax and of PyTorch {versions} were taken in other runs, on {where}."
 
 
-def rates(rows: Sequence[Row]) -> str:
-    """Arithmetic means."""
+def rates(target: str, rows: Sequence[Row]) -> str:
+    """An arithmetic mean."""
     teraflops = [row["flops"] / row["us"] / 1e6 for row in rows]
-    cells = [len(rows), *(f"{each(teraflops):.0f}" for each in (fmean, min, max))]
-    return table(("Passes", "Mean TFLOP/s", "Least", "Most"), [cells])
+    mean, least, most = (f"{each(teraflops):.0f}" for each in (fmean, min, max))
+    return f"Held to {target}, {len(rows)} passes reach {mean} TFLOP/s in the mean, from {least} to {most}."
 
 
 def setting(rows: Sequence[Row]) -> str:

@@ -65,14 +65,21 @@ def take_other_memory():
     assert not driver.cuMemAlloc(driver.cuMemGetInfo()[1] - memory_bytes())[0].value
 
 
+def check(plan):
+    """The emulator and an H100 would run more than the named card does."""
+    for launch in plan.launches * bool(NAMED):
+        assert launch.shared_bytes <= EMULATED.shared_bytes
+        assert EMULATED.capability == 90 or "ptx/tma.cuh" not in launch.source, f"{launch.name} needs Hopper"
+
+
 def _stand_in():
-    """The launcher would accept a plan for the real GPU, and the named card would not."""
     held.hold(NAMED)
     load = handlers.load
 
     def loaded(plan):
-        if (capability := attribute.decode(plan).capability) != EMULATED.capability:
-            raise RuntimeError(f"this program was compiled for sm_{capability}, but the GPU is {NAMED}")
+        if (decoded := attribute.decode(plan)).capability != EMULATED.capability:
+            raise RuntimeError(f"this program was compiled for sm_{decoded.capability}, but the GPU is {NAMED}")
+        check(decoded)
         return load(plan)
 
     mock.patch.object(handlers, "load", loaded).start()

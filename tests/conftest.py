@@ -35,12 +35,28 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
 
 
+def _backend(item):
+    return "gpu" if item.get_closest_marker("gpu") else "emulated"
+
+
 def pytest_runtest_setup(item):
-    backend = "gpu" if item.get_closest_marker("gpu") else "emulated"
-    if card.of(backend) is None:
+    if card.of(backend := _backend(item)) is None:
         pytest.skip("needs an NVIDIA GPU")
+    if card.NAMED and item.get_closest_marker("emulated") and not {"backend", "anywhere"} & {*item.fixturenames}:
+        pytest.skip("it never runs on a card")
     for marker in item.iter_markers("instructions"):
         card.require(backend, *marker.args)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """The tests are strict, and what only Hopper's kernels serve goes to lax on other cards."""
+    try:
+        return (yield)
+    except NotImplementedError as error:
+        if card.is_hopper(_backend(item)) or "jaxconv has no kernel" not in str(error):
+            raise
+        pytest.skip(str(error))
 
 
 @pytest.fixture

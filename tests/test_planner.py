@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
 from functools import partial
 from hashlib import sha256
+from operator import le
 from statistics import geometric_mean
 
 import jax
@@ -99,7 +100,10 @@ def test_no_mma_layout_beats_the_bound_that_spares_pricing_them(workload):
     with jax.enable_x64(workload.dtype == "float64"):
         for each in map(workload.problem, workload.passes):
             each = replace(each, exact=False)
-            assert mma.least_us(each, H100) <= min(map(mma.cost_us, mma.layouts(each, H100)))
+            layouts = [*mma.layouts(each, H100)]
+            shapes = [(own.rows, own.columns, own.warp_rows, own.warp_columns) for own in layouts]
+            assert layouts
+            assert all(map(le, mma.least_us(each, H100, shapes), map(mma.cost_us, layouts)))
 
 
 def test_a_small_weight_gradient_is_split_to_fill_the_gpu():

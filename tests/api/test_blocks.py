@@ -52,7 +52,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("name", LAYERS)
 def test_float64_in_a_block(anywhere, name, form):
-    with anywhere(), jaxconv.options(target="sm_90a"):
+    with jaxconv.options(target="sm_90a"), anywhere():
         for wrap in (jaxconv.accelerate, lambda function: function)[: 2 - (name in ("lax", "scanned"))]:
             np.testing.assert_allclose(FORMS[form](LAYERS[name], wrap)(X[:2], EYE), 1, atol=1e-3)
 

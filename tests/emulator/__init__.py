@@ -66,7 +66,7 @@ def _compile_kernel(source):
 
 
 def load(plan):
-    decoded = attribute.decode(plan)
+    card.check(decoded := attribute.decode(plan))
     with ThreadPoolExecutor() as pool:
         libraries = list(pool.map(_compile_kernel, [launch.source for launch in decoded.launches]))
     return handlers.Loaded(str(driver()._name), 13000, decoded, libraries)

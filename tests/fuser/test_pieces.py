@@ -10,7 +10,7 @@ import pytest
 from jax.custom_derivatives import SymbolicZero
 
 import jaxconv
-from tests import covering
+from tests import card, covering
 from tests.fuser.graphs import damped
 from tests.fuser.layers import (
     B,
@@ -91,6 +91,8 @@ IN_TURN = {
 
 @pytest.mark.parametrize("form", IN_TURN)
 def test_pieces_in_turn_on_the_kernels(backend, form):
+    if not card.of(backend).has_fast_tensor_cores:
+        pytest.skip("exact float32 runs on FMAs, which read no pieces")
     with jax.default_matmul_precision("highest"), always("pieces", "accumulator"):
         arguments = np.tile(X[:2], 2), np.tile(W, (2, 2)), np.tile(B, 2)
         with jax.default_device(jax.devices("cpu")[0]):

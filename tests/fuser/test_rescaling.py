@@ -121,7 +121,7 @@ def test_integer_arithmetic_stays_so(model):
 
 
 def test_autotune_can_check_a_rescale(backend):
-    for problem, (plan, *_) in offered(jaxconv.accelerate(two_layers), drawn(), sms=3).items():
+    for problem, (plan, *_) in offered(jaxconv.accelerate(two_layers), drawn(), backend, sms=3).items():
         with running_on(backend, Pick()):
             assert trial.checker(problem)(trial.lowered(problem, plan, options.current()).compile())
 

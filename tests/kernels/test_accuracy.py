@@ -10,7 +10,7 @@ from jax import lax
 
 import jaxconv
 from jaxconv.problem import Pass
-from tests import covering, oracle
+from tests import card, covering, oracle
 from tests.harness import Expectation, abstract_inputs, describe, draw, every_candidate, layer, passes
 
 
@@ -154,5 +154,6 @@ def test_the_largest_float_stays_finite_at_the_highest_precision(backend):
     inputs = x, w, np.zeros(case.out_shape, np.float32)
     forward = passes(case, kinds=[Pass.FORWARD])
     program, runs = every_candidate(backend, forward, inputs, among=covering.one_of_each_family)
-    assert {"halo", "thin", "mma"} <= {plan.family for plans in runs for plan in plans.values()}
+    wanted = {"halo", "thin", "mma"} if card.of(backend).has_fast_tensor_cores else {"simt"}
+    assert wanted & {*card.families(backend)} <= {plan.family for plans in runs for plan in plans.values()}
     assert {float(results[Pass.FORWARD][0, 5, 0]) for results in program(*inputs)} == {x.max() / 2}

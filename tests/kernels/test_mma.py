@@ -30,10 +30,10 @@ RUNS = [(name, kind) for name in PATCHES for kind in Pass]
 
 
 class OnMma(Pick):
-    """The cheapest tiling on an A100 of three SMs, among those that share a patch if any does."""
+    """The cheapest tiling on three SMs, an A100's for Hopper's, among those that share a patch if any does."""
 
     def __call__(self, problem, gpu):
-        family, gpu = planner.FAMILIES["mma"], replace(TARGETS["sm_80"], sms=3)
+        family, gpu = planner.FAMILIES["mma"], replace(TARGETS["sm_80"] if gpu.capability == 90 else gpu, sms=3)
         layout = min(family.layouts(problem, gpu), key=lambda each: (not each.shares_patch, family.cost_us(each)))
         assert layout.shares_patch or problem.taps == 1
         return planner.built(problem, gpu, "mma", family.tiling(layout), by_example=False)

@@ -34,6 +34,7 @@ def plans_of(problem, gpu):
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.instructions(90)
 def test_its_tilings(backend, name):
     case, maps = LAYERS[name]
     function = passes(case, maps=maps, kinds=[Pass.BACKWARD_WEIGHT])

@@ -10,7 +10,7 @@ from jax import lax
 
 import jaxconv
 from jaxconv.problem import FP8
-from tests import covering, oracle
+from tests import card, covering, oracle
 from tests.fuser.layers import always, conv, explained
 from tests.harness import Pick, describe, draw, every_candidate, layer, offered, running_on
 
@@ -37,6 +37,7 @@ def as_it_is(problem, plans):
 
 
 def on_fp8_instructions(backend, case, result, operands, sms=3):
+    card.require(backend, 90)
     program, runs = every_candidate(backend, convolution(case, result), operands, sms, as_it_is)
     found = zip(program(*operands), runs, strict=True)
     own = [(got, describe(plans)) for got, plans in found if not any(each.rewrites for each in plans.values())]
@@ -90,7 +91,7 @@ def test_a_nan_stays_within_its_windows(backend, dtype):
     ],
 )
 def test_what_those_instructions_do_not_suit_runs_as_float16(backend, name, result, precision, target):
-    case = (LAYERS | NARROW)[name]
+    case, target = (LAYERS | NARROW)[name], target if card.is_hopper(backend) else None
     operands, function = draw(case, E4M3, integers=True)[:2], convolution(case, result, precision=precision)
     with running_on(backend, pick := Pick(sms=3, target=target)):
         got = jax.jit(function)(*operands)

@@ -74,7 +74,7 @@ def test_a_sum_that_no_float_holds_is_rounded_only_at_its_end(backend, dtype):
 @pytest.mark.parametrize("dtype", ["int8", "int32"])
 def test_autotune_can_check_int8(backend, dtype):
     case = LAYERS["wide"]
-    ((problem, (plan, *_)),) = offered(convolution(case, dtype), drawn(case, "int8"), sms=3).items()
+    ((problem, (plan, *_)),) = offered(convolution(case, dtype), drawn(case, "int8"), backend, sms=3).items()
     with running_on(backend, Pick()):
         assert trial.checker(problem)(trial.lowered(problem, plan, options.current()).compile())
 

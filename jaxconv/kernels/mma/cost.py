@@ -1,11 +1,13 @@
 """Estimates the time of an mma kernel from the products, the shared-memory reads and the copies of a step."""
 
+from collections.abc import Iterable, Iterator
+
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.cost import kernel_us, overlap, parts_cycles, waves_cycles
 from jaxconv.kernels.epilogue import first_epilogue, instructions
 from jaxconv.kernels.gather import sharing_taps
-from jaxconv.kernels.geometry import Gemm, ceil_div
-from jaxconv.kernels.mma.layout import Layout
+from jaxconv.kernels.geometry import Gemm, ceil_div, round_up
+from jaxconv.kernels.mma.layout import Layout, Shape
 from jaxconv.kernels.second_launch import second_launch_us
 from jaxconv.problem import ITEMSIZE, Problem
 
@@ -38,13 +40,18 @@ _KEPT_TRAFFIC = 0.28  # If L1 can keep a line for the next tap.
 _LOST_TRAFFIC = 0.55  # If it cannot.
 
 
-def least_us(problem: Problem, gpu: Gpu) -> float:
-    """No layout's estimate is less. The largest tile copies least for its products."""
-    gemm, itemsize = Gemm.of(problem), ITEMSIZE[problem.dtype]
-    sums = problem.instances * problem.groups * gemm.phases * gemm.rows * gemm.columns
-    each = gemm.depth * itemsize / 32 * (_MMA / 128 + 2 * (1 / 128 + 1 / 256) / sharing_taps(gemm) * _COPY)
+def least_us(problem: Problem, gpu: Gpu, shapes: Iterable[Shape]) -> Iterator[float]:
+    """For each shape, a time that no estimate of its layouts is under."""
+    gemm, least_bytes = Gemm.of(problem), problem.least_bytes
+    slices, taps = gemm.depth * ITEMSIZE[problem.dtype] / 32, sharing_taps(gemm)
     moved = min(ITEMSIZE[problem.sum_dtype], sum(map(ITEMSIZE.__getitem__, problem.finish.full_dtypes)))
-    return kernel_us(gpu, sums * (each + moved * _RESULT_BYTE) / gpu.sms, problem.least_bytes)
+    for rows, columns, warp_rows, warp_columns in shapes:
+        sums = problem.instances * problem.groups * gemm.phases * round_up(gemm.rows, rows)
+        sums *= round_up(gemm.columns, columns)
+        copies = 2 * min(1 / rows + 1 / columns / taps, 1 / rows / taps + 1 / columns)
+        reads = (1 / warp_rows + 1 / warp_columns + copies / 2) / 4
+        each = slices * (overlap(3, _MMA / 128, reads * _READ) + copies * _COPY) + moved * _RESULT_BYTE
+        yield kernel_us(gpu, sums * each / gpu.sms, least_bytes)
 
 
 def cost_us(layout: Layout) -> float:

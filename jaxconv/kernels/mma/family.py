@@ -1,6 +1,6 @@
 """The tilings of the mma family, and its plans."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -9,7 +9,7 @@ from jaxconv.kernels.family import Family
 from jaxconv.kernels.gather import GatherConfig, sharing_taps
 from jaxconv.kernels.geometry import Gemm
 from jaxconv.kernels.mma.cost import cost_us, least_us
-from jaxconv.kernels.mma.layout import Layout, Tiling
+from jaxconv.kernels.mma.layout import Layout, Shape, Tiling
 from jaxconv.kernels.prologue import OperandsConfig, check_stored, operands_config
 from jaxconv.kernels.second_launch import completed, split_counts, split_words
 from jaxconv.kernels.source import Config, launch_of
@@ -17,8 +17,7 @@ from jaxconv.kernels.truncation import check_terms
 from jaxconv.plan import Plan, require
 from jaxconv.problem import ITEMSIZE, Pass, Problem
 
-# Rows and columns of a block's tile, then of a warp's.
-_SHAPES = (
+_SHAPES: tuple[Shape, ...] = (
     *((128, 256, 64, 64), (256, 128, 64, 64), (128, 128, 64, 64), (128, 160, 32, 80)),
     *((192, 128, 48, 64), (96, 256, 48, 64), (96, 128, 48, 64), (256, 96, 64, 48)),
     *((256, 48, 64, 48), (128, 128, 64, 32), (256, 32, 64, 32), (128, 64, 64, 32), (64, 128, 32, 64)),
@@ -61,10 +60,10 @@ def _may_share(layout: Layout) -> bool:
     )
 
 
-def layouts(problem: Problem, gpu: Gpu) -> Iterator[Layout]:
+def layouts(problem: Problem, gpu: Gpu, shapes: Iterable[Shape] = _SHAPES) -> Iterator[Layout]:
     _check(problem, gpu)
     gemm = Gemm.of(problem)
-    for rows, columns, warp_rows, warp_columns in _SHAPES:
+    for rows, columns, warp_rows, warp_columns in shapes:
         if rows > max(64, 2 * gemm.rows) or columns > max(32, 2 * gemm.columns):
             continue
         shape = {"rows": rows, "columns": columns, "warp_rows": warp_rows, "warp_columns": warp_columns}
@@ -80,9 +79,13 @@ def layouts(problem: Problem, gpu: Gpu) -> Iterator[Layout]:
 
 
 def search(problem: Problem, gpu: Gpu, ceiling_us: float) -> Iterator[tuple[float, Layout]]:
-    """On Hopper it seldom wins, which is quick to see."""
-    if least_us(problem, gpu) <= ceiling_us:
-        yield from ((cost_us(layout), layout) for layout in layouts(problem, gpu))
+    """Most shapes cannot win, and on Hopper often none, which is quick to see."""
+    for bound_us, shape in sorted(zip(least_us(problem, gpu, _SHAPES), _SHAPES, strict=True)):
+        if bound_us > ceiling_us:
+            return
+        for layout in layouts(problem, gpu, [shape]):
+            yield (own_us := cost_us(layout)), layout
+            ceiling_us = min(ceiling_us, own_us)
 
 
 def lay_out(problem: Problem, gpu: Gpu, tiling: Tiling) -> Layout:

@@ -13,6 +13,8 @@ from jaxconv.kernels.source import CType
 from jaxconv.kernels.truncation import longest_run, may_split
 from jaxconv.problem import ITEMSIZE
 
+Shape = tuple[int, int, int, int]  # Rows and columns of a block's tile, then of a warp's.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Tiling:
