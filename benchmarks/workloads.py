@@ -1,6 +1,7 @@
 """Reads files of layers.
 
-workloads.csv is the suite, held_out.csv has layers of published models that no kernel or cost was tuned on, and
+workloads.csv is the suite. held_out.csv has layers of published models that no cost was fitted to, and unseen.csv
+others that nobody has worked on either.
 cliffs.csv has layers of awkward kinds. close.csv has those from sweep.py on which lax has come closest, or won.
 
 `tf32` is float32 at default precision, and `f32` at the highest. `2:0/1:1` gives low:high padding for each axis. Layout

@@ -125,8 +125,8 @@ def test_a_refit_needs_no_gpu(capsys):
 
 
 def test_no_held_out_layer_is_among_the_fitted_ones():
-    held_out = [each.layer for each in workloads.read("held_out")]
-    assert len(held_out) >= 40
+    held_out = [each.layer for name in ("held_out", "unseen") for each in workloads.read(name)]
+    assert len(held_out) >= 60
     assert not [
         each.name for name in ("workloads", "fitting") for each in workloads.read(name) if each.layer in held_out
     ]
