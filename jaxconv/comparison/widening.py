@@ -18,7 +18,9 @@ _FOREIGN = ("callback", "ffi_call", "custom_partitioning", "dot_product_attentio
 
 def run_widened(closed: Any, *arrays: jax.Array) -> list[jax.Array]:
     """The results of a closed jaxpr that has only lax's convolutions."""
-    return evaluated(_parameter(closed), *map(_array, arrays))
+    with jax.ensure_compile_time_eval():  # The constants of an inner jit must not become tracers.
+        wide = _parameter(closed)
+    return evaluated(wide, *map(_array, arrays))
 
 
 def _is_narrow(typed: Any) -> bool:

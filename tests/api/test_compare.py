@@ -191,6 +191,14 @@ def test_the_wider_run_reaches_every_body():
         np.testing.assert_allclose(run_widened(jax.make_jaxpr(draw)())[0], np.float32(draw()), 1e-2)
 
 
+def test_the_wider_run_of_a_jit_with_narrow_constants():
+    """A Keras model's step has them."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        x, table = jnp.ones(3, jnp.bfloat16), jnp.array([1, 2, 3], jnp.bfloat16)
+        (got,) = jax.jit(partial(run_widened, jax.make_jaxpr(jax.jit(lambda x: x / table))(x)))(x)
+    np.testing.assert_allclose(got, 1 / np.float32([1, 2, 3]), 1e-6)
+
+
 def test_kernels_get_the_users_lines():
     def model(x):
         return jnp.sin(x).sum()
