@@ -63,9 +63,9 @@ def chart(sections: dict[str, Any]) -> Figure:
         f"all {len(layers)} passes": tables.ratio(layers, "lax_us") or 0
     }
 
-    figure = Figure(figsize=(9.5, 3.8), layout="constrained")
+    figure = Figure(figsize=(9.5, 0.9 + 0.17 * max(len(steps), 16)), layout="constrained")
     left, right = figure.subplots(1, 2)
-    _bars(left, "Whole steps, unmodified", steps)
+    _bars(left, "Whole steps, unmodified", dict(sorted(steps.items(), key=lambda item: -item[1])))
     _bars(right, "Single passes, by kind of layer", ranked)
     figure.supxlabel(f"Speed-up over lax on an {sections['setting'][0]['gpu']} (log scale)", fontsize=10)
     return figure

@@ -61,12 +61,15 @@ def factored(layer, seed=0):
     return list(zip(*inputs, strict=True)), list(zip(*results, strict=True))
 
 
+def require_memory(layer, dtype):
+    """For the images, and a workspace or a copy as large again. XLA needs some of that as it compiles."""
+    card.require_memory(2 * jnp.dtype(dtype).itemsize * (prod(layer.lhs_shape) + prod(layer.out_shape)))
+
+
 def check(layer, dtype, kind, run):
     """Asserts that `run(lhs, rhs, cotangent)` gives one pass exactly. The input that the pass does not read is None."""
     inputs, results = factored(layer)
     dtypes = (dtype, dtype, layer.given.get("preferred_element_type") or dtype)
-    if jax.default_backend() == "gpu":  # The operands, the result, and a workspace or a copy as large again.
-        card.require_memory(2 * jnp.dtype(dtype).itemsize * (prod(layer.lhs_shape) + prod(layer.out_shape)))
     tensors = zip("xwy", inputs, layer.specs, dtypes, strict=True)
     result = run(*(expand(*rest) if tensor in kind.operands else None for tensor, *rest in tensors))
     place = "xwy".index(kind.result)

@@ -189,7 +189,8 @@ def test_derivatives_of_both_modes_to_the_second_order(activation):
 def test_the_backward_pass_reads_the_cotangent_once(activation):
     x, w, bias = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((64, 28, 28, 128), (3, 3, 128, 128), (128,)))
     step = jax.jit(lambda y, *operands: jax.vjp(partial(jaxconv.fused_conv, activation=activation), *operands)[1](y))
-    entry = step.lower(x, x, w, bias).compile().as_text().partition("\nENTRY")[2]
+    with jaxconv.options(strict=True):
+        entry = step.lower(x, x, w, bias).compile().as_text().partition("\nENTRY")[2]
     assert len([line for line in entry.splitlines() if " fusion(" in line and "64,28,28,128" in line]) == 1
     assert len(re.findall(r" fusion\(", entry)) == 2, entry  # The other adds the first one's partial sums.
 

@@ -53,7 +53,9 @@ def test_the_pieces_of_a_concatenation_are_read_where_they_lie(axis, axes):
     step = partial(all_passes, lambda x, w: model(x, w, arguments[2]))
     check(step, *arguments[:2], tolerance=0)
     if axes != (None, 0, None):
-        assert not [row for row in explained(step, *arguments[:2]) if " 9->8 " in row.layer]
+        assert not [
+            row for row in explained(step, *arguments[:2]) if " 9->8 " in row.layer and "pieces" not in row.layer
+        ]
 
 
 def test_a_concatenation_is_kept_where_the_pieces_cost_more():

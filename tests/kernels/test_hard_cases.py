@@ -47,6 +47,7 @@ def kinds(dtype):
     [pytest.param(case, dtype, id=name, marks=[LARGE] * (elements(case) > 2**28)) for name, case, dtype in CASES],
 )
 def test_on_the_gpu(case, dtype, tmp_path, monkeypatch):
+    separable.require_memory(case, dtype)
     monkeypatch.setenv("JAXCONV_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(compiler, "_cubins", {})
     for kind in kinds(dtype):

@@ -36,6 +36,7 @@ def test_every_family_has_a_huge_and_a_tiny_layer(family):
 @pytest.mark.parametrize(("name", "kind"), covering.every(4, [(name, kind) for name in HUGE for kind in Pass]))
 def test_past_2_to_the_31_elements(name, kind):
     case, lowered = HUGE[name], []
+    separable.require_memory(case, "bfloat16")
     for family in sorted(families_serving(case, "bfloat16", kind, "gpu")):
         with running_on("gpu", Pick(family=family)):
             function, arguments = one_pass(case, "bfloat16", kind)
