@@ -22,6 +22,7 @@ from jaxconv.internals import lowered_jaxpr
 from jaxconv.ops import borders
 from jaxconv.ops.fused import FUSED
 from jaxconv.ops.group import GROUP
+from jaxconv.ops.lowering import kernels_result
 from jaxconv.ops.mesh import devices_of
 from jaxconv.ops.primitives import KINDS
 from jaxconv.ops.sweep import SWEEP
@@ -91,9 +92,8 @@ def _row(equation: JaxprEqn) -> Row:
     kind, convolution = KINDS.get(equation.primitive) or equation.params["kind"], equation.params["convolution"]
     if convolution.options.choose is _left_on_lax:  # A block around the call may have brought a tuning.
         convolution = replace(convolution, options=replace(convolution.options, tuning=None))
-    problem = convolution.problem(
-        kind, [variable.aval for variable in equation.invars[:2]], equation.params["out_dtype"]
-    )
+    out_dtype = kernels_result(equation.params["out_dtype"])
+    problem = convolution.problem(kind, [variable.aval for variable in equation.invars[:2]], out_dtype)
     name = kind.value
     if 0 in (problem.instances, problem.batch, problem.channels, problem.features):
         return Row(name, problem.summary, "lax", reason="a mapped axis is empty, so nothing is computed")

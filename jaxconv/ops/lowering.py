@@ -45,6 +45,11 @@ def is_under_way() -> bool:
     return _under_way.get()
 
 
+def kernels_result(dtype: np.dtype) -> np.dtype:
+    """No kernel stores fp8, so XLA rounds to that."""
+    return jnp.dtype(jnp.float32) if dtype.name in FP8 else dtype
+
+
 def on_lax(kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: int, *operands: Any) -> list[jax.Array]:
     if convolution.is_compound:
         return _apart(on_lax, kind, convolution, out_dtype, devices, operands)
@@ -58,8 +63,8 @@ def on_cuda(kind: Pass, convolution: Convolution, out_dtype: np.dtype, devices: 
         return on_lax(kind, convolution, out_dtype, devices, *operands)
     if convolution.options.lacks_gpu and convolution.options.fuse and not convolution.options.gpu:
         warnings.warn(_UNFUSED, stacklevel=1)
-    if out_dtype.name in FP8:
-        (sums,) = on_cuda(kind, convolution, jnp.dtype(jnp.float32), devices, *operands)
+    if (own := kernels_result(out_dtype)) != out_dtype:
+        (sums,) = on_cuda(kind, convolution, own, devices, *operands)
         return [sums.astype(out_dtype)]
     gpu = device.target_gpu(convolution.options.target)
     problem = convolution.problem(kind, operands[:2], out_dtype)

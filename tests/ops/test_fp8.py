@@ -117,6 +117,13 @@ def test_wide_layers_take_the_fp8_instructions():
     assert (plan.family, plan.rewrites) == ("im2col", ())
 
 
+def test_explain_names_the_kernel_behind_an_fp8_result():
+    case = LAYERS["wide"]
+    with jaxconv.options(target="sm_90a"):
+        (row,) = jaxconv.explain(convolution(case, None), *draw(case, E4M3, integers=True)[:2])
+    assert (row.family != "lax", row.reason) == (True, "")
+
+
 def test_the_scales_are_the_epilogue(backend):
     def quantised(x, w, scale):
         numbers = ("NHWC", "HWIO", "NHWC")
