@@ -217,7 +217,8 @@ def test_a_unet_takes_no_more_memory_than_on_lax(count, axis_type):
     x = abstract(mesh, ROWS if count == 4 else TILES, jax.ShapeDtypeStruct((1, 128, 512, 64, 1), jnp.bfloat16))
     ours, theirs = (compiled_for_cuda(each, parameters, x) for each in (jaxconv.accelerate(step), step))
     assert ours.memory_analysis().peak_memory_in_bytes <= 1.2 * theirs.memory_analysis().peak_memory_in_bytes
-    assert ("__cudnn" in (text := ours.as_text())) == (axis_type is AxisType.Auto and count == 4)
+    is_on_lax = re.search(r"__cudnn| convolution\(", text := ours.as_text())  # From JAX 0.12.2 on, it is in a fusion.
+    assert bool(is_on_lax) == (axis_type is AxisType.Auto and count == 4)
     if axis_type is AxisType.Explicit or count == 4:
         assert not moved(text, "all-gather") + moved(text, "all-to-all")
         assert sum(moved(text, "collective-permute")) <= 1.2 * sum(moved(theirs.as_text(), "collective-permute"))
