@@ -72,6 +72,7 @@ def test_a_sum_that_no_float_holds_is_rounded_only_at_its_end(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int32"])
+@pytest.mark.instructions(80)
 def test_autotune_can_check_int8(backend, dtype):
     case = LAYERS["wide"]
     ((problem, (plan, *_)),) = offered(convolution(case, dtype), drawn(case, "int8"), backend, sms=3).items()
