@@ -1,8 +1,8 @@
 """Reads files of layers.
 
 workloads.csv is the suite. held_out.csv has layers of published models that no cost was fitted to, and unseen.csv
-others that nobody has worked on either.
-cliffs.csv has layers of awkward kinds. close.csv has those from sweep.py on which lax has come closest, or won.
+others that nothing was changed for either. cliffs.csv has layers of awkward kinds, and close.csv those from sweep.py on
+which lax has come closest, or won.
 
 `tf32` is float32 at default precision, and `f32` at the highest. `2:0/1:1` gives low:high padding for each axis. Layout
 `last` is NHWC with HWIO, and `first` is NCHW with OIHW. `both:16` maps every pass over 16 inputs and 16 filters.
