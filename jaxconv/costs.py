@@ -35,6 +35,7 @@ class Decision(StrEnum):
     PADDED_STORE = "a store with the padding"
     PASS = "a pass"
     PARAMETERS = "the arithmetic on parameters"
+    CHUNKS = "copying a symbolic batch in chunks"
 
 
 # Prices are estimates, and these two change little else, so they must promise at least so many microseconds.

@@ -1,5 +1,6 @@
 """Runs the stages on every jaxpr of a program that has a convolution, each by itself."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -7,11 +8,13 @@ from typing import Any
 import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxconv import disk_cache
 from jaxconv.costs import Costs
 from jaxconv.fusion.assign.graph import takes_epilogue
 from jaxconv.fusion.assign.sums import graph_of
+from jaxconv.fusion.chunks.chunked import with_chunks
 from jaxconv.fusion.dumps import dumper
 from jaxconv.fusion.emit.casts import with_casts_joined
 from jaxconv.fusion.emit.groups import emitted
@@ -73,6 +76,8 @@ class Fuser(Walk):
         stacks = (each.source_info.name_stack for each in program.equations)
         is_differentiated = self.gradient or any(map(is_transposed, stacks))
         if self.fuses and self.inlines:
+            if self.options.fuses and not is_differentiated:
+                program = with_chunks(program, self.options, self.constants.union(arrays), self._by_itself)
             program = with_layers_open(program, is_differentiated=is_differentiated)
         program = dump("flat", self._with_fused_loops(program))
         fused = {each.outvars[0]: own for each in program.equations if (own := self._fusing(each))}
@@ -91,6 +96,11 @@ class Fuser(Walk):
         # JAX expands the high primitives of a jaxpr only if that says so, and a checkpoint's name can be one.
         is_high = jaxpr.is_high or "call_hi_primitive" in primitives_in(jaxpr.replace(eqns=equations))
         return jaxpr.replace(eqns=equations, outvars=results, is_high=is_high)
+
+    def _by_itself(self, closed: Any, known: Sequence[int], fuses: bool) -> Any:
+        """JAX lowers dead equations too if a program has symbolic sizes, so they are dropped here."""
+        fuser = replace(self, fuses=fuses, constants=frozenset(closed.jaxpr.invars[index] for index in known))
+        return closed.replace(jaxpr=dce_jaxpr(fuser._rewritten(closed.jaxpr), True, instantiate=True)[0])
 
     def _with_fused_loops(self, program: Program) -> Program:
         """It also rewrites the bodies of all other equations."""

@@ -4,7 +4,7 @@ A `custom_jvp` cannot do this: under vmap, JAX assumes that the function and its
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -23,7 +23,10 @@ Function = Callable[..., Sequence[jax.Array]]
 
 @dataclass(frozen=True)
 class _Written:
-    """The functions do not count for equality: lowering does not read them, and JAX lowers equal equations once."""
+    """The functions do not count for equality, as they follow from the jaxpr. JAX lowers equal equations once.
+
+    If the jaxpr is only for `on_one_device`, a program that XLA partitions runs the `function` in its place.
+    """
 
     function: Function = field(compare=False)
     separate: Function | None = field(default=None, compare=False)
@@ -33,22 +36,17 @@ class _Written:
         return "..."
 
 
-def bind(fused: Any, written: Function, *operands: Any) -> list[jax.Array]:
-    """`fused` is a closed jaxpr. Both give the same results."""
-    return GROUP.bind(*operands, jaxpr=fused, written=_Written(written))
-
-
-def equation(place: JaxprEqn, fused: Any, written: Function, atoms: Sequence[Any]) -> JaxprEqn:
-    """The one that `bind` would add to a jaxpr, where `place` is."""
-    parameters, results = {"jaxpr": fused, "written": _Written(written)}, [*map(Var, fused.out_avals)]
+def equation(
+    place: JaxprEqn, fused: Any, written: Function, atoms: Sequence[Any], *, on_one_device: bool = False
+) -> JaxprEqn:
+    """One that stands where `place` is. `fused` is a closed jaxpr, and gives the same results as `written`."""
+    parameters = {"jaxpr": fused, "written": _Written(written, on_one_device=on_one_device)}
+    results = [*map(Var, fused.out_avals)]
     return place.replace(invars=[*atoms], outvars=results, primitive=GROUP, params=parameters, effects=no_effects)
 
 
 def bind_separate(fused: Function, written: Function, *operands: Any, on_one_device: bool = False) -> list[jax.Array]:
-    """For functions of arrays of any shapes, whose results each follow element by element from their own operand.
-
-    One that is `on_one_device` must return its operands, and is left out of a program that XLA partitions.
-    """
+    """For functions of arrays of any shapes, whose results each follow element by element from their own operand."""
     jaxpr = jax.make_jaxpr(fused)(*map(jax.typeof, operands))
     return GROUP.bind(*operands, jaxpr=jaxpr, written=_Written(written, fused, on_one_device))
 
@@ -78,10 +76,11 @@ def _batch(axis: Any, operands: Sequence[Any], axes: Sequence[int | None], *, ja
     if written.separate:
         return bind_separate(written.separate, written.function, *operands, on_one_device=written.on_one_device), axes
     if all(each is None for each in axes):
-        return bind(jaxpr, written.function, *operands), [None] * len(jaxpr.out_avals)
+        return GROUP.bind(*operands, jaxpr=jaxpr, written=written), [None] * len(jaxpr.out_avals)
     mapped = partial(jax.vmap, in_axes=tuple(axes), spmd_axis_name=axis.spmd_name)
     fused = jax.make_jaxpr(mapped(partial(evaluated, jaxpr)))(*operands)
-    return bind(fused, mapped(written.function), *operands), [0] * len(jaxpr.out_avals)
+    results = GROUP.bind(*operands, jaxpr=fused, written=replace(written, function=mapped(written.function)))
+    return results, [0] * len(results)
 
 
 def partial_eval_of(
@@ -99,9 +98,9 @@ def _partial_eval(trace: Any, *operands: Any, **parameters: Any) -> Sequence[jax
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, **parameters: Any) -> Any:
-    if parameters["written"].on_one_device and partitioned_devices(ctx.module_context.axis_context) > 1:
-        return values
     with keeping([*ctx.avals_in, *ctx.avals_out]):
+        if parameters["written"].on_one_device and partitioned_devices(ctx.module_context.axis_context) > 1:
+            return mlir.lower_fun(parameters["written"].function)(ctx, *values)
         return mlir.lower_fun(_run)(ctx, *values, **parameters)
 
 

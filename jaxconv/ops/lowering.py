@@ -31,6 +31,8 @@ Runner = Callable[..., list[jax.Array]]
 
 _SYMBOLIC = (
     "jaxconv: a convolution with a symbolic size runs on lax, because each kernel is compiled for one shape. "
+    "accelerate runs a symbolic batch in chunks, but only for a whole model's inference on one GPU, "
+    "and only if nothing between its convolutions mixes the examples. "
     "To keep the gain, export one program for each of a few sizes, and pad the inputs to those."
 )
 _UNFUSED = (

@@ -1,0 +1,170 @@
+"""A symbolic batch runs in chunks of fixed sizes, where no example depends on another."""
+
+import re
+import warnings
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxconv
+from benchmarks.steps.catalog import STEPS
+from jaxconv.fusion.chunks import chunked
+from tests import card, covering
+from tests.fuser.layers import B, W, always, batch_norm, conv, fusing, group_norm
+from tests.harness import Pick, running_on
+
+pytestmark = pytest.mark.filterwarnings("error:jaxconv")
+IMAGES = np.random.default_rng(1).standard_normal((19, 6, 6, 8), np.float32)
+TABLE = np.random.default_rng(2).standard_normal((5, 8), np.float32)
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """Of 1, 2, 3 and 4 examples."""
+    monkeypatch.setattr(chunked, "_LARGEST", 4)
+    with always("chunks"):
+        yield
+
+
+def like(x, spec="b, ..."):
+    return jax.export.symbolic_args_specs((x,), spec)[0]
+
+
+def exported(function, *specs, **options):
+    return jax.export.export(jax.jit(function), disabled_checks=jaxconv.EXPORT_CHECKS, **options)(*specs)
+
+
+def batches_of(program):
+    """Those of its convolutions, on the CPU."""
+    return {*re.findall(r"stablehlo.convolution.*: \(tensor<([\d?]+)x", program.mlir_module())}
+
+
+def around(between):
+    return lambda x: conv(between(jax.nn.relu(conv(x, W) + B)), W)
+
+
+def after_a_vmap(x):
+    layer = eqx.nn.Conv2d(6, 4, 3, key=jax.random.key(0))
+    return jax.vmap(layer)(x)
+
+
+SEPARATE = {
+    "group_norm": around(lambda y: group_norm(y, B)),
+    "pooling": around(lambda y: nn.max_pool(y, (2, 2)) + nn.avg_pool(y, (2, 2))),
+    "nearest": around(lambda y: jax.image.resize(y, (y.shape[0], 12, 12, 8), "nearest")),
+    "bilinear": around(lambda y: jax.image.resize(y, (y.shape[0], 12, 12, 8), "bilinear")),
+    "reflected": around(lambda y: jnp.pad(y, ((0, 0), (1, 1), (2, 0), (0, 0)), "reflect")),
+    "pieces": around(lambda y: jnp.concatenate(jnp.split(y, 2, -1)[::-1], -1)),
+    "attention": around(lambda y: jnp.einsum("bhqk,bhkc->bhqc", jax.nn.softmax(y @ y.swapaxes(2, 3)), y)),
+    "the_batch_as_a_number": around(lambda y: y / y.shape[0]),
+    "a_number_for_each_example": around(lambda y: y * jnp.arange(y.shape[0]).reshape(-1, 1, 1, 1)),
+    "noise": around(lambda y: y + jax.random.normal(jax.random.key(0), y.shape)),
+    "embedding": around(lambda y: y + jnp.asarray(TABLE)[jnp.arange(y.shape[0]) % 5][:, None, None]),
+    "checkpoint": jax.checkpoint(around(jnp.tanh)),
+    "mixing_before": lambda x: conv(x - x.mean(0) + x[::-1], W),
+    "mixing_after": lambda x: (batch_norm(y := conv(x, W), B), y.argmax(-1), jnp.cumsum(y, 0), y, x),
+    "batch_last": lambda x: lax.conv_general_dilated(x, W, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "CHWN")),
+    "frames": lambda x: conv(x.reshape(-1, 3, 6, 8), W).reshape(x.shape),
+    "vmap": after_a_vmap,
+    "own_layers": lambda x: jaxconv.fused_conv(jaxconv.conv_transpose(x, W, (2, 2), "SAME"), W, B, activation="relu"),
+    "scan": around(lambda y: lax.scan(lambda y, w: (jnp.tanh(conv(y, w)), y), y, jnp.stack([W, -W]))[1][1]),
+    "while_loop": lambda x: lax.while_loop(lambda y: y.max() > 1, lambda y: jnp.tanh(conv(y, W)), x),
+}
+MIXING = {
+    "batch_norm": lambda y: batch_norm(y, B),
+    "reversed": lambda y: y[::-1],
+    "rolled": lambda y: jnp.roll(y, 1, 0),
+    "shifted": lambda y: lax.pad(y, 0.0, [(1, -1, 0), *[(0, 0, 0)] * 3]),
+    "first": lambda y: y - y[:1],
+    "permuted": lambda y: y[(jnp.arange(y.shape[0]) + 1) % y.shape[0]],
+    "window": lambda y: lax.reduce_window(y, -jnp.inf, lax.max, (3, 1, 1, 1), (1,) * 4, "SAME"),
+    "running_sum": lambda y: jnp.cumsum(y, 0),
+    "reshaped": lambda y: y.reshape(6, -1, 6, 8).swapaxes(0, 1),
+    "pairs": lambda y: jnp.einsum("ab,bhwc->ahwc", jnp.einsum("ahwc,bhwc->ab", y, y) / 99, y),
+    "padded_by_the_batch": lambda y: lax.pad(y, 0.0, [(0, 0, 0), (y.shape[0], -y.shape[0], 0), (0, 0, 0), (0, 0, 0)]),
+    "scanned": lambda y: lax.scan(lambda total, each: (total + each, total), jnp.zeros(y.shape[1:]), y)[1],
+    "in_a_scan": lambda y: lax.scan(lambda y, _: (y + y[::-1], None), y, length=2)[0],
+    "in_a_call": jax.checkpoint(lambda y: y[::-1]),
+    "along_the_batch": lambda y: conv(y.swapaxes(0, 1), W).swapaxes(0, 1),
+}
+
+
+def assert_same(program, function, counts):
+    for count in counts:
+        got, wanted = program.call(IMAGES[:count]), jax.jit(function)(IMAGES[:count])
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-4, strict=True), got, wanted)
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("name", SEPARATE)
+def test_separate_examples_run_in_chunks(name):
+    with fusing():
+        program = exported(jaxconv.accelerate(SEPARATE[name]), like(IMAGES), platforms=["cpu"])
+        assert batches_of(program) >= {"1", "2", "3", "4"}
+        assert "?" not in batches_of(program)
+        assert_same(program, SEPARATE[name], [7])
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("name", MIXING)
+def test_mixed_examples_stay_whole(name):
+    function = around(MIXING[name])
+    with fusing():
+        program = exported(jaxconv.accelerate(function), like(IMAGES), platforms=["cpu"])
+        assert "?" in batches_of(program)
+        assert_same(program, function, [5])
+
+
+@pytest.mark.parametrize("count", covering.cases(range(1, 20), lambda _, count: count in (1, 5, 13, 19)))
+def test_every_batch_is_covered(count, monkeypatch):
+    monkeypatch.setattr(chunked, "_LARGEST", 16)
+    function = around(jnp.tanh)
+    with fusing(), always("chunks"):
+        assert_same(exported(jaxconv.accelerate(function), like(IMAGES), platforms=["cpu"]), function, [count])
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize(
+    "outer", [lambda f: jax.grad(lambda x: f(x).sum()), lambda f: lambda x: jax.vmap(f)(jnp.stack([x, -x]))]
+)
+def test_transformations_around_it(outer):
+    function = around(lambda y: jax.nn.relu(0 * y) + y)  # Only its own rule gives relu no slope at 0.
+    with fusing():
+        assert_same(
+            exported(outer(jaxconv.accelerate(function)), like(IMAGES), platforms=["cpu"]), outer(function), [6]
+        )
+
+
+@pytest.mark.usefixtures("small_chunks")
+def test_a_sharded_batch_is_not_cut():
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "data")
+    function = jax.jit(jaxconv.accelerate(around(jnp.tanh)), in_shardings=jax.NamedSharding(mesh, jax.P("data")))
+    with fusing():
+        assert batches_of(jax.export.export(function, platforms=["cpu"])(like(IMAGES[:4], "2*b, ..."))) == {"?"}
+
+
+@pytest.mark.usefixtures("small_chunks")
+def test_on_the_kernels(backend):
+    function, platform = around(lambda y: group_norm(y, B)), "cuda" if backend == "gpu" else "cpu"
+    with running_on(backend, Pick()), jax.default_matmul_precision("highest"):
+        stored = exported(jaxconv.accelerate(function), like(IMAGES), platforms=[platform]).serialize()
+        program = jax.export.deserialize(stored)
+        assert "stablehlo.convolution" not in program.mlir_module()
+        got = [program.call(IMAGES[:count]) for count in (1, 10)]
+    with fusing(target=card.target(backend)):
+        for each in got:
+            np.testing.assert_allclose(each, function(IMAGES[: len(each)]), 1e-4, 1e-4)
+
+
+def test_a_real_model_takes_chunks_at_the_real_prices():
+    step = STEPS["vae_decoder"]()
+    function = jaxconv.accelerate(step.function, target="sm_90a")
+    with warnings.catch_warnings(action="error"):
+        text = exported(function, step.parameters, like(step.inputs[0]), platforms=["cuda"]).mlir_module()
+    assert "stablehlo.convolution" not in text
+    assert "@jaxconv_forward" in text
