@@ -1,8 +1,6 @@
 """Checks and times every pass of the layers in workloads.csv, on jaxconv and on lax, in one process."""
 
 import argparse
-import importlib.util
-import os
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -197,9 +195,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     if arguments.repeats < 1:
         parser.error(f"--repeats must be 1 or more, got {arguments.repeats}")
-    if arguments.torch and not importlib.util.find_spec("torch"):
-        parser.error("--torch needs PyTorch, which is not installed")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.6")  # The rest is for PyTorch.
+    if arguments.torch:
+        results.make_room_for_torch(parser)
     if arguments.csv and not arguments.csv.is_file():
         parser.error(f"--csv must name a file, got {arguments.csv}")
     name = "held_out" if arguments.held_out else "workloads"

@@ -50,7 +50,7 @@ def sections() -> dict[str, Section]:
             ("layers", "--held-out", "--candidates", "--no-lax"), _labels("held_out"), 8, (), ["--torch"]
         ),
         "layers": Section(["layers"], _labels("workloads"), 3, with_peers=["--torch"]),
-        "steps": Section(["steps", "--held"], [f"^{name}$" for name in STEPS], len(STEPS)),
+        "steps": Section(["steps", "--held"], [f"^{name}$" for name in STEPS], len(STEPS), with_peers=["--torch"]),
     }
 
 

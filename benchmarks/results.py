@@ -6,7 +6,9 @@ are from the same model of GPU. The section "peers" has the GPU and the versions
 
 import argparse
 import atexit
+import importlib.util
 import json
+import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -63,6 +65,13 @@ def chosen(
     if needs_gpu and device.present_gpu() is None:
         parser.error("the benchmark needs an NVIDIA GPU, and JAX finds none")
     return picked
+
+
+def make_room_for_torch(parser: argparse.ArgumentParser) -> None:
+    """Call it before JAX's backends start."""
+    if not importlib.util.find_spec("torch"):
+        parser.error("--torch needs PyTorch, which is not installed")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.6")
 
 
 def await_turn(arguments: argparse.Namespace) -> None:

@@ -34,6 +34,8 @@ def measure(name: str, options: argparse.Namespace, cards: Mapping[str, Gpu]) ->
     results.await_turn(options)
     if not options.untimed:
         row |= timed(pair, loops, has_first_calls=not (options.no_lax or options.in_turn))
+    if options.torch:
+        row["torch_ms"] = torch_ms(name)
     if not (options.no_lax or options.unchecked):
         judged = ((side, pair.differences(loops["lax_"], loops[side])) for side in ("", *cards))
         row["disagree"] = [side + each.name for side, found in judged for each in found if not each.agrees]
@@ -56,10 +58,20 @@ def timed(pair: Pair, loops: Mapping[str, Loop], *, has_first_calls: bool) -> re
     return row | times | {"launches": profile.launches}
 
 
+def torch_ms(name: str) -> float | None:
+    from benchmarks.steps import torch_peer
+
+    if name not in torch_peer.STEPS:
+        return None
+    call = torch_peer.compiled(torch_peer.STEPS[name])
+    return round(in_turn([partial(torch_peer.step_ms, call)])[0], 2)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = results.parser(__doc__, "steps")
     parser.add_argument("--held", action="store_true", help=f"also run within the limits of {' and '.join(held.CARDS)}")
     parser.add_argument("--no-lax", action="store_true", help="leave lax out")
+    parser.add_argument("--torch", action="store_true", help="also time torch.compile, on the steps that have a port")
     parser.add_argument(
         "--unchecked", action="store_true", help="do not judge the results, which takes a third program"
     )
@@ -67,6 +79,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments, rows = parser.parse_args(argv), []
     if arguments.untimed and (arguments.no_lax or arguments.unchecked):
         parser.error("--untimed leaves nothing to do with --no-lax or --unchecked")
+    if arguments.torch:
+        results.make_room_for_torch(parser)
     names = results.chosen(parser, arguments.patterns, STEPS)
     cards = {f"{each}_": held.stand_in(device.target_gpu(None), each) for each in held.CARDS * arguments.held}
     with tempfile.TemporaryDirectory() as folder:

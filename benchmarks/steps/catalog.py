@@ -111,6 +111,7 @@ STEPS: dict[str, Callable[[], Step]] = {
     "nafnet": partial(train, published.nafnet, BF16, (32, 256, 256, 3)),
     "poolformer": partial(train, published.poolformer, BF16, (256, 224, 224, 3)),
     "semantic_fpn": partial(train, published.semantic_fpn, BF16, (16, 512, 1024, 3)),
+    "whisper_encoder": partial(train, published.whisper_encoder, BF16, (16, 3000, 80)),
     "keras_efficientnetv2": partial(application, "EfficientNetV2B0", "mixed_bfloat16", 256, 224),
     "keras_mobilenetv3_f32": partial(application, "MobileNetV3Large", "float32", 128, 224),
     "keras_convnext": partial(application, "ConvNeXtTiny", "mixed_bfloat16", 128, 224),

@@ -1,4 +1,6 @@
-"""Published models with norms over channels, dense layers, pooling and resizing between their convolutions."""
+"""Published models with norms over channels, dense layers, pooling, resizing or attention beside their convolutions."""
+
+from functools import partial
 
 import flax.linen as nn
 import jax
@@ -75,3 +77,15 @@ def semantic_fpn(x: Array) -> Array:
             y = _enlarged(y, 2, "bilinear") if depth else y
         heads.append(y)
     return _enlarged(conv(sum(heads[1:], heads[0]), 19, 1), 4, "bilinear")
+
+
+def whisper_encoder(mel: Array) -> Array:
+    """The tiny speech encoder of Radford et al. (2022): two convolutions, and a transformer over 1,500 frames."""
+    norm, gelu = partial(nn.LayerNorm, dtype=mel.dtype), partial(nn.gelu, approximate=False)
+    x = gelu(conv(gelu(conv(mel, 384, 3)), 384, 3, 2))
+    angles = jnp.outer(jnp.arange(x.shape[1]), jnp.geomspace(1, 1e-4, 192))
+    x += jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], -1).astype(x.dtype)
+    for _ in range(4):
+        x += nn.MultiHeadAttention(6, dtype=x.dtype)(norm()(x))
+        x += nn.Dense(384, dtype=x.dtype)(gelu(nn.Dense(1536, dtype=x.dtype)(norm()(x))))
+    return norm()(x)
