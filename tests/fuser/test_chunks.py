@@ -59,6 +59,12 @@ SEPARATE = {
     "nearest": around(lambda y: jax.image.resize(y, (y.shape[0], 12, 12, 8), "nearest")),
     "bilinear": around(lambda y: jax.image.resize(y, (y.shape[0], 12, 12, 8), "bilinear")),
     "reflected": around(lambda y: jnp.pad(y, ((0, 0), (1, 1), (2, 0), (0, 0)), "reflect")),
+    "edges": around(lambda y: jnp.pad(y, ((0, 0), (1, 1), (2, 0), (0, 0)), "edge")),
+    "stacked": around(lambda y: jnp.tile(jnp.stack(jnp.unstack(y, axis=1)[::-1], 2), (1, 2, 1, 1))),
+    "codes": around(lambda y: jnp.asarray(TABLE)[(y @ TABLE.T).argmin(-1)]),
+    "rows": around(lambda y: jnp.tanh(y.reshape(-1, 8) @ W[0, 0]).reshape(y.shape)),
+    "windows": lambda x: (y := conv(conv(x, W).reshape(-1, 2, 6, 8), W), y.reshape(x.shape).sum(1)),
+    "a_count_of_steps": lambda x: lax.scan(lambda c, _: ((conv(c[0], W), c[1] + 1), c[1]), (x, 0), length=2),
     "pieces": around(lambda y: jnp.concatenate(jnp.split(y, 2, -1)[::-1], -1)),
     "attention": around(lambda y: jnp.einsum("bhqk,bhkc->bhqc", jax.nn.softmax(y @ y.swapaxes(2, 3)), y)),
     "the_batch_as_a_number": around(lambda y: y / y.shape[0]),
@@ -87,6 +93,11 @@ MIXING = {
     "reshaped": lambda y: y.reshape(6, -1, 6, 8).swapaxes(0, 1),
     "pairs": lambda y: jnp.einsum("ab,bhwc->ahwc", jnp.einsum("ahwc,bhwc->ab", y, y) / 99, y),
     "padded_by_the_batch": lambda y: lax.pad(y, 0.0, [(0, 0, 0), (y.shape[0], -y.shape[0], 0), (0, 0, 0), (0, 0, 0)]),
+    "doubled": lambda y: jnp.concatenate([y, -y]).reshape(-1, 2, 6, 6, 8).sum(1),
+    "tiled": lambda y: jnp.tile(y, (2, 1, 1, 1)).reshape(-1, 12, 6, 8),
+    "first_rows": lambda y: y.reshape(-1, 3, 6, 8)[: y.shape[0]],
+    "rows_first": lambda y: y.swapaxes(0, 1).reshape(-1, 8).reshape(y.shape),
+    "differences": lambda y: y[1:] - y[:-1],
     "scanned": lambda y: lax.scan(lambda total, each: (total + each, total), jnp.zeros(y.shape[1:]), y)[1],
     "in_a_scan": lambda y: lax.scan(lambda y, _: (y + y[::-1], None), y, length=2)[0],
     "in_a_call": jax.checkpoint(lambda y: y[::-1]),
@@ -105,7 +116,7 @@ def assert_same(program, function, counts):
 def test_separate_examples_run_in_chunks(name):
     with fusing():
         program = exported(jaxconv.accelerate(SEPARATE[name]), like(IMAGES), platforms=["cpu"])
-        assert batches_of(program) >= {"1", "2", "3", "4"}
+        assert len(batches_of(program)) >= 4
         assert "?" not in batches_of(program)
         assert_same(program, SEPARATE[name], [7])
 
@@ -118,6 +129,19 @@ def test_mixed_examples_stay_whole(name):
         program = exported(jaxconv.accelerate(function), like(IMAGES), platforms=["cpu"])
         assert "?" in batches_of(program)
         assert_same(program, function, [5])
+
+
+def widened(x):
+    y = conv(x, W)
+    with jax.enable_x64():
+        return y.astype("float64").mean(0).astype("float32")
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("function", [widened, lambda x: conv(x[1:] - x[:-1], W)], ids=["64_bits", "maybe_empty"])
+def test_what_chunks_cannot_hold_stays_whole(function):
+    with fusing():
+        assert_same(exported(jaxconv.accelerate(function), like(IMAGES), platforms=["cpu"]), function, [5])
 
 
 @pytest.mark.parametrize("count", covering.cases(range(1, 20), lambda _, count: count in (1, 5, 13, 19)))

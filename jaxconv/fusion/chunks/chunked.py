@@ -105,25 +105,30 @@ def _problems(jaxpr: Any, options: Options) -> Counter[Problem]:
 def _in_chunks(parts: Parts, chunks: Mapping[int, Callable[..., Any]], *operands: jax.Array) -> list[jax.Array]:
     """The largest chunk runs again and again, and then the least that holds the rest.
 
-    It is filled up with copies of the last example, whose results are dropped. Zeros could make NaN, which is slow.
+    It is filled up with copies of the last row, whose results are dropped. Zeros could make NaN, which is slow.
     """
     *smaller, largest = chunks
 
     def run(size: int, start: jax.Array, results: list[jax.Array]) -> list[jax.Array]:
-        rows = start + lax.iota(start.dtype, size)
-        taken = (
-            each if (axis := batch_axis(atom)) is None else jnp.take(each, rows, axis, mode="clip")
-            for atom, each in zip(parts.operands, operands, strict=True)
-        )
-        places = ((*[slice(None)] * (batch_axis(each) or 0), rows) for each in parts.results)
-        return [
-            whole.at[place].set(own, mode="drop", unique_indices=True, indices_are_sorted=True)
-            for whole, place, own in zip(results, places, chunks[size](*taken), strict=True)
-        ]
+        def rows(length: Any) -> jax.Array:
+            each = length // parts.batch
+            return each * start + lax.iota(start.dtype, each * size)
+
+        def taken(atom: Var, whole: jax.Array) -> jax.Array:
+            axis = batch_axis(atom)
+            return whole if axis is None else jnp.take(whole, rows(whole.shape[axis]), axis, mode="clip")
+
+        def placed(atom: Var, whole: jax.Array, own: jax.Array) -> jax.Array:
+            if (axis := batch_axis(atom)) is None:
+                return typed_like(own, type_of(atom))
+            place = (*[slice(None)] * axis, rows(whole.shape[axis]))
+            return whole.at[place].set(own, mode="drop", unique_indices=True, indices_are_sorted=True)
+
+        return [*map(placed, parts.results, results, chunks[size](*map(taken, parts.operands, operands)))]
 
     batch = jnp.asarray(parts.batch).astype(jnp.int32)
     end = (batch + largest - 1 - max(smaller, default=0)) // largest * largest
-    results = [jnp.zeros(type_of(each).shape, type_of(each).dtype) for each in parts.results]
+    results = [typed_like(jnp.zeros(each.shape, each.dtype), each) for each in map(type_of, parts.results)]
     results = lax.fori_loop(jnp.int32(0), end // largest, lambda at, own: run(largest, at * largest, own), results)
     index = sum((batch - end > each).astype(jnp.int32) for each in (0, *smaller))
     results = lax.switch(index, [lambda _, own: own, *(partial(run, each) for each in smaller)], end, results)

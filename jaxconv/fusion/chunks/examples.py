@@ -1,21 +1,25 @@
-"""Finds the part of a program that treats each example of a symbolic batch by itself, and gives it a fixed batch."""
+"""Finds the part of a program that treats each example of a symbolic batch by itself, and gives it a fixed batch.
 
-from collections.abc import Iterator
+In that part a value has one symbolic size at most, a multiple of the batch. Each example has a block of that axis.
+"""
+
+from collections.abc import Iterable, Iterator
 from math import prod
 from typing import Any, NamedTuple
 
 import jax
 from jax import lax
+from jax.export import is_symbolic_dim
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
-from jaxconv.fusion.jaxprs.atoms import type_of, variables
+from jaxconv.fusion.jaxprs.atoms import shape_of, type_of, variables
 from jaxconv.fusion.jaxprs.bodies import bodies
-from jaxconv.fusion.jaxprs.equations import Equations, Program, between, closed
+from jaxconv.fusion.jaxprs.equations import Equations, Program, between, closed, leading_to
 from jaxconv.fusion.jaxprs.primitives import Kind, name_of, row_of
 from jaxconv.fusion.layers.primitive import LAYER
 from jaxconv.internals import is_unspecified, placement
 from jaxconv.ops.primitives import KINDS
-from jaxconv.plan import require
+from jaxconv.plan import UnservedError, require
 from jaxconv.problem import Pass
 
 _CALLS = frozenset(("jit", "custom_jvp_call", "custom_vjp_call", "remat2", LAYER.name))
@@ -26,6 +30,8 @@ _SHAPES = frozenset(("shape", "new_sizes", "limit_indices", "slice_sizes"))  # T
 _SHOWN_BY_SHAPES = frozenset(
     ("broadcast_in_dim", "concatenate", "dot_general", "rem", "slice", "split", "squeeze", "transpose")
 )
+
+_WITHOUT_ROWS = frozenset(("argmax", "argmin", "stack", "tile", "unstack"))  # So too these, which nothing else fuses.
 
 
 class Parts(NamedTuple):
@@ -40,10 +46,10 @@ class Parts(NamedTuple):
 
     def at(self, size: int) -> ClosedJaxpr:
         """The middle for so many examples. Its calls are opened, so it has lost their custom derivatives."""
-        return _fixed(self.operands, Program(self.middle, self.results), size)
+        return _fixed(self.operands, Program(self.middle, self.results), self.batch, size)
 
 
-def _fixed(operands: list[Var], program: Program, size: int) -> ClosedJaxpr:
+def _fixed(operands: list[Var], program: Program, batch: Any, size: int) -> ClosedJaxpr:
     while any(each.primitive.name in _CALLS for each in program.equations):
         opened = Equations(inlines=False, merges=False)
         for each in program.equations:
@@ -55,7 +61,7 @@ def _fixed(operands: list[Var], program: Program, size: int) -> ClosedJaxpr:
     names: dict[Any, Var] = {}
 
     def sized(sizes: Any) -> tuple[int, ...]:
-        return tuple(size if jax.export.is_symbolic_dim(each) else each for each in sizes)
+        return tuple(size * (each // batch) if is_symbolic_dim(each) else each for each in sizes)
 
     def renamed(atoms: Any) -> list[Any]:
         for each in variables(atoms):
@@ -66,7 +72,7 @@ def _fixed(operands: list[Var], program: Program, size: int) -> ClosedJaxpr:
         given = {key: sized(value) if key in _SHAPES else value for key, value in equation.params.items()}
         if equation.primitive is lax.scan_p:
             body = _body(equation)
-            given["jaxpr"] = _fixed(body.invars, Program(body.eqns, body.outvars), size)
+            given["jaxpr"] = _fixed(body.invars, Program(body.eqns, body.outvars), batch, size)
         return equation.replace(invars=renamed(equation.invars), outvars=renamed(equation.outvars), params=given)
 
     return closed(renamed(operands), Program([*map(resized, program.equations)], renamed(program.results)))
@@ -75,7 +81,7 @@ def _fixed(operands: list[Var], program: Program, size: int) -> ClosedJaxpr:
 def batch_axis(atom: Any) -> int | None:
     """The first of a symbolic size."""
     sizes = getattr(atom.aval, "shape", ())
-    return next((axis for axis, size in enumerate(sizes) if not isinstance(size, int)), None)
+    return next((axis for axis, size in enumerate(sizes) if is_symbolic_dim(size)), None)
 
 
 def symbolic_convolutions(equations: list[JaxprEqn]) -> Iterator[JaxprEqn]:
@@ -90,11 +96,11 @@ def symbolic_convolutions(equations: list[JaxprEqn]) -> Iterator[JaxprEqn]:
 def parts_of(program: Program) -> Parts:
     """For a program that has a symbolic convolution. Raises UnservedError if it has no such parts."""
     require(not any(each.effects for each in program.equations), "the parts would reorder the program's effects")
-    image = next(each for each in next(symbolic_convolutions(program.equations)).invars if batch_axis(each) is not None)
-    batch = type_of(image).shape[batch_axis(image)]
+    equations = leading_to([*map(_without_empty_pieces, program.equations)], program.results)
+    batch = _batch_of(equations)
     before, after, separable = list[JaxprEqn](), list[JaxprEqn](), list[JaxprEqn]()
     made, late = set[Var](), set[Var]()  # By the middle from a convolution, and by what comes after it.
-    for each in program.equations:
+    for each in equations:
         inputs, convolves = variables(each.invars), any(symbolic_convolutions([each]))
         if is_separable := late.isdisjoint(inputs) and _is_separable(each, batch):
             separable.append(each)
@@ -111,7 +117,40 @@ def parts_of(program: Program) -> Parts:
     middle = between((), separable, results)
     inner = {variable for each in middle for variable in each.outvars}
     operands = [*dict.fromkeys(atom for each in middle for atom in variables(each.invars) if atom not in inner)]
+    # JAX would give the hidden argument for the batch another type in what is lowered with 64-bit values.
+    require(all(type_of(each).dtype.itemsize < 8 for each in (*operands, *results)), "a chunk would take 64-bit values")
     return Parts(batch, before, middle, after, operands, results)
+
+
+def _without_empty_pieces(equation: JaxprEqn) -> JaxprEqn:
+    """`jnp.pad` puts empty copies of the first and the last example around the batch."""
+    pieces = [each for each in equation.invars if name_of(equation) == "concatenate" and 0 not in shape_of(each)]
+    return equation.replace(invars=pieces) if pieces else equation
+
+
+def _batch_of(equations: list[JaxprEqn]) -> Any:
+    """The least of the program's sizes of which the first convolution's batch is a multiple."""
+    first = next(symbolic_convolutions(equations), None)
+    require(first, "no symbolic convolution is needed")
+    assert first
+    own = _symbolic_sizes(first.invars)[0]
+    sizes = {*_symbolic_sizes(atom for each in equations for atom in each.invars), own}
+    batch = max(sizes, key=lambda each: _times(each, own))
+    try:
+        require(batch >= 1, "the batch is empty")
+    except jax.errors.InconclusiveDimensionOperation:
+        raise UnservedError("the batch may be empty") from None
+    return batch
+
+
+def _symbolic_sizes(atoms: Iterable[Any]) -> list[Any]:
+    return [size for each in atoms for size in getattr(each.aval, "shape", ()) if is_symbolic_dim(size)]
+
+
+def _times(batch: Any, size: Any) -> int:
+    """How many batches make this size, or else 0."""
+    count = size // batch
+    return 0 if is_symbolic_dim(count) or count * batch != size else max(0, count)
 
 
 def _body(call: JaxprEqn) -> Any:
@@ -129,23 +168,27 @@ def _is_separable(equation: JaxprEqn, batch: Any) -> bool:
         is_plain &= isinstance(given.get("length", 0), int)
         return is_plain and all(_is_separable(each, batch) for each in body.eqns)
     name, kind = name_of(equation), row_of(equation).kind
+    is_shown = name in _SHOWN_BY_SHAPES or equation.primitive.name in _WITHOUT_ROWS
     others = jax.tree.leaves([value for key, value in given.items() if key not in _SHAPES])
-    sizes = [size for key in _SHAPES.intersection(given) for size in given[key] if not isinstance(size, int)]
-    if kind is Kind.UNKNOWN or any(map(jax.export.is_symbolic_dim, others)) or any(each != batch for each in sizes):
+    sizes = [size for key in _SHAPES.intersection(given) for size in given[key] if is_symbolic_dim(size)]
+    if (kind is Kind.UNKNOWN and not is_shown) or any(map(is_symbolic_dim, others)):
+        return False
+    if name != "reshape" and len({*sizes, *_symbolic_sizes(atoms)}) > 1:
         return False
     axes, ends = [*map(batch_axis, equation.invars)], [*map(batch_axis, equation.outvars)]
     if {*axes, *ends} <= {None}:  # Each chunk repeats this work, so it must be cheap.
         return not sizes and name not in ("dot_general", _CONVOLUTION) and equation.primitive not in KINDS
     if None in ends or ({*axes} <= {None} and name != "broadcast_in_dim"):
         return False
-    return kind in (Kind.POINTWISE, Kind.REDUCTION) or name in _SHOWN_BY_SHAPES or _spares(equation, axes, ends[0])
+    return kind in (Kind.POINTWISE, Kind.REDUCTION) or is_shown or _spares(equation, axes, ends[0])
 
 
 def _has_one_batch_at_most(atom: Any, batch: Any) -> bool:
     aval = type_of(atom)
     if not hasattr(aval, "sharding") or not aval.sharding.mesh.empty:
         return False
-    return [size for size in aval.shape if not isinstance(size, int)] in ([], [batch])
+    sizes = _symbolic_sizes([atom])
+    return len(sizes) <= 1 and all(_times(batch, each) for each in sizes)
 
 
 def _spares(equation: JaxprEqn, axes: list[int | None], end: int | None) -> bool:
@@ -164,9 +207,8 @@ def _spares(equation: JaxprEqn, axes: list[int | None], end: int | None) -> bool
         is_whole = given["slice_sizes"][axis] == shape[axis] and axis not in numbers.start_index_map
         return is_whole or axis in numbers.operand_batching_dims
     if row_of(equation).kind is Kind.WINDOW:
-        return given["window_dimensions"][axis] == given["window_strides"][axis] == 1 and not any(
-            given["padding"][axis]
-        )
+        is_one = given["window_dimensions"][axis] == given["window_strides"][axis] == 1
+        return is_one and not any(given["padding"][axis])
     if name == _CONVOLUTION:
         return axes == [given["dimension_numbers"].lhs_spec[0], None] and given["batch_group_count"] == 1
     if KINDS.get(equation.primitive) in (Pass.FORWARD, Pass.BACKWARD_DATA):
