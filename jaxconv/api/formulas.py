@@ -61,7 +61,9 @@ class Ending(NamedTuple):
     statistics: bool
 
     def of(self, sums: jax.Array, addends: Sequence[jax.Array]) -> list[jax.Array]:
-        z = sum((jnp.broadcast_to(each, sums.shape).astype(sums.dtype) for each in addends), sums)
+        # Cast after its broadcast, an addend takes no kernel of its own. But its gradient's terms then have its type.
+        held = (each if each.dtype == self.dtype else each.astype(sums.dtype) for each in addends)
+        z = sum((jnp.broadcast_to(each, sums.shape).astype(sums.dtype) for each in held), sums)
         y = _activated(self.activation, self.dtype)(z)
         return [y, *_moments(_kept_rounded(y).astype(sums.dtype))] if self.statistics else [y]
 

@@ -107,6 +107,18 @@ def test_float32_activations_meet_narrow_filters(anywhere, dtype):
     jax.tree.map(partial(np.testing.assert_array_equal, strict=True), (got, gradients), (wanted, theirs(RESIDUAL)))
 
 
+@pytest.mark.parametrize(("bias", "result"), [("bfloat16", "float32"), ("float16", "bfloat16")])
+def test_a_biases_gradient_is_summed_before_it_takes_the_biases_type(anywhere, bias, result):
+    """Neither term is a number of that type."""
+    x, w = jnp.ones((1, 2, 8), "bfloat16"), jnp.ones((1, 8, 8), "bfloat16")
+    large, difference = (1025, 1) if bias == "bfloat16" else (2**17, 1024)
+    with anywhere():
+        convolve = partial(jaxconv.fused_conv, x, w, out_dtype=result)
+        cotangent = jnp.broadcast_to(jnp.array([[large], [difference - large]], result), x.shape)
+        (got,) = jax.jit(lambda b, change: jax.vjp(convolve, b)[1](change))(jnp.ones(8, bias), cotangent)
+    np.testing.assert_array_equal(got, jnp.full(8, difference, bias), strict=True)
+
+
 def test_empty_operands():
     y, mean, _ = jaxconv.fused_conv(X[..., :0], W[:, :, :0], BIAS, activation="relu", return_stats=True)
     np.testing.assert_array_equal(y, np.broadcast_to(np.maximum(BIAS, 0), RESIDUAL.shape))

@@ -108,8 +108,11 @@ def test_a_split_sum_with_reductions(backend, kind):
 @pytest.mark.parametrize("family", covering.every(3, FAMILIES))
 def test_all_the_buffers_of_a_call_under_nested_vmaps(backend, family):
     """The inner axis is of the examples and what varies with them, and the outer one of everything."""
-    case, kind = showcase(family), KINDS[list(FAMILIES).index(family) % 2]
-    epilogue = random_epilogue(3, "bfloat16", operands=MAX_BUFFERS - 9, sinks=6, per_example=True)
+    case, epilogue = (
+        showcase(family),
+        random_epilogue(3, "bfloat16", operands=MAX_BUFFERS - 9, sinks=6, per_example=True),
+    )
+    kind = KINDS[family == "stacked" or list(FAMILIES).index(family) % 2]  # Its forward pass has no room for so many.
     is_own = [True, False, *(each.varies.has_examples for each in epilogue.operands)]
     elements, wanted = [], []
     for seed in range(2):

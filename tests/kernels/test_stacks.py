@@ -36,8 +36,9 @@ def test_a_family(backend, family):
 
 @pytest.mark.parametrize("name", covering.cases(LAYERS, lambda _, name: name in QUICK))
 def test_a_layer(backend, name):
+    """With an odd count of instances, a slice is aligned only if each instance's part is."""
     case, settings = LAYERS[name]
-    assert check_layer(backend, case, **settings, sliced=True, among=lambda _, plans: plans[:1])
+    assert check_layer(backend, case, **settings | {"count": 3}, sliced=True, among=lambda _, plans: plans[:1])
 
 
 @pytest.mark.parametrize(("family", "dtype"), covering.every(3, product(FAMILIES, ["float32", "bfloat16"])))
@@ -47,7 +48,7 @@ def test_a_shared_filters_gradient_is_added_up_in_its_pass(backend, family, dtyp
     drawn = [draw(case, "bfloat16", integers=True, seed=seed) for seed in range(3)]
     (x, _, y), w = map(np.stack, zip(*drawn, strict=True)), drawn[0][1]
     x = x * (np.random.default_rng(0).random(x.shape) < 0.1)  # So that the sums are exact in 16 bits.
-    y = y * (np.random.default_rng(1).random(y.shape) < 0.05)
+    y = y * (np.random.default_rng(1).random(y.shape) < min(0.05, 400 * y.shape[-1] / y[0].size))
 
     def step(total, own):
         return total + passes(case)(own[0], w, own[1])[Pass.BACKWARD_WEIGHT].astype(dtype), None
@@ -61,6 +62,7 @@ def test_a_shared_filters_gradient_is_added_up_in_its_pass(backend, family, dtyp
         assert "accumulates = true" in lowered.as_text()
         got = lowered.compile()(w.astype(dtype), x, y)
     wanted = np.float64(w) + sum(oracle.passes(case, own, w, other)[2] for own, other in zip(x, y, strict=True))
+    assert 8 < abs(wanted).max() < 256
     np.testing.assert_array_equal(np.float64(got), wanted)
 
 
