@@ -20,17 +20,16 @@ _TABLES: dict[str, tuple[str, Callable[[Sequence[results.Row]], str]]] = {
     "peers": ("peers", tables.peers),
     "missing": ("missing", tables.missing),
     "steps": ("steps", tables.steps),
+    "first_calls": ("steps", tables.first_calls),
+    "over_torch": ("steps", tables.over_torch),
     "mean_of_steps": ("steps", tables.mean_of_steps),
     "mean_of_layers": ("layers", partial(tables.mean_of_passes, "were fitted to")),
     "mean_of_unseen": ("unseen", partial(tables.mean_of_passes, "never saw")),
     "waiting": ("steps", tables.waiting),
     "families": ("layers", tables.families),
-    "losses": ("layers", tables.losses),
+    "losses": ("sets", tables.losses),
+    "sets": ("sets", tables.sets),
     "layers": ("layers", tables.layers),
-    "cliffs": ("cliffs", tables.awkward),
-    "sweep": ("sweep", tables.awkward),
-    "close": ("close", tables.awkward),
-    "unseen": ("unseen", tables.unseen),
     "slow_kinds": ("slow_kinds", tables.floors),
     "fp8": ("fp8", tables.fp8),
     "picks": ("held_out", tables.picks),
@@ -42,10 +41,16 @@ _TABLES: dict[str, tuple[str, Callable[[Sequence[results.Row]], str]]] = {
     "sm_80": ("sm_80", partial(tables.rates, "sm_80")),
     "sm_89": ("sm_89", partial(tables.rates, "sm_89")),
 }
+# The sections whose rows together are "sets", with the file of each.
+_SETS = {"layers": "workloads", **{name: name for name in ("unseen", "cliffs", "sweep", "close")}}
 _BLOCK = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
 def filled(page: str, sections: dict[str, Any]) -> str:
+    sections = sections | {
+        "sets": [row | {"set": f"`{file}.csv`"} for name, file in _SETS.items() for row in sections[name]]
+    }
+
     def block(match: re.Match[str]) -> str:
         section, table = _TABLES[match[2]]
         return f"{match[1]}{table(sections[section])}\n{match[3]}"

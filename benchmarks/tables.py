@@ -70,20 +70,11 @@ def families(rows: Sequence[Row]) -> str:
 
 
 def losses(rows: Sequence[Row]) -> str:
-    slower = [row for row in rows if row["us"] > min(row["lax_us"], row.get("torch_us") or row["lax_us"]) * 1.02]
-    cells = ([row["name"], row["pass"], ratio([row], "lax_us"), ratio([row], "torch_us")] for row in slower)
-    return table(("Layer", "Pass", "Over lax", "Over PyTorch"), cells)
-
-
-def awkward(rows: Sequence[Row]) -> str:
-    """Against lax, with each pass that is more than 2% slower."""
-    paired = [row for row in rows if row["lax_us"]]
-    slower = sorted(
-        (row for row in paired if row["us"] > 1.02 * row["lax_us"]), key=lambda row: row["lax_us"] / row["us"]
-    )
-    cells = ([row["name"], row["pass"], row["us"], row["lax_us"], ratio([row], "lax_us")] for row in slower)
-    gain, losers = ratio(paired, "lax_us"), table(("Layer", "Pass", "jaxconv, us", "lax, us", "Over lax"), cells)
-    return f"These {len(paired)} passes are {gain:.1f} times as fast as lax. These are over 2% slower:\n\n{losers}"
+    """The passes that are more than 2% slower than on lax or on PyTorch, the worst against lax first."""
+    paired = sorted((row for row in rows if row["lax_us"]), key=lambda row: row["lax_us"] / row["us"])
+    slower = [row for row in paired if row["us"] > min(row["lax_us"], row.get("torch_us") or inf) * 1.02]
+    cells = ([row["name"], row["pass"], row["us"], ratio([row], "lax_us"), ratio([row], "torch_us")] for row in slower)
+    return table(("Layer", "Pass", "jaxconv, us", "Over lax", "Over PyTorch"), cells)
 
 
 def layers(rows: Sequence[Row]) -> str:
@@ -99,10 +90,10 @@ def floors(rows: Sequence[Row]) -> str:
     return table(("Times the floor", "Forward", "Backward-data", "Weight gradient"), cells)
 
 
-def unseen(rows: Sequence[Row]) -> str:
+def sets(rows: Sequence[Row]) -> str:
     cells = (
         [name, len(own), ratio(own, "lax_us"), ratio(own, "lax_us", mean=min), ratio(own, "us", "floor_us")]
-        for name, own in (grouped(rows, "family") | {"all": list(rows)}).items()
+        for name, own in grouped([row for row in rows if row["lax_us"]], "set").items()
     )
     return table(("Layers", "Passes", "Over lax", "Worst pass", "Times the floor"), cells)
 
@@ -174,18 +165,21 @@ def jobs_by_layer(rows: Sequence[Row]) -> str:
 
 
 def steps(rows: Sequence[Row]) -> str:
-    def pair(row: Row, key: str, unit: float) -> str:
-        return f"{row[key] / unit:.1f} / {row[f'lax_{key}'] / unit:.1f}" if f"lax_{key}" in row else ""
-
     cells = (
         [
-            *(row["model"], row.get("lax_ms"), row["ms"], ratio([row], "lax_ms", "ms"), row.get("kernels_ms")),
-            *(pair(row, "first_call_s", 1), pair(row, "peak_bytes", 1e9)),
+            *(row["model"], row.get("lax_ms"), row.get("torch_ms"), row["ms"], ratio([row], "lax_ms", "ms")),
+            row.get("kernels_ms"),
+            " / ".join(f"{row[key] / 1e9:.1f}" for key in ("peak_bytes", "lax_peak_bytes") if key in row),
         ]
         for row in rows
     )
-    headers = ("Step", "lax, ms", "jaxconv, ms", "Speed-up", "In our kernels, ms")
-    return table((*headers, "First call, s: ours / lax's", "Peak GB: ours / lax's"), cells)
+    headers = ("Step", "lax, ms", "torch.compile, ms", "jaxconv, ms", "Over lax", "In our kernels, ms")
+    return table((*headers, "Peak GB: ours / lax's"), cells)
+
+
+def first_calls(rows: Sequence[Row]) -> str:
+    cells = ([row["model"], row["lax_first_call_s"], row["first_call_s"]] for row in rows if "lax_first_call_s" in row)
+    return tabulate(list(cells), ("First call", "lax, s", "jaxconv, s"), tablefmt="github", floatfmt=".1f")
 
 
 def mean_of_steps(rows: Sequence[Row]) -> str:
@@ -193,7 +187,7 @@ def mean_of_steps(rows: Sequence[Row]) -> str:
     usual = [gain for gain in gains if gain < _PATHOLOGICAL]
     return (
         f"The {len(gains)} steps are {geometric_mean(gains):.1f} times as fast as on lax in the geometric mean, and "
-        f"each at least {floor(10 * min(gains)) / 10} times.\n"
+        f"each at least {floor(100 * min(gains)) / 100} times.\n"
         f"Without the {len(gains) - len(usual)} on which lax is pathologically slow, "
         f"the mean is {geometric_mean(usual):.1f}."
     )
@@ -218,11 +212,20 @@ def mean_of_passes(relation: str, rows: Sequence[Row]) -> str:
 
 
 def waiting(rows: Sequence[Row]) -> str:
-    """The milliseconds saved, for each way of calling."""
-    titles = {"ms": "In a row", "waiting_ms": "Waiting", "fresh_ms": "Fresh inputs"}
-    timed = [row for row in rows if all(f"lax_{key}" in row for key in titles)]
-    cells = ([row["model"], *(row[f"lax_{key}"] - row[key] for key in titles)] for row in timed)
-    return table(("Step", *titles.values()), cells)
+    titles = {"ms": "In a row", "waiting_ms": "Waiting for each result", "fresh_ms": "Waiting, with new input buffers"}
+    cells = (
+        [title, *(ratio(rows, f"lax_{key}", key, each) for each in (geometric_mean, min))]
+        for key, title in titles.items()
+    )
+    return table(("Calls", "Over lax", "Worst step"), cells)
+
+
+def over_torch(rows: Sequence[Row]) -> str:
+    gains = [row["torch_ms"] / row["ms"] for row in rows if row.get("torch_ms")]
+    return (
+        f"The {len(gains)} steps that have a port to PyTorch are {geometric_mean(gains):.1f} times as fast as under "
+        f"`torch.compile`, and each at least {floor(10 * min(gains)) / 10} times."
+    )
 
 
 def missing(rows: Sequence[Row]) -> str:

@@ -92,7 +92,13 @@ def main(argv: Sequence[str] | None = None) -> None:
             rows.append(measure(name, arguments, cards))
             shown = [] if arguments.untimed else results.write(arguments.json, "steps", rows)
     if shown:
-        print(tables.steps(shown), tables.waiting(shown), *[tables.held(shown)] * arguments.held, sep="\n\n")
+        print(
+            tables.steps(shown),
+            tables.first_calls(shown),
+            tables.waiting(shown),
+            *[tables.held(shown)] * arguments.held,
+            sep="\n\n",
+        )
     if wrong := {row["model"]: row["disagree"] for row in rows if row.get("disagree")}:
         sys.exit(f"these results differ from lax's: {wrong}")
 
