@@ -18,7 +18,7 @@ def test_the_demo_learns(on_gpu, capsys):
     assert len(accuracies) == 2
     assert min(map(float, accuracies)) > 95
     assert ("no NVIDIA GPU" in printed) != on_gpu
-    assert len(re.findall(r"(32|64)->64 .* (im2col|halo|mma) ", printed)) == 6 * on_gpu
+    assert len(re.findall(r"(32|64)->64 .* (im2col|halo|mma): ", printed)) == 6 * on_gpu
 
 
 def test_the_data_parallel_example_learns(capsys):

@@ -51,7 +51,9 @@ def test_past_2_to_the_31_elements(name, kind):
 def test_past_65535_instances(family):
     case, maps, cycle = served(TINY, family)[0], ((0, 0),), np.arange(70_000) % 7
     inputs = draw(case, "bfloat16", integers=True, maps=maps, count=7)
+    # With so many instances, `stacked` offers no weight gradient.
+    kinds = [kind for kind in Pass if (family, kind) != ("stacked", Pass.BACKWARD_WEIGHT)]
     with running_on("gpu", Pick(family=family)):
-        results = jax.jit(passes(case, maps=maps))(*(each[cycle] for each in inputs))
+        results = jax.jit(passes(case, maps=maps, kinds=kinds))(*(each[cycle] for each in inputs))
     Expectation(case, inputs, maps).check({kind: result[:7] for kind, result in results.items()})
     assert all(jnp.array_equal(result, result[cycle]) for result in results.values())

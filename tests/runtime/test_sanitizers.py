@@ -1,5 +1,6 @@
 """compute-sanitizer over the candidate plans of some layers that between them reach every family."""
 
+import os
 import re
 import signal
 import subprocess
@@ -11,6 +12,8 @@ import pytest
 from benchmarks.jobs import masked_gradient
 from jaxconv.planner import FAMILIES
 from jaxconv.problem import Pass
+from jaxconv.runtime import compiler
+from jaxconv.runtime.helpers import Helpers
 from tests import card, covering
 from tests.epilogues import check_epilogue
 from tests.fuser.test_loops import check_on_the_kernels
@@ -36,7 +39,7 @@ def test_sanitizer(tool, subject):
         pytest.skip(f"{card.target('gpu')} lacks what {family} needs")
     # XLA probes the driver with calls that may fail, so errors of the API are no findings.
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no"]
-    command += ["--target-processes", "application-only"]  # NVRTC's helpers launch no kernel.
+    command += ["--target-processes", "application-only"]
     command += [
         "--kernel-name",
         "kns=jaxconv_",
@@ -49,7 +52,7 @@ def test_sanitizer(tool, subject):
     # The tool itself now and then dies as it ends, before its summary. A crash of the program is no such case: the tool
     # reports that, and returns a positive code.
     for _ in range(3):
-        done = subprocess.run(command, capture_output=True, text=True)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=3600)
         if done.returncode != -signal.SIGSEGV or re.search("^=+ (?!COMPUTE-SANITIZER)", done.stdout, re.MULTILINE):
             break
     assert done.returncode == 0, done.stdout[:3000] + done.stderr[-3000:]
@@ -82,6 +85,8 @@ def run_sweeps(backend):
 
 if __name__ == "__main__":
     covering.EXHAUSTIVE = "all" in sys.argv
+    # The tool crashes if a process under it is killed, as a helper is that is slow to end on a busy machine.
+    compiler._helpers = Helpers(here=os.cpu_count())
     if sys.argv[1].endswith(" on stacks"):
         check_family("gpu", sys.argv[1].split()[0])
     else:
