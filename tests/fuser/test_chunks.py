@@ -131,6 +131,30 @@ def test_mixed_examples_stay_whole(name):
         assert_same(program, function, [5])
 
 
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize(
+    "meet",
+    [
+        lambda zero, y: zero + (y - y.max(0)),
+        lambda zero, y: jnp.where(y == y.max(0), zero, 1),
+        lambda zero, y: (zero + y)[::-1] - y,
+    ],
+    ids=["difference", "comparison", "afterwards"],
+)
+def test_what_other_examples_meet_is_computed_once(meet):
+    """The examples are equal, so all results are 0. An epilogue would compute y again without its roundings."""
+
+    def function(x):
+        return meet(conv(x, jnp.zeros((1, 1, 8, 8), x.dtype)), jnp.tanh(x * 1.37 + 0.11) * 3.3)
+
+    x, rounding = np.repeat(IMAGES[:1], 7, 0).astype(jnp.bfloat16), {"xla_allow_excess_precision": False}
+    with fusing(), always("epilogue", "prologue", "sweep"):
+        program = exported(jaxconv.accelerate(function), like(x), platforms=["cpu"])
+        got, wanted = (np.float32(jax.jit(each, compiler_options=rounding)(x)) for each in (program.call, function))
+    assert "?" not in batches_of(program)
+    np.testing.assert_array_equal(got, wanted)
+
+
 def widened(x):
     y = conv(x, W)
     with jax.enable_x64():

@@ -33,15 +33,7 @@ _PASS_US = 6  # What a pass and the work around it take on a tiny batch.
 _MANY = 256  # A batch in which a filter's bytes hardly count.
 _WORK = 8  # The largest chunk's work, in times of an empty run.
 _LARGEST = 4096
-_SIXTEENTHS = (
-    1,
-    2,
-    4,
-    6,
-    8,
-    12,
-    16,
-)  # Of the largest size. Each takes at most about 1.5 times the one before.
+_SIXTEENTHS = (1, 2, 4, 6, 8, 12, 16)  # Of the largest size. Each takes up to 1.5 times as long as the one before.
 _GAIN = 0.2  # The share of the passes' floor that fusing is taken to save at least.
 
 # From a closed jaxpr, the places of its operands that are constant, and whether to fuse it.

@@ -30,7 +30,6 @@ _SHAPES = frozenset(("shape", "new_sizes", "limit_indices", "slice_sizes"))  # T
 _SHOWN_BY_SHAPES = frozenset(
     ("broadcast_in_dim", "concatenate", "dot_general", "rem", "slice", "split", "squeeze", "transpose")
 )
-
 _WITHOUT_ROWS = frozenset(("argmax", "argmin", "stack", "tile", "unstack"))  # So too these, which nothing else fuses.
 
 
@@ -114,7 +113,11 @@ def parts_of(program: Program) -> Parts:
             late.update(each.outvars)
     read = variables([*(atom for each in after for atom in each.invars), *program.results])
     results = [*dict.fromkeys(each for each in read if each in made)]
-    middle = between((), separable, results)
+    # What is computed outside anyway is not computed again, as an epilogue would give it other last bits.
+    others = (atom for each in {*equations} - {*separable} for atom in each.invars)
+    outside = between((), before, [*read, *others])
+    known = (atom for each in outside if name_of(each) != "broadcast_in_dim" for atom in each.outvars)
+    middle = between(known, separable, results)
     inner = {variable for each in middle for variable in each.outvars}
     operands = [*dict.fromkeys(atom for each in middle for atom in variables(each.invars) if atom not in inner)]
     # JAX would give the hidden argument for the batch another type in what is lowered with 64-bit values.
