@@ -21,7 +21,7 @@ from jaxconv.ops.call import Call
 from jaxconv.ops.convolution import shaped_like
 from jaxconv.ops.limits import TooLargeError
 from jaxconv.ops.mesh import devices_of
-from jaxconv.ops.widths import keeping
+from jaxconv.ops.widths import lowered
 from jaxconv.plan import UnservedError
 from jaxconv.runtime import device
 
@@ -72,8 +72,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: ir.Value, **parameters: Any
             raise
         lowering.warn_if_symbolic(avals)
         return _laxs_rule[0](ctx, *operands, **parameters)
-    with keeping([*avals, call.out]):
-        return mlir.lower_fun(ours, multiple_results=False)(ctx.replace(avals_in=avals), *bases)
+    return lowered(lambda *arrays: [ours(*arrays)], ctx.replace(avals_in=avals), bases)
 
 
 def _origin(value: Any, aval: Any) -> tuple[ir.Value, View]:

@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, Primitive, Var, no_effects, set_current_tr
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxconv.internals import partitioned_devices
-from jaxconv.ops.widths import evaluated, keeping, keeps_widths
+from jaxconv.ops.widths import evaluated, keeping, keeps_widths, lowered
 
 GROUP = Primitive("jaxconv_group")
 GROUP.multiple_results = True
@@ -98,10 +98,9 @@ def _partial_eval(trace: Any, *operands: Any, **parameters: Any) -> Sequence[jax
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, **parameters: Any) -> Any:
-    with keeping([*ctx.avals_in, *ctx.avals_out]):
-        if parameters["written"].on_one_device and partitioned_devices(ctx.module_context.axis_context) > 1:
-            return mlir.lower_fun(parameters["written"].function)(ctx, *values)
-        return mlir.lower_fun(_run)(ctx, *values, **parameters)
+    if parameters["written"].on_one_device and partitioned_devices(ctx.module_context.axis_context) > 1:
+        return lowered(parameters["written"].function, ctx, values)
+    return lowered(partial(_run, **parameters), ctx, values)
 
 
 GROUP.def_impl(_run)

@@ -22,7 +22,7 @@ from jaxconv.ops.folding import Folding
 from jaxconv.ops.integers import run_integers
 from jaxconv.ops.lax_passes import run_lax
 from jaxconv.ops.shards import in_shards
-from jaxconv.ops.widths import keeping
+from jaxconv.ops.widths import lowered
 from jaxconv.plan import UnservedError, require
 from jaxconv.problem import FP8, Pass
 from jaxconv.runtime import device
@@ -159,8 +159,7 @@ def register_lowering(primitive: Primitive, runner: Runner, platform: str | None
 
         token = _under_way.set(True)
         try:
-            with keeping([*ctx.avals_in, *ctx.avals_out, out_dtype]):
-                return mlir.lower_fun(lower)(ctx, *values)
+            return lowered(lower, ctx, values, out_dtype)
         finally:
             _under_way.reset(token)
 

@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 from jaxconv.gpu import Gpu
 from jaxconv.kernels.source import Slicing, on_slices
 from jaxconv.ops.custom_call import call_launches
-from jaxconv.ops.widths import keeping
+from jaxconv.ops.widths import lowered
 from jaxconv.plan import MAX_BUFFERS, Buffer, Contents, Launch
 from jaxconv.problem import ITEMSIZE, Pass
 
@@ -105,8 +105,7 @@ def _lower_unfilled(ctx: mlir.LoweringRuleContext, value: Any, *, types: Sequenc
         expected, results = [Contents(after.dtype.name, after.size)] * 2, [(e.shape, e.dtype.name) for e in types]
         return call_launches([], Pass.FORWARD, gpu, expected, [after] * 2, results)
 
-    with keeping([*ctx.avals_in, *types]):
-        return mlir.lower_fun(call)(ctx, value)
+    return lowered(call, ctx, [value])
 
 
 _UNFILLED = Primitive("jaxconv_unfilled")  # Its results have the very types that it is given, in a shard_map too.

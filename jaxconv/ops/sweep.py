@@ -24,7 +24,7 @@ from jaxconv.ops.custom_call import call_sweep
 from jaxconv.ops.division import Division
 from jaxconv.ops.epilogue import evaluate, evaluate_by_example
 from jaxconv.ops.shards import joined, pieces_of, place_in
-from jaxconv.ops.widths import keeping, keeps_widths, wide
+from jaxconv.ops.widths import keeps_widths, lowered, wide
 from jaxconv.plan import UnservedError
 from jaxconv.problem import Axis
 from jaxconv.rewrites.route import for_instances
@@ -133,8 +133,7 @@ def lower(ctx: mlir.LoweringRuleContext, *values: Any, sweeping: Sweeping, on_cu
     is_ours = on_cuda and sweeping.options.enabled and not any(0 in each.shape for each in types)
     devices = partitioned_devices(ctx.module_context.axis_context)
     run = partial(sweeping.on_cuda, devices) if is_ours else sweeping.on_xla
-    with keeping(types):
-        return mlir.lower_fun(run)(ctx, *values)
+    return lowered(run, ctx, values)
 
 
 SWEEP.def_impl(_eager)

@@ -71,6 +71,7 @@ SEPARATE = {
     "a_number_for_each_example": around(lambda y: y * jnp.arange(y.shape[0]).reshape(-1, 1, 1, 1)),
     "noise": around(lambda y: y + jax.random.normal(jax.random.key(0), y.shape)),
     "embedding": around(lambda y: y + jnp.asarray(TABLE)[jnp.arange(y.shape[0]) % 5][:, None, None]),
+    "spectra": lambda x: jnp.fft.irfft(jnp.exp(1j * conv(abs(jnp.fft.rfft(x, 14)), W))),
     "checkpoint": jax.checkpoint(around(jnp.tanh)),
     "mixing_before": lambda x: conv(x - x.mean(0) + x[::-1], W),
     "mixing_after": lambda x: (batch_norm(y := conv(x, W), B), y.argmax(-1), jnp.cumsum(y, 0), y, x),
@@ -155,17 +156,61 @@ def test_what_other_examples_meet_is_computed_once(meet):
     np.testing.assert_array_equal(got, wanted)
 
 
-def widened(x):
-    y = conv(x, W)
-    with jax.enable_x64():
-        return y.astype("float64").mean(0).astype("float32")
+@pytest.mark.usefixtures("small_chunks")
+def test_a_batch_that_may_be_empty_stays_whole():
+    def function(x):
+        return conv(x[1:] - x[:-1], W)
+
+    with fusing():
+        assert_same(exported(jaxconv.accelerate(function), like(IMAGES), platforms=["cpu"]), function, [5])
 
 
 @pytest.mark.usefixtures("small_chunks")
-@pytest.mark.parametrize("function", [widened, lambda x: conv(x[1:] - x[:-1], W)], ids=["64_bits", "maybe_empty"])
-def test_what_chunks_cannot_hold_stays_whole(function):
+def test_a_slice_that_gives_another_axis_the_size_of_the_batch():
+    def function(x):
+        return lax.slice(conv(x, W), (0, 0, 0, 0), (1, 2, 2, x.shape[0]))
+
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 6, 6, 8", constraints=["b <= 8"]), IMAGES.dtype)
     with fusing():
-        assert_same(exported(jaxconv.accelerate(function), like(IMAGES), platforms=["cpu"]), function, [5])
+        assert_same(exported(jaxconv.accelerate(function), spec, platforms=["cpu"]), function, [7])
+
+
+def counted(x):
+    return lax.fori_loop(1, 3, lambda i, y: jnp.tanh(conv(y, W)) * i, x)
+
+
+def beyond_float32(x):
+    """Only float64 keeps the part of y that is left."""
+    y = jaxconv.fused_conv(x.astype("float64"), np.float64(W), np.float64(B), activation="silu")
+    return (1e8 * (y - y.astype("float32"))).astype("float32")
+
+
+IN_64_BITS = {
+    "result": lambda x: conv(x, W).astype("float64").mean(0).astype("float32"),
+    "counter": counted,
+    "fixed_loop": lambda x: x + counted(jnp.asarray(IMAGES[:1])),
+    "layer": beyond_float32,
+}
+
+
+def in_64_bits(name):
+    def function(x):
+        with jax.enable_x64():
+            return IN_64_BITS[name](x)
+
+    return function
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("name", IN_64_BITS)
+@pytest.mark.parametrize("hidden", ["batch", "platform"])
+def test_a_block_of_64_bits_leaves_an_exports_hidden_arguments_alone(name, hidden):
+    function = in_64_bits(name)
+    spec, platforms = (like(IMAGES), ["cpu"]) if hidden == "batch" else (IMAGES[:7], ["cpu", "tpu"])
+    with fusing():
+        program = exported(jaxconv.accelerate(function), spec, platforms=platforms)
+        assert "?" not in batches_of(program)
+        assert_same(program, function, [7])
 
 
 @pytest.mark.parametrize("count", covering.cases(range(1, 20), lambda _, count: count in (1, 5, 13, 19)))
@@ -197,8 +242,9 @@ def test_a_sharded_batch_is_not_cut():
 
 
 @pytest.mark.usefixtures("small_chunks")
-def test_on_the_kernels(backend):
-    function, platform = around(lambda y: group_norm(y, B)), "cuda" if backend == "gpu" else "cpu"
+@pytest.mark.parametrize("function", [SEPARATE["group_norm"], in_64_bits("layer")], ids=["float32", "float64"])
+def test_on_the_kernels(backend, function):
+    platform = "cuda" if backend == "gpu" else "cpu"
     with running_on(backend, Pick()), jax.default_matmul_precision("highest"):
         stored = exported(jaxconv.accelerate(function), like(IMAGES), platforms=[platform]).serialize()
         program = jax.export.deserialize(stored)

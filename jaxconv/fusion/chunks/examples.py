@@ -27,9 +27,7 @@ _WITH_BODY = _CALLS | {"scan"}
 _CONVOLUTION = lax.conv_general_dilated_p.name
 _SHAPES = frozenset(("shape", "new_sizes", "limit_indices", "slice_sizes"))  # The parameters that may hold the batch.
 # These cannot mix examples, or move them, unless the batch's axis vanishes, doubles or changes its size.
-_SHOWN_BY_SHAPES = frozenset(
-    ("broadcast_in_dim", "concatenate", "dot_general", "rem", "slice", "split", "squeeze", "transpose")
-)
+_SHOWN_BY_SHAPES = frozenset(("broadcast_in_dim", "concatenate", "dot_general", "rem", "split", "squeeze", "transpose"))
 _WITHOUT_ROWS = frozenset(("argmax", "argmin", "stack", "tile", "unstack"))  # So too these, which nothing else fuses.
 
 
@@ -120,8 +118,6 @@ def parts_of(program: Program) -> Parts:
     middle = between(known, separable, results)
     inner = {variable for each in middle for variable in each.outvars}
     operands = [*dict.fromkeys(atom for each in middle for atom in variables(each.invars) if atom not in inner)]
-    # JAX would give the hidden argument for the batch another type in what is lowered with 64-bit values.
-    require(all(type_of(each).dtype.itemsize < 8 for each in (*operands, *results)), "a chunk would take 64-bit values")
     return Parts(batch, before, middle, after, operands, results)
 
 
@@ -201,6 +197,8 @@ def _spares(equation: JaxprEqn, axes: list[int | None], end: int | None) -> bool
         return name == "gather"  # Each example looks up its own indices.
     if name == "reshape":
         return given["dimensions"] is None and prod(shape[:axis]) == prod(given["new_sizes"][:end])
+    if name == "slice":
+        return axis == end
     if name == "rev":
         return axis not in given["dimensions"]
     if name == "pad":

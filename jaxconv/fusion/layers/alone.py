@@ -16,7 +16,7 @@ from jaxconv.fusion.jaxprs.splicing import in_shard_map, inlined
 from jaxconv.fusion.layers.primitive import LAYER, Layer
 from jaxconv.ops.convolution import Options
 from jaxconv.ops.primitives import KINDS
-from jaxconv.ops.widths import keeping
+from jaxconv.ops.widths import lowered
 from jaxconv.runtime import device
 
 
@@ -41,8 +41,7 @@ def _run_fused(layer: Layer, *operands: Any) -> Any:
 
 def lower(ctx: mlir.LoweringRuleContext, *values: Any, layer: Layer, jaxpr: Any, on_cuda: bool) -> Any:
     run = _run_fused if on_cuda and layer.options.enabled else Layer.run
-    with keeping([*ctx.avals_in, *ctx.avals_out]):
-        return mlir.lower_fun(partial(run, layer))(ctx, *values)
+    return lowered(partial(run, layer), ctx, values)
 
 
 @dataclass(frozen=True)

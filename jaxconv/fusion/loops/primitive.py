@@ -24,7 +24,7 @@ from jaxconv.internals import is_mapped, partitioned_devices
 from jaxconv.ops import group
 from jaxconv.ops.casts import is_served
 from jaxconv.ops.convolution import Options
-from jaxconv.ops.widths import evaluated, keeping_all_of, keeps_widths
+from jaxconv.ops.widths import evaluated, keeping_all_of, keeps_widths, lowered, types_in
 from jaxconv.plan import UnservedError, require
 from jaxconv.runtime import device
 
@@ -78,8 +78,8 @@ def lower(ctx: mlir.LoweringRuleContext, *values: Any, jaxpr: Any, options: Opti
                 loop.write(written, device.target_gpu(options.target))
             else:
                 written.add(equation)
-        lowered = jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(eqns=written.list, outvars=written.read(results)))
-        return mlir.lower_fun(partial(evaluated, lowered))(ctx, *values)
+        own = jaxpr.replace(jaxpr=jaxpr.jaxpr.replace(eqns=written.list, outvars=written.read(results)))
+    return lowered(partial(evaluated, own), ctx, values, *types_in(jaxpr.jaxpr))
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, jaxpr: Any, options: Options) -> Any:
