@@ -100,7 +100,8 @@ class Fuser(Walk):
     def _by_itself(self, closed: Any, known: Sequence[int], fuses: bool) -> Any:
         """JAX lowers dead equations too if a program has symbolic sizes, so they are dropped here."""
         fuser = replace(self, fuses=fuses, constants=frozenset(closed.jaxpr.invars[index] for index in known))
-        return closed.replace(jaxpr=dce_jaxpr(fuser._rewritten(closed.jaxpr), True, instantiate=True)[0])
+        with keeping_all_of(closed.jaxpr):
+            return closed.replace(jaxpr=dce_jaxpr(fuser._rewritten(closed.jaxpr), True, instantiate=True)[0])
 
     def _with_fused_loops(self, program: Program) -> Program:
         """It also rewrites the bodies of all other equations."""

@@ -186,7 +186,8 @@ def beyond_float32(x):
 
 
 IN_64_BITS = {
-    "result": lambda x: conv(x, W).astype("float64").mean(0).astype("float32"),
+    "mean": lambda x: conv(x, W).astype("float64").mean(0).astype("float32"),
+    "sum": lambda x: conv(x, W).astype("float64").sum(0).astype("float32"),
     "counter": counted,
     "fixed_loop": lambda x: x + counted(jnp.asarray(IMAGES[:1])),
     "layer": beyond_float32,
@@ -211,6 +212,19 @@ def test_a_block_of_64_bits_leaves_an_exports_hidden_arguments_alone(name, hidde
         program = exported(jaxconv.accelerate(function), spec, platforms=platforms)
         assert "?" not in batches_of(program)
         assert_same(program, function, [7])
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("call", [jax.jit, jax.checkpoint])
+@pytest.mark.parametrize("name", ["sum", "counter", "fixed_loop", "layer"])
+def test_64_bits_in_an_inner_call_keep_their_width(name, call):
+    """A mean there reads the batch as an int64. JAX's check of the rewrite refuses that, so it stays on lax."""
+
+    def function(x):
+        return call(in_64_bits(name))(x) + 1
+
+    with fusing():
+        assert_same(exported(jaxconv.accelerate(function), like(IMAGES), platforms=["cpu"]), function, [7])
 
 
 @pytest.mark.parametrize("count", covering.cases(range(1, 20), lambda _, count: count in (1, 5, 13, 19)))

@@ -13,7 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Var
+from jax.extend.core import ClosedJaxpr, Primitive, Var
+from jax.interpreters import mlir
 
 from jaxconv.costs import Costs, Decision
 from jaxconv.fusion.chunks.examples import Parts, batch_axis, parts_of, symbolic_convolutions
@@ -25,7 +26,7 @@ from jaxconv.gpu import floor_us
 from jaxconv.ops import group
 from jaxconv.ops.convolution import Options
 from jaxconv.ops.primitives import KINDS
-from jaxconv.ops.widths import evaluated
+from jaxconv.ops.widths import evaluated, keeping
 from jaxconv.plan import UnservedError, require
 from jaxconv.problem import FLOATS, Problem
 
@@ -35,6 +36,11 @@ _WORK = 8  # The largest chunk's work, in times of an empty run.
 _LARGEST = 4096
 _SIXTEENTHS = (1, 2, 4, 6, 8, 12, 16)  # Of the largest size. Each takes up to 1.5 times as long as the one before.
 _GAIN = 0.2  # The share of the passes' floor that fusing is taken to save at least.
+
+# A symbolic size as an int32. JAX's own primitive takes its type from the x64 flag, which may change after tracing.
+_SIZE = Primitive("jaxconv_size")
+_SIZE.def_abstract_eval(lambda size: jax.core.ShapedArray((), jnp.int32))
+mlir.register_lowering(_SIZE, mlir.lower_fun(lambda size: jnp.asarray(size).astype(jnp.int32), multiple_results=False))
 
 # From a closed jaxpr, the places of its operands that are constant, and whether to fuse it.
 Rewrite = Callable[[ClosedJaxpr, Sequence[int], bool], ClosedJaxpr]
@@ -54,7 +60,8 @@ def with_chunks(program: Program, options: Options, constants: frozenset[Var], r
     whole = partial(evaluated, rewrite(closed(parts.operands, Program(parts.middle, parts.results)), known, False))
     place, written = parts.middle[-1], Equations(inlines=False, merges=False)
     place = place.replace(source_info=place.source_info.replace(name_stack=type(place.source_info.name_stack)()))
-    fused = spliced_jaxpr(place, partial(_in_chunks, parts, chunks), parts.operands)
+    with keeping(map(type_of, (*parts.operands, *parts.results))):
+        fused = spliced_jaxpr(place, partial(_in_chunks, parts, chunks), parts.operands)
     equation = group.equation(place, fused, whole, parts.operands, on_one_device=True)
     written.replace(parts.results, equation.outvars)
     floats = [each for each in equation.outvars if dtype_name(each) in FLOATS]
@@ -114,11 +121,13 @@ def _in_chunks(parts: Parts, chunks: Mapping[int, Callable[..., Any]], *operands
             if (axis := batch_axis(atom)) is None:
                 return typed_like(own, type_of(atom))
             place = (*[slice(None)] * axis, rows(whole.shape[axis]))
-            return whole.at[place].set(own, mode="drop", unique_indices=True, indices_are_sorted=True)
+            return whole.at[place].set(
+                own, mode="drop", unique_indices=True, indices_are_sorted=True, wrap_negative_indices=False
+            )
 
         return [*map(placed, parts.results, results, chunks[size](*map(taken, parts.operands, operands)))]
 
-    batch = jnp.asarray(parts.batch).astype(jnp.int32)
+    batch = _SIZE.bind(size=parts.batch)
     end = (batch + largest - 1 - max(smaller, default=0)) // largest * largest
     results = [typed_like(jnp.zeros(each.shape, each.dtype), each) for each in map(type_of, parts.results)]
     results = lax.fori_loop(jnp.int32(0), end // largest, lambda at, own: run(largest, at * largest, own), results)
